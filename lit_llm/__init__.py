@@ -1,0 +1,1 @@
+"""Post-train Hugging Face language models on PyTorch Lightning."""

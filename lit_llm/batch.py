@@ -1,0 +1,85 @@
+"""Examples, batches and steps: all that data and model know of each other."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+CHOSEN, REJECTED = 0, 1
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens:
+    """One token sequence. `scored[i]` says that `ids[i]` is a target, which the first token never is."""
+
+    ids: NDArray[np.int32]
+    scored: NDArray[np.bool_]
+    side: int = CHOSEN
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """One unit of training: a chat, a window of text or a pair, whose chosen sequences come first.
+
+    Every sequence has at least one scored token. `index` is the example's place in its split, and `source` the
+    place of its source among the split's sources.
+    """
+
+    sequences: tuple[Tokens, ...]
+    index: int = 0
+    source: int = 0
+
+
+class Segment(NamedTuple):
+    """Tokens `start` to `end` of a batch, which continue the segment numbered `parent`, or begin a sequence (-1)."""
+
+    start: int
+    end: int
+    parent: int
+
+
+@dataclass
+class Batch:
+    """One forward pass: a prefix tree of sequences, laid out depth first in one row with no padding.
+
+    A token attends to the earlier tokens of its segment and to all of that segment's ancestors. One hidden state
+    at a fork predicts several targets, so targets are listed apart from tokens.
+    """
+
+    input_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens] each token's place in its own sequence
+    segments: tuple[Segment, ...]
+    targets: Tensor  # [scored] the ids to predict
+    predictors: Tensor  # [scored] the token whose hidden state predicts each target
+    owners: Tensor  # [scored] the example that each target belongs to, counted within the batch
+    sides: Tensor  # [scored] CHOSEN or REJECTED
+    indices: Tensor  # [examples] `Example.index`
+    sources: Tensor  # [examples] `Example.source`
+    filler: bool = False  # keeps an idle rank in time with the others, and counts for nothing
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        changed: dict = {name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, **changed)
+
+
+@dataclass
+class Step:
+    """One rank's part of an optimizer step, with the totals of the whole step over all ranks."""
+
+    batches: list[Batch]
+    examples: int
+    tokens: int  # before sharing
+    scored: int  # on the chosen side, which in SFT is the only one
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> Self:
+        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> Self:
+        return self._map(Tensor.pin_memory)
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return replace(self, batches=[batch.map(change) for batch in self.batches])

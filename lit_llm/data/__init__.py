@@ -1,0 +1,1 @@
+"""From files to batches: reading, formats, chat templates, selection, the plan and packing."""
