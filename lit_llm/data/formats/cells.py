@@ -1,0 +1,133 @@
+"""Single values as people save them: names in any case, numbers for text, JSON inside strings."""
+
+import ast
+import datetime
+import json
+import reprlib
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from lit_llm.errors import RowError
+
+_TRUE = frozenset({"true", "1", "1.0", "yes"})
+_FALSE = frozenset({"false", "0", "0.0", "no", ""})
+
+
+class Cell(NamedTuple):
+    """A value, with the name of its column for error messages."""
+
+    column: str
+    value: Any
+
+    @property
+    def text(self) -> str:
+        return as_text(self.value, f'"{self.column}"')
+
+
+ABSENT = Cell("", None)
+
+
+@lru_cache(maxsize=4096, typed=True)
+def fold(name: object) -> str:
+    """The spelling by which columns, keys and roles are compared: ` Tool Calls` is `tool_calls`."""
+    return "_".join(str(name).replace("-", " ").casefold().split())
+
+
+def fold_keys(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that are not null, by folded name. Tables fill the keys that a value lacks with nulls."""
+    return {fold(key): value for key, value in fields.items() if value is not None}
+
+
+def first_of(fields: Mapping[str, Any], keys: Iterable[str]) -> Any:
+    """The value of the first of `keys` that is present, or None."""
+    for key in keys:
+        if key in fields:
+            return fields[key]
+    return None
+
+
+def quoted(names: Iterable[object], limit: int = 20) -> str:
+    shown = [f'"{name}"' for name in names]
+    rest = f" and {len(shown) - limit} more" if len(shown) > limit else ""
+    return ", ".join(shown[:limit]) + rest or "none"
+
+
+def glimpse(value: Any) -> str:
+    """Enough of a value to recognise it in a message, however large it is."""
+    return reprlib.repr(value)
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or value != value  # pandas writes NaN for an empty cell
+
+
+def as_text(value: Any, what: str) -> str:
+    """Text exactly as it is, a null as no text, and other single values as they are written in JSON."""
+    if isinstance(value, str):
+        if not value.isascii():
+            _require_unicode(value, what)
+        return value
+    if is_blank(value):
+        return ""
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, int | float | Decimal | datetime.date | datetime.time | datetime.timedelta):
+        return str(value)
+    raise RowError(f"{what} holds {glimpse(value)}, where text is needed; save it as a string")
+
+
+def as_json(value: Any, what: str) -> str:
+    """The JSON text of a structure, as chat templates write it."""
+    try:
+        return as_text(json.dumps(value, ensure_ascii=False), what)
+    except (TypeError, RecursionError) as error:
+        raise RowError(f"{what} cannot be written as JSON ({error}); save it as a JSON string") from None
+
+
+def as_structure(value: Any, what: str) -> Any:
+    """A list or object, which a table may hold as a string. A blank is None."""
+    if is_blank(value):
+        return None
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError) as error:
+        problem = error
+    try:
+        # pandas saves lists and dicts to CSV in Python's notation.
+        if value.lstrip().startswith(("[", "{")):
+            return json.loads(json.dumps(ast.literal_eval(value.strip())))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        pass
+    raise RowError(f"{what} is not valid JSON ({problem}); mend {glimpse(value)}")
+
+
+def has_column(fields: Mapping[str, Any], column: str) -> bool:
+    """Whether the row has this column, whatever its case and spaces."""
+    return column in fields or fold(column) in map(fold, fields)
+
+
+def is_excluded(fields: Mapping[str, Any], column: str) -> bool:
+    """Whether the row's `exclude_if` column is true. An empty or absent one is false."""
+    value = fields[column] if column in fields else fold_keys(fields).get(fold(column))
+    word = "" if is_blank(value) else str(value).strip().casefold()
+    if word not in _TRUE and word not in _FALSE:
+        raise RowError(
+            f'"{column}" holds {glimpse(value)}; exclude_if needs true, 1 or yes, or false, 0, no or nothing'
+        )
+    return word in _TRUE
+
+
+def _require_unicode(text: str, what: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RowError(
+            f"{what} holds a lone surrogate, \\u{ord(text[error.start]):04x}, at character {error.start + 1}: "
+            "half of an emoji or the like, which no tokenizer can read; remove it or restore its other half"
+        ) from None

@@ -1,0 +1,116 @@
+"""The readers of preference pairs. Each takes its format's required cells in order, and its optional ones by name."""
+
+import re
+from typing import Any
+
+from lit_llm.data.formats.cells import ABSENT, Cell, glimpse
+from lit_llm.data.formats.prompts import answered, ask, conversation, read_history, read_prompt, shared_length
+from lit_llm.data.formats.turns import Roles, Turn, read_turns, say
+from lit_llm.data.records import Pair
+from lit_llm.errors import RowError
+
+_OPENING = re.compile(r"\s*Human:")
+_SPEAKER = re.compile(r"(?:\A\s*|\r?\n\r?\n)(Human|Assistant): ?")
+
+
+def read_preference(
+    roles: Roles,
+    prompt: Cell,
+    chosen: Cell,
+    rejected: Cell,
+    *,
+    history: Cell = ABSENT,
+    system: Cell = ABSENT,
+    tools: Cell = ABSENT,
+) -> Pair:
+    if isinstance(request := prompt.value, dict) and "messages" in request:  # OpenAI's preference files
+        prompt = Cell(prompt.column, request["messages"])
+        tools = Cell("tools", request.get("tools") or tools.value)
+    turns = read_history(history, roles) + read_prompt(prompt, roles)
+    return _explicit_pair(turns, chosen, rejected, roles, system, tools)
+
+
+def read_sharegpt_pair(
+    roles: Roles, conversations: Cell, chosen: Cell, rejected: Cell, *, system: Cell = ABSENT, tools: Cell = ABSENT
+) -> Pair:
+    prompt = read_turns(conversations, roles)
+    if not prompt:
+        raise RowError(f'"{conversations.column}" is empty; it must hold the messages that both sides answer')
+    return _explicit_pair(prompt, chosen, rejected, roles, system, tools)
+
+
+def read_alpaca_pair(
+    roles: Roles,
+    instruction: Cell,
+    chosen: Cell,
+    rejected: Cell,
+    *,
+    input: Cell = ABSENT,
+    history: Cell = ABSENT,
+    system: Cell = ABSENT,
+    tools: Cell = ABSENT,
+) -> Pair:
+    parts = instruction.text, input.text
+    return _explicit_pair([*read_history(history, roles), ask(*parts)], chosen, rejected, roles, system, tools, parts)
+
+
+def read_implicit_pair(
+    roles: Roles, chosen: Cell, rejected: Cell, *, system: Cell = ABSENT, tools: Cell = ABSENT
+) -> Pair:
+    return _implicit_pair(read_turns(chosen, roles), read_turns(rejected, roles), system, tools)
+
+
+def read_transcripts(
+    roles: Roles, chosen: Cell, rejected: Cell, *, prompt: Cell = ABSENT, system: Cell = ABSENT
+) -> Pair:
+    """Anthropic's HH: two whole transcripts or, in some copies of it, their common start and their two ends."""
+    return _implicit_pair(_read_transcript(prompt, chosen), _read_transcript(prompt, rejected), system, ABSENT)
+
+
+def is_transcript(value: Any) -> bool:
+    return isinstance(value, str) and bool(_OPENING.match(value)) and "Assistant" in _SPEAKER.findall(value)
+
+
+def _read_transcript(prompt: Cell, side: Cell) -> list[Turn]:
+    text = side.text if _OPENING.match(side.text) else prompt.text + side.text
+    if not text.strip():
+        return []
+    if not _OPENING.match(text):
+        raise RowError(f'"{side.column}" holds {glimpse(text)}; a transcript must begin with "Human:"')
+    _, *pieces = _SPEAKER.split(text)
+    speeches = zip(pieces[::2], pieces[1::2], strict=True)
+    return [say("user" if speaker == "Human" else "assistant", words) for speaker, words in speeches]
+
+
+def _explicit_pair(
+    prompt: list[Turn],
+    chosen: Cell,
+    rejected: Cell,
+    roles: Roles,
+    system: Cell,
+    tools: Cell,
+    instruction: tuple[str, str] | None = None,
+) -> Pair:
+    sides = answered(prompt, chosen, roles), answered(prompt, rejected, roles)
+    # A side that repeats the prompt may say more of it than the prompt's column does.
+    told = [start for start, _ in sides if start is not prompt] or [prompt]
+    if shared_length(told[0], told[-1]) < max(map(len, told)):
+        return _implicit_pair(*(start + rest for start, rest in sides), system=system, tools=tools)
+    return Pair(*(conversation(told[0], rest, system, tools, instruction) for _, rest in sides))
+
+
+def _implicit_pair(chosen: list[Turn], rejected: list[Turn], system: Cell, tools: Cell) -> Pair:
+    """The prompt is what the sides have in common, short of either's last answer. An empty side has no answer."""
+    chosen, rejected = chosen or _before_answer(rejected), rejected or _before_answer(chosen)
+    length = shared_length(_before_answer(chosen), _before_answer(rejected))
+    prompt = chosen[:length]
+    if chosen and not any(turn.role == "user" for turn in prompt):
+        raise RowError(
+            "chosen and rejected do not begin with the same user message; "
+            "begin both with the prompt, or name its column with columns: {prompt: COLUMN}"
+        )
+    return Pair(*(conversation(prompt, side[length:], system, tools) for side in (chosen, rejected)))
+
+
+def _before_answer(turns: list[Turn]) -> list[Turn]:
+    return turns[:-1] if turns and turns[-1].role == "assistant" else turns

@@ -1,0 +1,101 @@
+"""The ways in which a source's columns could be read, and which of them are the most likely."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from lit_llm.data.formats.cells import fold
+from lit_llm.data.formats.layouts import Layout
+from lit_llm.data.formats.turns import Roles
+
+Rows = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A layout, with the column for each of its slots that has one. `named` are the slots that the user set."""
+
+    layout: Layout
+    columns: dict[str, str]
+    named: frozenset[str]
+
+    @property
+    def used(self) -> set[str]:
+        return set(self.columns.values())
+
+    @property
+    def guesses(self) -> dict[str, str]:
+        """The columns that go by another name than the format's."""
+        return {slot: column for slot, column in self.columns.items() if fold(column) != slot}
+
+    def values(self, rows: Rows) -> list[dict[str, Any]]:
+        """By slot, the values of the rows that have every required column."""
+        folded_rows = ({fold(key): value for key, value in row.items()} for row in rows)
+        return [
+            {slot: row.get(fold(column)) for slot, column in self.columns.items()}
+            for row in folded_rows
+            if all(fold(self.columns[slot]) in row for slot in self.layout.required)
+        ]
+
+
+def column_names(rows: Rows) -> list[str]:
+    """The rows' columns. `Answer` and `answer` are one column, unless a row has both."""
+    spellings: dict[str, list[str]] = {}
+    for row in rows:
+        in_row: dict[str, list[str]] = {}
+        for key in row:
+            in_row.setdefault(fold(key), []).append(key)
+        spellings |= {name: keys for name, keys in in_row.items() if len(keys) > len(spellings.get(name, ()))}
+    return [key for keys in spellings.values() for key in keys]
+
+
+def slot_for(layout: Layout, name: str) -> str | None:
+    """The slot that a key of the `columns` setting stands for."""
+    return name if name in layout.slots else next((slot for slot, names in layout.slots.items() if name in names), None)
+
+
+def readings(layout: Layout, found: list[str], settings: Mapping[str, str]) -> Iterator[Reading]:
+    """Every way to fill the layout's slots that uses all of the `columns` setting, where "" leaves a slot empty."""
+    named = {slot: column for name, column in settings.items() if (slot := slot_for(layout, name))}
+    if len(named) < len(settings):
+        return
+    free = [column for column in found if column not in named.values()]
+
+    def options(slot: str) -> list[str]:
+        if slot in named:
+            return [named[slot]]
+        matches = [column for column in free if fold(column) in layout.slots[slot]]
+        return [column for column in matches if fold(column) == slot] or matches or [""]
+
+    for choice in product(*map(options, layout.slots)):
+        columns = {slot: column for slot, column in zip(layout.slots, choice, strict=True) if column}
+        if columns.keys() >= {*layout.required, *layout.together}:
+            yield Reading(layout, columns, frozenset(named))
+
+
+def suited(candidates: list[Reading], rows: Rows, roles: Roles) -> list[Reading]:
+    """The readings that the values bear out. A stray row is an error on its own line, and decides nothing."""
+    counts = [sum(reading.layout.suits(values, roles) for values in reading.values(rows)) for reading in candidates]
+    return [reading for reading, count in zip(candidates, counts, strict=True) if 2 * count > max(counts)]
+
+
+def likeliest(candidates: list[Reading], settings: Mapping[str, str]) -> list[Reading]:
+    """Narrows the readings down by rules that are safe. More than one left is for the user to decide."""
+    for is_preferred in (
+        lambda reading: reading.named == settings.keys(),
+        # A chat column beside others holds the whole row, and a text column a rendering of it.
+        lambda reading: reading.layout.name in ("messages", "sharegpt"),
+        lambda reading: reading.layout.name != "text",
+    ):
+        candidates = list(filter(is_preferred, candidates)) or candidates
+    candidates = [
+        reading
+        for index, reading in enumerate(candidates)
+        if not any(reading.used < other.used for other in candidates)
+        and not any(reading.used == earlier.used for earlier in candidates[:index])
+    ]
+    exact = [reading for reading in candidates if reading.guesses.keys().isdisjoint(reading.layout.required)]
+    return [
+        reading for reading in candidates if reading in exact or all(reading.used.isdisjoint(e.used) for e in exact)
+    ]
