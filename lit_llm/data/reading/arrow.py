@@ -1,0 +1,139 @@
+"""Rows from Arrow data: Parquet and Arrow files, and `datasets.Dataset`."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+from datasets import Dataset
+
+from lit_llm.data.reading.file import File
+from lit_llm.data.reading.table import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Note, Row, Table, is_too_deep, named_row
+from lit_llm.errors import RowError, UserError
+
+BATCH_ROWS = 1000
+LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+
+
+class DatasetTable(Table):
+    def __init__(self, name: str, dataset: Dataset, notes: Sequence[str] = ()) -> None:
+        if dataset.format["type"] == "custom":
+            raise UserError(f"{name}: a transform from `with_transform` cannot be cached; apply it with `map`")
+        self.name = name
+        self._dataset = dataset.with_format("arrow")
+        self._notes = notes
+
+    def fingerprint(self) -> str:
+        # A Dataset's own fingerprint follows its history, and outlives an edit to its files.
+        digest = xxhash.xxh3_128(self.name.encode())
+        for batch in self._dataset.iter(10 * BATCH_ROWS):
+            sink = pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, batch.schema) as writer:
+                writer.write(batch.combine_chunks())
+            digest.update(sink.getvalue())
+        return digest.hexdigest()
+
+    def rows(self, note: Note) -> Iterator[Row]:
+        for guess in self._notes:
+            note(f"{self.name}: {guess}")
+        yield from batch_rows(self.name, self._dataset.iter(BATCH_ROWS))
+
+    def size_hint(self) -> int:
+        return len(self._dataset)
+
+
+def read_parquet(file: File, note: Note) -> Iterator[Row]:
+    with refusing_damage(file, "Parquet"), file.seekable_content() as stream:
+        parquet = pq.ParquetFile(stream, arrow_extensions_enabled=True, pre_buffer=False)
+        yield from batch_rows(file.name, parquet.iter_batches(BATCH_ROWS))
+
+
+def count_parquet(file: File) -> int:
+    with refusing_damage(file, "Parquet"), file.seekable_content() as stream:
+        return pq.read_metadata(stream).num_rows
+
+
+def read_arrow(file: File, note: Note) -> Iterator[Row]:
+    with refusing_damage(file, "Arrow"), file.seekable_content() as stream:
+        if file.head(6) == b"ARROW1":
+            reader = pa.ipc.open_file(stream)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = pa.ipc.open_stream(stream)
+        slices = (batch.slice(start, BATCH_ROWS) for batch in batches for start in range(0, len(batch), BATCH_ROWS))
+        yield from batch_rows(file.name, slices)
+
+
+@contextmanager
+def refusing_damage(file: File, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise file.fault(f"not a readable {kind} file ({error})") from None
+
+
+def batch_rows(name: str, batches: Iterable[pa.Table | pa.RecordBatch]) -> Iterator[Row]:
+    number = 0
+    for batch in batches:
+        columns = batch.schema.names
+        if repeated := [column for column in columns if columns.count(column) > 1]:
+            raise UserError(f'{name}: several columns are named "{repeated[0]}"; rename or remove one')
+        restorers = {field.name: restore for field in batch.schema if (restore := restorer(field.type))}
+        may_be_too_large = batch.nbytes > MAX_ROW_CHARS
+        for fields in batch.to_pylist():
+            number += 1
+            try:
+                if may_be_too_large and characters_in(fields) > MAX_ROW_CHARS:
+                    raise RowError(TOO_LARGE)
+                for column, restore in restorers.items():
+                    if fields[column] is not None:
+                        fields[column] = restore(fields[column])
+                yield named_row(name, number, "row", fields)
+            except RowError as error:
+                yield Row(name, number, "row", {}, str(error))
+
+
+def restorer(kind: pa.DataType) -> Callable[[Any], Any] | None:
+    """What turns a value of this type back into what was written, or None if it is that already.
+
+    Arrow gives every struct of a column the keys of all of them, filled with nulls, which a chat template
+    would render into a tool's schema. A null inside a JSON value was written, and stays.
+    """
+    if isinstance(kind, pa.JsonType):
+        return decode_json
+    if isinstance(kind, pa.StructType):
+        inner = {field.name: restorer(field.type) or unchanged for field in kind}
+        return lambda struct: {key: inner[key](value) for key, value in struct.items() if value is not None}
+    if isinstance(kind, pa.MapType):
+        restore_item = restorer(kind.item_type) or unchanged
+        return lambda pairs: {key: None if item is None else restore_item(item) for key, item in pairs}
+    if isinstance(kind, LISTS) and (restore := restorer(kind.value_type)):
+        return lambda items: [None if item is None else restore(item) for item in items]
+    return None
+
+
+def unchanged(value: Any) -> Any:
+    return value
+
+
+def decode_json(text: str) -> Any:
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise RowError(TOO_DEEP) from None
+    except ValueError:
+        return text  # `datasets` can leave a bare string in such a column, and reads it back as one.
+    if is_too_deep(value):
+        raise RowError(TOO_DEEP)
+    return value
+
+
+def characters_in(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(characters_in, value.values()))
+    if isinstance(value, list | tuple):
+        return sum(map(characters_in, value))
+    return len(value) if isinstance(value, str) else 0

@@ -1,0 +1,105 @@
+"""Rows from CSV and TSV. Every cell stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, TextIO
+
+from lit_llm.data.reading.decoding import bounded_lines, open_text
+from lit_llm.data.reading.file import CHUNK, File
+from lit_llm.data.reading.grid import HEAD_RECORDS, Record, filled, grid_rows, header_index
+from lit_llm.data.reading.table import MAX_ROW_CHARS, TOO_LARGE, Note, Row
+
+DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
+EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
+STRAY_QUOTE = 'a quoted cell goes on after its closing quote; write a quote inside a cell as ""'
+OPEN_QUOTE = "a quote opens a cell here and is not closed where the cell ends"
+
+
+def read_delimited(file: File, note: Note) -> Iterator[Row]:
+    # The default of 131,072 is less than a long document. The setting is the whole process's, so only raise it.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    with open_text(file) as text:
+        head = text.read(CHUNK)
+    hint = EXCEL_HINT.match(head)
+    head = head[hint.end() :] if hint else head
+    dialect = choose_dialect(file, head, hint[1] if hint else None, note)
+    with open_text(file) as text:
+        if hint:
+            text.readline()
+        yield from grid_rows(file, file_records(file, text, dialect, 2 if hint else 1), "line", note)
+
+
+def choose_dialect(file: File, head: str, hinted: str | None, note: Note) -> dict[str, Any]:
+    if file.delimiter and (len(file.delimiter) > 1 or file.delimiter in '"\n\r'):
+        raise file.fault(f"a table's `delimiter` is one character, such as ; or \\t, and not {file.delimiter!r}")
+    usual = "\t" if file.suffix in (".tsv", ".tab") else ","
+    delimiter = file.delimiter or hinted or max([usual, *DELIMITERS], key=lambda delimiter: fit(head, delimiter))
+    if not file.delimiter and delimiter != usual:
+        note(f"read with {DELIMITERS.get(delimiter, repr(delimiter))} between the cells")
+    dialect: dict[str, Any] = {"delimiter": delimiter}
+    records = first_records(head, delimiter)
+    later_names = records[header_index(records)].cells[1:] if records else []
+    if any(map(str.strip, later_names)) and all(name.startswith(" ") for name in later_names):
+        note("left out the spaces after each delimiter, since the header has them too")
+        dialect["skipinitialspace"] = True
+    if delimiter == "\t" and has_literal_quotes(file):
+        note("read quotes as part of the text")
+        dialect["quoting"] = csv.QUOTE_NONE
+    return dialect
+
+
+def first_records(head: str, delimiter: str) -> list[Record]:
+    reader = csv.reader(io.StringIO(head), delimiter=delimiter)
+    return list(islice(filled(Record(reader.line_num, cells) for cells in reader), HEAD_RECORDS))
+
+
+def fit(head: str, delimiter: str) -> tuple[bool, float]:
+    """How well `delimiter` makes a table. `csv.Sniffer` counts characters, so the commas of prose mislead it."""
+    records = first_records(head, delimiter)
+    if not records:
+        return False, 0
+    header, *body = records[header_index(records) :]
+    if len(header.cells) < 2:
+        return header.names_usual_columns, 0
+    even = sum(record.width <= header.width <= len(record.cells) for record in body)
+    return header.names_usual_columns, (1 + even) / len(records)
+
+
+def has_literal_quotes(file: File) -> bool:
+    """Scripts write TSV by joining cells with tabs. Then the quoting is invalid, yet all lines are even."""
+    with open_text(file) as text:
+        if len({line.count("\t") for line in checked_lines(file, text) if line.strip()}) > 1:
+            return False
+    with open_text(file) as text:
+        reader = csv.reader(checked_lines(file, text), delimiter="\t", strict=True)
+        try:
+            return any(reader.line_num != number for number, _ in enumerate(reader, 1))
+        except csv.Error:
+            return True
+
+
+def checked_lines(file: File, text: TextIO, first_line: int = 1) -> Iterable[str]:
+    for number, line in enumerate(bounded_lines(text), first_line):
+        if line is None:
+            raise file.fault(TOO_LARGE, number)
+        yield line
+
+
+def file_records(file: File, text: TextIO, dialect: dict[str, Any], first_line: int) -> Iterator[Record]:
+    reader = csv.reader(checked_lines(file, text, first_line), strict=True, **dialect)
+    while True:
+        line = first_line + reader.line_num
+        try:
+            yield Record(line, next(reader))
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise file.fault(f"{TOO_LARGE}; is a quote not closed?", line) from None
+            # Over several lines, there is no telling how many rows the cell has swallowed.
+            if first_line + reader.line_num > line + 1:
+                raise file.fault(OPEN_QUOTE, line) from None
+            yield Record(line, [], OPEN_QUOTE if "end of data" in str(error) else STRAY_QUOTE)

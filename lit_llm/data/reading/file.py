@@ -1,0 +1,83 @@
+"""One file on disk, gzipped or not, and the user's options for reading it."""
+
+import gzip
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from lit_llm.errors import UserError
+
+CHUNK = 1 << 20
+GZIP_MAGIC = b"\x1f\x8b"
+
+
+def type_suffix(path: Path) -> str:
+    """The suffix that tells the file's type: `.csv` for `Chats.CSV.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+    name: str
+    encoding: str | None = None
+    delimiter: str | None = None
+    sheet: str | None = None
+
+    @property
+    def suffix(self) -> str:
+        return type_suffix(self.path)
+
+    def fault(self, cause: str, line: int | None = None, place: str = "line") -> UserError:
+        return UserError(f"{self.name}, {place} {line}: {cause}" if line else f"{self.name}: {cause}")
+
+    @contextmanager
+    def stored(self) -> Iterator[BinaryIO]:
+        """The bytes as they are on disk."""
+        try:
+            stream = self.path.open("rb")
+        except OSError as error:
+            raise self.fault(f"cannot be read: {error.strerror}") from None
+        with stream:
+            yield stream
+
+    @contextmanager
+    def content(self) -> Iterator[BinaryIO]:
+        """The bytes, unzipped. Browsers unzip downloads and keep the name, so the name is not asked."""
+        with self.stored() as stream:
+            is_zipped = stream.read(2) == GZIP_MAGIC
+            stream.seek(0)
+            if not is_zipped:
+                yield stream
+                return
+            try:
+                with gzip.open(stream) as unzipped:
+                    yield cast(BinaryIO, unzipped)
+            except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+                raise self.fault(f"the gzip file is damaged or cut short ({error}); fetch it again") from None
+
+    @contextmanager
+    def seekable_content(self) -> Iterator[BinaryIO]:
+        """The content, for formats that jump about: gzip starts again at each step backwards."""
+        with self.content() as stream:
+            if not isinstance(stream, gzip.GzipFile):
+                yield stream
+                return
+            with tempfile.TemporaryFile() as copy:
+                shutil.copyfileobj(stream, copy, CHUNK)
+                copy.seek(0)
+                yield copy
+
+    def head(self, size: int) -> bytes:
+        with self.content() as stream:
+            return stream.read(size)
+
+    def chunks(self) -> Iterator[bytes]:
+        with self.content() as stream:
+            while chunk := stream.read(CHUNK):
+                yield chunk

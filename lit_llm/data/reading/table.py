@@ -1,0 +1,91 @@
+"""What every reader gives, and the limits that they all keep."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from lit_llm.errors import UserError
+
+MAX_ROW_CHARS = 32_000_000
+MAX_DEPTH = 100
+TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARS:,} characters"
+TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels"
+
+Note = Callable[[str], None]
+
+
+class Row(NamedTuple):
+    """One row, and where a user can find it.
+
+    Attributes:
+        file: The file's path, the hub name, or "dataset".
+        line: The line where the row starts, or its number. Both count from 1.
+        place: Which of those it is: "line" or "row".
+        fields: The row's columns. Empty if the row is broken.
+        error: Why this one row is broken, without its file or line.
+    """
+
+    file: str
+    line: int
+    place: str
+    fields: dict[str, Any]
+    error: str | None = None
+
+
+class Table(ABC):
+    """One split of one source."""
+
+    name: str
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A hash of the content and of the options that it is read with."""
+
+    @abstractmethod
+    def rows(self, note: Note) -> Iterator[Row]:
+        """Streams the rows from the start, broken ones included, and tells `note` of each guess."""
+
+    @abstractmethod
+    def size_hint(self) -> int | None:
+        """A cheap estimate of the number of rows, if there is one."""
+
+
+def column_name(written: str) -> str:
+    return written.replace("\ufeff", "").strip()
+
+
+def named_row(file: str, line: int, place: str, fields: dict[str, Any]) -> Row:
+    """The row of `fields`, without the stray spaces and byte-order marks in its keys."""
+    named = {column_name(key): value for key, value in fields.items()}
+    if len(named) < len(fields):
+        return Row(file, line, place, {}, f"two of the keys {list(fields)} differ only in spaces; keep one")
+    return Row(file, line, place, named)
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        children = (child for item in level for child in children_of(item))
+        level = [child for child in children if isinstance(child, dict | list)]
+        if not level:
+            return False
+    return True
+
+
+def children_of(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list) else ()
+
+
+def refuse_options(source: Mapping[str, Any], options: Iterable[str], name: str, what: str) -> None:
+    """An option that is ignored lets the user believe that it worked."""
+    for option in options:
+        if source.get(option) is not None:
+            raise UserError(f"{name}: `{option}` does not apply to {what}; remove it")
+
+
+def listing(names: Iterable[object], most: int = 8) -> str:
+    """Names for a message, cut short where there are many."""
+    shown = [str(name) for name in names]
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")
