@@ -1,0 +1,86 @@
+"""Where an answer lies in a template's text: after what the generation prompt supplies, up to the end of the turn."""
+
+from functools import cached_property
+from os.path import commonprefix
+from typing import NamedTuple
+
+from lit_llm.data.chat.endings import Ending, answer_ending, call_ending
+from lit_llm.data.chat.probes import ANSWER, QUESTION, marker
+from lit_llm.data.chat.rendering import Messages, Renderer, Tools
+from lit_llm.errors import RowError
+
+PROMPT_DIFFERS = "the template's generation prompt ends in text that the answered turn lacks, such as an open <think>"
+_END_OF_CONTEXT = marker("context")
+
+
+class Turn(NamedTuple):
+    """An answer, `text[start:end]`, in the context that the model has when it writes it."""
+
+    text: str
+    start: int
+    end: int
+    notes: tuple[str, ...]
+
+
+class Turns:
+    def __init__(self, render: Renderer) -> None:
+        self._render = render
+
+    @cached_property
+    def ending(self) -> Ending:
+        return answer_ending(self._render)
+
+    @cached_property
+    def call_ending(self) -> Ending:
+        return call_ending(self._render, self.ending)
+
+    def last(self, messages: Messages, tools: Tools) -> Turn:
+        """The turn of the last message, which is the assistant's."""
+        ending = self.call_ending if messages[-1].get("tool_calls") else self.ending
+        prompt, text = self._render(messages[:-1], tools, prompt=True), self._render(messages, tools)
+        notes = ending.notes
+        if text.startswith(prompt):
+            start = len(prompt)
+        else:
+            start = len(prompt.removesuffix(self._prompt_only))
+            if not text.startswith(prompt[:start]):
+                text, start = self._spliced(messages, tools, prompt, text)
+            if prompt[start:].strip():
+                notes += (PROMPT_DIFFERS,)
+        turn = text.removesuffix(ending.trailer) + ending.missing
+        return Turn(turn if ending.missing else text, start, len(turn), notes)
+
+    @cached_property
+    def _prompt_only(self) -> str:
+        """The end of the generation prompt that a plain answer does not begin with."""
+        prompt, text = self._render.probe([QUESTION], prompt=True), self._render.probe([QUESTION, ANSWER])
+        prompt, text = (each.rpartition(QUESTION["content"])[2] for each in (prompt, text))
+        return prompt[_agreement(prompt, text) :]
+
+    def _spliced(self, messages: Messages, tools: Tools, prompt: str, text: str) -> tuple[str, int]:
+        """The prompt, continued by the answer as `text` has it, and the place where that begins.
+
+        Some templates write the context differently once it is answered: Mistral's lose the system message. A marker
+        at the end of the context lines the two texts up.
+        """
+        context = [
+            {**message, "content": message["content"] + _END_OF_CONTEXT} if message["content"] else message
+            for message in messages[:-1]
+        ]
+        marked = self._render(context, tools, prompt=True), self._render([*context, messages[-1]], tools)
+        header, turn = (each.rpartition(_END_OF_CONTEXT)[2] for each in marked)
+        if not (all(_END_OF_CONTEXT in each for each in marked) and prompt.endswith(header) and text.endswith(turn)):
+            raise RowError(
+                f"the chat template writes message {len(messages)} in a way that cannot be told from its prompt; "
+                "change the row, or set another chat_template"
+            )
+        shared = _agreement(header, turn)
+        start = len(prompt) - len(header) + shared
+        return prompt[:start] + turn[shared:], start
+
+
+def _agreement(one: str, other: str) -> int:
+    """How far two texts agree, not counting the `<` that `<think>` and `</think>` happen to share."""
+    shared = commonprefix([one, other])
+    opened = shared.rfind("<")
+    return opened if opened > shared.rfind(">") and shared != one else len(shared)
