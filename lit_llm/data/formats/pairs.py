@@ -95,7 +95,8 @@ def _explicit_pair(
     # A side that repeats the prompt may say more of it than the prompt's column does.
     told = [start for start, _ in sides if start is not prompt] or [prompt]
     if shared_length(told[0], told[-1]) < max(map(len, told)):
-        return _implicit_pair(*(start + rest for start, rest in sides), system=system, tools=tools)
+        whole_chosen, whole_rejected = (start + rest for start, rest in sides)
+        return _implicit_pair(whole_chosen, whole_rejected, system, tools)
     return Pair(*(conversation(told[0], rest, system, tools, instruction) for _, rest in sides))
 
 

@@ -83,7 +83,9 @@ def read_text_or_turns(cell: Cell, role: str, roles: Roles) -> list[Turn]:
 def find_messages(value: Any, roles: Roles) -> list[Any] | None:
     """The messages that `value` holds, or None if it is text. An answer that merely is JSON stays text."""
     if isinstance(value, list | dict):
-        return value if isinstance(value, list) else [value]
+        items = value if isinstance(value, list) else [value]
+        has_roles = any(isinstance(item, dict) and first_of(fold_keys(item), _ROLE_KEYS) is not None for item in items)
+        return items if has_roles or not items else None
     if not isinstance(value, str) or not value[:80].lstrip(" \t\r\n[").startswith("{"):
         return None
     try:
@@ -186,7 +188,7 @@ def _with_details(message: Message, fields: dict[str, Any]) -> Turn:
 
 
 def _is_scored(weight: Any) -> bool:
-    scored = True if is_blank(weight) else _WEIGHTS.get(fold(str(weight)))
+    scored = True if is_blank(weight) else _WEIGHTS.get(str(weight).strip().casefold())
     if scored is None:
         raise RowError(f"a weight of {glimpse(weight)} is not supported; use 1 to score a turn, or 0 to leave it out")
     return scored
