@@ -44,12 +44,11 @@ def header_index(head: list[Record]) -> int:
     widths = Counter(record.width for record in head)
     usual_width = max(widths, key=lambda width: (widths[width], width))
     for index, record in enumerate(head):
-        # Below the top, a lone "text" is more likely a cell than a header.
-        if record.names_usual_columns and (index == 0 or record.width >= min(2, usual_width)):
+        # Further down, or in a wider table, a lone "text" is more likely a cell than a header.
+        may_be_lone = index == 0 or (usual_width == 1 and index <= 2)
+        if record.names_usual_columns and (may_be_lone or sum(map(bool, record.cells)) > 1):
             return index
-    # A last column that is mostly empty makes the header wider than the usual row, and a title no wider.
-    least = max(usual_width, min(2, max(widths))) if len(head[0].cells) > 1 else usual_width
-    return next(index for index, record in enumerate(head) if record.width >= least)
+    return next(index for index, record in enumerate(head) if record.width >= usual_width)
 
 
 def grid_rows(file: File, records: Iterable[Record], place: str, note: Note) -> Iterator[Row]:

@@ -44,7 +44,7 @@ def has_a_row_a_line(file: File) -> bool:
     if len(lines) < 2:
         is_cut = len(head) == CHUNK
         return file.suffix in LINES_SUFFIXES and head.lstrip().startswith("{") and (is_cut or not is_whole(head))
-    if "{" in lines[:2]:
+    if "{" in lines:  # Only pretty-printing leaves a brace alone on a line.
         return False
     if is_whole(lines[0].removesuffix(",")):
         return True
@@ -95,7 +95,7 @@ def values_in(line: str, decoder: Decoder) -> list[Decoded]:
 
 def wrapping_key(file: File) -> str | None:
     """The key that holds the rows, if the file is one object such as `{"version": 2, "data": [...]}`."""
-    first_items = {}
+    first_items: dict[str, Any] = {}
     with open_text(file) as text:
         stream = JsonStream(file, text)
         if stream.peek() != "{":

@@ -46,7 +46,7 @@ def pieces(text: TextIO, delimiter: str | None) -> Iterator[tuple[int, str | Non
                 yield line, piece if len(piece) <= MAX_ROW_CHARS else None
             is_skipping = False
             line += piece.count("\n") + (delimiter or "").count("\n")
-        if is_skipping or len(rest) > MAX_ROW_CHARS:
+        if is_skipping or len(rest) > MAX_ROW_CHARS + len(delimiter or ""):
             if not is_skipping:
                 yield line, None
             if not delimiter:
@@ -56,4 +56,4 @@ def pieces(text: TextIO, delimiter: str | None) -> Iterator[tuple[int, str | Non
             line += rest[: -len(delimiter)].count("\n")
             rest = rest[-len(delimiter) :]
     if not is_skipping:
-        yield line, rest
+        yield line, rest if len(rest) <= MAX_ROW_CHARS else None
