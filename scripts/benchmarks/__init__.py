@@ -1,0 +1,1 @@
+"""The parts of benchmark.py, whose docstring gives the method."""

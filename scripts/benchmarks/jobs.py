@@ -1,0 +1,125 @@
+"""One contestant's run in a process of its own, and the file that keeps what was measured."""
+
+import hashlib
+import json
+import os
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+CONTESTANTS = OURS, DEFAULTS, BEST = "lit-llm", "trl-defaults", "trl-best"
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+MAX_LENGTH, RANK, ALPHA, SEED = 2048, 8, 16, 42
+
+Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Job:
+    task: Literal["sft", "dpo", "prepare", "import"]
+    model: str
+    rows: str  # a JSON Lines file
+    device: str
+    step_size: int = 16
+    epochs: int = 1
+    lora: bool = False
+    contestant: str = OURS
+
+    @property
+    def lr(self) -> float:
+        return 1e-4 if self.lora else 1e-5
+
+    def fingerprint(self) -> str:
+        """Equal for jobs whose figures can be compared."""
+        with Path(self.rows).open("rb") as file:
+            rows = hashlib.file_digest(file, "sha256").hexdigest()
+        return hashlib.sha256(repr({**asdict(self), "rows": rows, "cores": CORES}).encode()).hexdigest()[:16]
+
+
+class Results:
+    """Figures by workload and contestant, saved after each run so that an interruption loses only one."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        self.entries = json.loads(path.read_text()) if path and path.exists() else {}
+
+    def keep(self, workload: str, label: str, job: Job, figures: Figures) -> None:
+        self.entries.setdefault(workload, {})[label] = {"job": job.fingerprint(), "figures": figures}
+        if self.path:
+            self.path.write_text(json.dumps(self.entries, indent=2) + "\n")
+
+    def of(self, workload: str, job: Job) -> dict[str, Figures]:
+        wanted, entries = job.fingerprint(), self.entries.get(workload, {})
+        return {label: entry["figures"] for label, entry in entries.items() if entry["job"] == wanted}
+
+
+def run(job: Job, folder: Path) -> Figures:
+    """Run `job` with its caches in `folder`."""
+    print(f"{job.contestant}: {job.task} ...", file=sys.stderr, flush=True)
+    folder.mkdir(exist_ok=True)
+    log, answer = folder / "log.txt", folder / "figures.json"
+    module = "benchmarks.with_lit_llm" if job.contestant == OURS else "benchmarks.with_trl"
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])),
+        "LIT_LLM_CACHE": str(folder / "lit-llm"),
+        "HF_DATASETS_CACHE": str(folder / "datasets"),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        # TRL would spread over all the GPUs that it sees.
+        "CUDA_VISIBLE_DEVICES": first_gpu if job.device == "cuda" else "",
+    }
+    command = [sys.executable, "-m", module, json.dumps(asdict(job)), str(answer)]
+    start, peak = time.perf_counter(), 0.0
+    with log.open("w") as output, subprocess.Popen(command, env=environment, stdout=output, stderr=output) as process:
+        while process.poll() is None:
+            if job.task == "prepare":  # sampling takes a little time, which training is spared
+                peak = max(peak, _tree_memory_gb(process.pid))
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.2)
+    if process.returncode:
+        sys.exit(f"{log.read_text()[-4000:]}\n{job.contestant} failed with status {process.returncode}")
+    return {"memory_gb": peak, "process_seconds": time.perf_counter() - start, **json.loads(answer.read_text())}
+
+
+def serve(work: Callable[[Job], Figures]) -> None:
+    """The other end of `run`, in the contestant's process."""
+    _, job, answer = sys.argv
+    Path(answer).write_text(json.dumps(work(Job(**json.loads(job)))))
+
+
+def now(device: str) -> float:
+    """The time, once the device has finished what it was given."""
+    if device == "cuda":
+        import torch
+
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def peak_memory_gb(device: str) -> float:
+    if device == "cuda":
+        import torch
+
+        return torch.cuda.max_memory_allocated() / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def _tree_memory_gb(pid: int) -> float:
+    """Pages that forked workers share count once, where the system can tell."""
+    total = 0
+    with suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for process in (root, *root.children(recursive=True)):
+            with suppress(psutil.Error):
+                memory = process.memory_full_info()
+                total += getattr(memory, "pss", memory.rss)
+    return total / 1e9

@@ -1,0 +1,64 @@
+"""The figures, as Markdown."""
+
+from importlib.metadata import version
+
+from benchmarks.jobs import CONTESTANTS, CORES, OURS, Figures
+
+
+def heading(model: str, device: str) -> str:
+    versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "transformers", "trl"))
+    return f"{model} on {device}, {CORES} cores; {versions}"
+
+
+def training(title: str, results: dict[str, Figures]) -> str:
+    entrants = {name: results[name] for name in CONTESTANTS if name in results}
+    columns = ["contestant", "seconds", "tokens/s", "lit-llm's speed", "peak GB", "lit-llm's memory", "last loss"]
+    rows = []
+    for name, figures in entrants.items():
+        speed, memory = _ratios(name, results)
+        seconds, peak, loss = figures["seconds"], figures["memory_gb"], figures["last_loss"]
+        rate = f"{results.get(OURS, figures)['tokens'] / seconds:,.0f}"
+        rows.append([name, f"{seconds:.1f}", rate, speed, f"{peak:.2f}", memory, f"{loss:.4f}"])
+    counts = {
+        name: "{steps} steps, {tokens:,} tokens, {scored:,} scored".format(**figures)
+        for name, figures in entrants.items()
+    }
+    return _section(title, columns, rows, [_agreement(counts)])
+
+
+def preparation(count: int, results: dict[str, Figures]) -> str:
+    entrants = {name: results[name] for name in CONTESTANTS if name in results}
+    rows = []
+    for name, figures in entrants.items():
+        seconds, (speed, _) = figures["seconds"], _ratios(name, results)
+        rows.append([name, f"{seconds:.1f}", f"{count / seconds:,.0f}", speed, f"{figures['memory_gb']:.2f}"])
+    notes = [_agreement({name: f"{figures['rows']:,} rows kept" for name, figures in entrants.items()})]
+    if results.keys() >= {"again", "imports"}:
+        again, imports = results["again"]["process_seconds"], results["imports"]["process_seconds"]
+        notes.append(f"A second start takes {again:.1f} s, {again - imports:+.1f} s on the imports' {imports:.1f} s.")
+    if tenfold := results.get("tenfold"):
+        seconds, times = tenfold["seconds"], tenfold["seconds"] / results[OURS]["seconds"]
+        notes.append(f"{10 * count:,} rows take {seconds:.1f} s ({times:.1f}x) and {tenfold['memory_gb']:.2f} GB.")
+    columns = ["contestant", "seconds", "rows/s", "lit-llm's speed", "peak GB"]
+    return _section(f"preparation: {count:,} rows", columns, rows, notes)
+
+
+def _ratios(name: str, results: dict[str, Figures]) -> tuple[str, str]:
+    """lit-llm's speed and memory, relative to this contestant's."""
+    if name == OURS or OURS not in results:
+        return "", ""
+    ours, theirs = results[OURS], results[name]
+    return f"{theirs['seconds'] / ours['seconds']:.2f}x", f"{ours['memory_gb'] / theirs['memory_gb']:.0%}"
+
+
+def _agreement(counts: dict[str, str]) -> str:
+    if len(counts) > 1 and len(set(counts.values())) == 1:
+        return f"The counts agree: {next(iter(counts.values()))}."
+    each = "; ".join(f"{name}: {count}" for name, count in counts.items()) or "Nothing has been measured"
+    return f"**The counts differ, so the race is not fair.** {each}." if len(counts) > 1 else f"{each}."
+
+
+def _section(title: str, columns: list[str], rows: list[list[str]], notes: list[str]) -> str:
+    alignment = ["---", *["---:"] * (len(columns) - 1)]
+    table = [f"| {' | '.join(cells)} |" for cells in (columns, alignment, *rows)]
+    return "\n".join([f"### {title}", "", *table, "", *notes])

@@ -1,0 +1,138 @@
+"""TRL's side of the race, with its defaults or its best settings."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback, set_seed
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+
+from benchmarks.jobs import ALPHA, BEST, CORES, MAX_LENGTH, RANK, SEED, Figures, Job, now, peak_memory_gb, serve
+
+UNSCORED = -100
+
+
+class Stopwatch(TrainerCallback):
+    def __init__(self, device: str) -> None:
+        self.device = device
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.start = now(self.device)
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.seconds = now(self.device) - self.start
+
+
+def up_to_end(ids: list[int], end: int) -> list[int]:
+    """Without what the template puts after the last end token, which lit-llm does not score."""
+    return ids[: len(ids) - ids[::-1].index(end)] if end in ids else ids
+
+
+class SFT(SFTTrainer):
+    reference_seconds = 0.0
+
+    def _prepare_dataset(self, dataset: Dataset, tokenizer: Any, *args: Any) -> Dataset:
+        def cut(row: dict[str, Any]) -> dict[str, Any]:
+            labels = up_to_end(row["labels"], tokenizer.eos_token_id)
+            return {"input_ids": row["input_ids"][: len(labels)], "labels": labels}
+
+        return super()._prepare_dataset(dataset, tokenizer, *args).map(cut)
+
+    def lengths(self) -> list[tuple[int, int]]:
+        """Each sequence's tokens and scored tokens."""
+        return [(len(labels), len(labels) - labels.count(UNSCORED)) for labels in self.train_dataset["labels"]]
+
+
+class DPO(DPOTrainer):
+    reference_seconds = 0.0
+    sides = ("chosen_ids", "rejected_ids")
+
+    def _prepare_dataset(self, dataset: Dataset, tokenizer: Any, *args: Any) -> Dataset:
+        sides, end = self.sides, tokenizer.eos_token_id
+        prepared = super()._prepare_dataset(dataset, tokenizer, *args)
+        return prepared.map(lambda row: {side: up_to_end(row[side], end) for side in sides})
+
+    def _precompute_ref_logps(self, *args: Any) -> Dataset:
+        """TRL calls this from its constructor, before the stopwatch starts."""
+        start = now(self.args.device.type)
+        dataset = super()._precompute_ref_logps(*args)
+        self.reference_seconds += now(self.args.device.type) - start
+        return dataset
+
+    def lengths(self) -> list[tuple[int, int]]:
+        return [
+            (len(row["prompt_ids"]) + len(row[side]), len(row[side]))
+            for row in self.train_dataset
+            for side in self.sides
+        ]
+
+
+def common_settings(job: Job) -> dict[str, Any]:
+    return {
+        "output_dir": str(Path(job.rows).parent / job.contestant),
+        "use_cpu": job.device == "cpu",
+        "bf16": job.device == "cuda",
+        "max_length": MAX_LENGTH,
+        "report_to": "none",
+        "save_strategy": "no",
+        "seed": SEED,
+    }
+
+
+def train(job: Job) -> Figures:
+    set_seed(SEED)
+    best = job.contestant == BEST
+    batch = 1 if best and job.device == "cpu" else 8
+    settings = {
+        **common_settings(job),
+        "model_init_kwargs": {"dtype": "float32"},
+        "per_device_train_batch_size": batch,
+        "gradient_accumulation_steps": job.step_size // batch,
+        "train_sampling_strategy": "sequential",
+        "num_train_epochs": job.epochs,
+        "learning_rate": job.lr,
+        "lr_scheduler_type": "constant",
+        "logging_steps": 1,
+    }
+    if best:
+        settings["activation_checkpointing"] = False
+    if best and job.task == "dpo" and job.epochs > 1:
+        settings["precompute_ref_log_probs"] = True
+    lora = LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
+    stopwatch = Stopwatch(job.device)
+    trainer_class, config_class = (DPO, DPOConfig) if job.task == "dpo" else (SFT, SFTConfig)
+    trainer = trainer_class(
+        job.model,
+        args=config_class(**settings),
+        train_dataset=Dataset.from_json(job.rows),
+        peft_config=lora if job.lora else None,
+        callbacks=[stopwatch],
+    )
+    assert bool(trainer.reference_seconds) == ("precompute_ref_log_probs" in settings), "the reference went untimed"
+    trainer.train()
+
+    tokens, scored = map(sum, zip(*trainer.lengths(), strict=True))
+    return {
+        "seconds": stopwatch.seconds + trainer.reference_seconds,
+        "memory_gb": peak_memory_gb(job.device),
+        "steps": trainer.state.global_step,
+        "tokens": job.epochs * tokens,
+        "scored": job.epochs * scored,
+        "last_loss": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry][-1],
+    }
+
+
+def prepare(job: Job) -> Figures:
+    tokenizer = AutoTokenizer.from_pretrained(job.model)
+    # TRL prepares rows in its trainer's constructor, which needs a model. One with no layers costs the least.
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(job.model, num_hidden_layers=0))
+    config = SFTConfig(**common_settings(job), dataset_num_proc=CORES if job.contestant == BEST else None)
+    start = time.perf_counter()
+    trainer = SFTTrainer(model, args=config, train_dataset=Dataset.from_json(job.rows), processing_class=tokenizer)
+    return {"seconds": time.perf_counter() - start, "rows": len(trainer.train_dataset)}
+
+
+if __name__ == "__main__":
+    serve(lambda job: prepare(job) if job.task == "prepare" else train(job))
