@@ -3,12 +3,11 @@
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
-from tokenizers import Encoding
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import mark_control_tokens
 
@@ -35,11 +34,15 @@ def tokenize(tokenizer: PreTrainedTokenizerBase, passages: Sequence[Passage]) ->
     batch = tokenizer(
         texts, add_special_tokens=False, return_attention_mask=False, return_token_type_ids=False, verbose=False
     )
+    greedy = tuple(token.content for token in tokenizer.added_tokens_decoder.values() if token.rstrip)
     sequences = []
     for index, (text, spans) in enumerate(passages):
         ids = batch["input_ids"][index]
+        if greedy:
+            spans = [(_past_swallowed_space(text, start, greedy), end) for start, end in spans]
         if batch.encodings and not _is_marked(tokenizer, text):
-            ranges = [_by_offsets(batch.encodings[index], text, span) for span in spans]
+            offsets = batch.encodings[index].offsets
+            ranges = [_by_offsets(offsets, span) for span in spans]
         else:
             ids = plain_ids(tokenizer, text)
             ranges = [_by_prefixes(tokenizer, ids, text, span) for span in spans]
@@ -70,6 +73,12 @@ def added_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of `tokens`, as a tokenizer does."""
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
+def shared_length(one: Sequence, other: Sequence) -> int:
+    """How many items two sequences begin with in common."""
+    differences = (place for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differences, min(len(one), len(other)))
 
 
 def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
@@ -103,33 +112,19 @@ def _is_marked(tokenizer: PreTrainedTokenizerBase, text: str) -> bool:
     return tokenizer.sanitize_control_tokens and bool(_MARKS.search(text))
 
 
-def _by_offsets(encoding: Encoding, text: str, span: Span) -> Span:
-    def end_of(token: int) -> int:
-        return encoding.token_to_chars(token)[1]
+def _past_swallowed_space(text: str, start: int, greedy: tuple[str, ...]) -> int:
+    """A header token that swallows the white space after it, as Phi-3's do, is still no part of the answer."""
+    return len(text) - len(text[start:].lstrip()) if text[:start].rstrip().endswith(greedy) else start
 
-    start, end = span
-    tokens = range(len(encoding))
-    first = bisect_right(tokens, start, key=end_of)
-    if first < len(tokens):
-        # Some headers' tokens swallow the white space after them, which does not make them part of the answer.
-        begins, ends = encoding.token_to_chars(first)
-        first += bool(text[begins:start].strip()) and text[start:ends].isspace() and _swallows(encoding, first, text)
-    stop = len(tokens) if end == len(text) else bisect_right(tokens, end, key=end_of)
-    straddles = stop < len(tokens) and encoding.token_to_chars(stop)[0] < end
+
+def _by_offsets(offsets: list[Span], span: Span) -> Span:
+    first, stop = (bisect_right(offsets, place, key=itemgetter(1)) for place in span)
+    straddles = stop < len(offsets) and offsets[stop][0] < span[1]
     return first, stop + straddles
-
-
-def _swallows(encoding: Encoding, token: int, text: str) -> bool:
-    """Whether the token is an added one. Those keep their text as it is, where others spell white space in code."""
-    begins, ends = encoding.token_to_chars(token)
-    return encoding.tokens[token].strip() == text[begins:ends].strip()
 
 
 def _by_prefixes(tokenizer: PreTrainedTokenizerBase, ids: list[int], text: str, span: Span) -> Span:
     """For want of offsets, a place in the text is where the ids of the text before it part from `ids`."""
     before, through = (plain_ids(tokenizer, text[:place]) for place in span)
-    first, stop = (
-        sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(prefix, ids, strict=False)))
-        for prefix in (before, through)
-    )
-    return first, stop + (stop < len(through))
+    stop = shared_length(through, ids)
+    return shared_length(before, ids), stop + (stop < len(through))

@@ -1,11 +1,10 @@
 """How a template ends an assistant's turn, found by comparing a last turn with one that the chat goes on from."""
 
 from dataclasses import dataclass
-from os.path import commonprefix
 
 from lit_llm.data.chat.probes import ANSWER, ARGUMENT, CALL, FOLLOW_UP, QUESTION, RESULT, TOOLS
 from lit_llm.data.chat.rendering import Renderer
-from lit_llm.data.tokenizing import added_tokens, any_of
+from lit_llm.data.tokenizing import added_tokens, any_of, shared_length
 from lit_llm.errors import RowError
 
 NO_STOP_TOKEN = "the template's end of turn is not a single token, so generation cannot stop on it"
@@ -59,7 +58,7 @@ def call_ending(render: Renderer, usual: Ending) -> Ending:
     control = any_of(added_tokens(render.tokenizer))
     if usual.missing:
         going_on = render.probe([QUESTION, CALL, RESULT], TOOLS, prompt=True).rpartition(ARGUMENT)[2]
-        between = going_on[len(commonprefix([last, going_on])) :].partition(RESULT["content"])[0]
+        between = going_on[shared_length(last, going_on) :].partition(RESULT["content"])[0]
         header = control.search(between)
         return Ending("", usual.trailer, header[0], missing=between[: header.end()]) if header else usual
     tokens = control.findall(last)

@@ -1,6 +1,5 @@
 """A conversation as the fewest texts in which every scored answer has its inference-time context."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
@@ -34,8 +33,7 @@ class Layout:
 
 def lay_out(template: ChatTemplate, chat: Conversation, score: Score, max_length: int) -> Layout:
     messages, tools = template.messages_of(chat), chat.tools or None
-    answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-    wanted = [index for index in answers if index not in chat.unscored]
+    wanted = [i for i, message in enumerate(messages) if message["role"] == "assistant" and i not in chat.unscored]
     layout = Layout()
     if template.is_fallback and chat.instruction is None:
         layout.notes.append(ALPACA_FALLBACK)
@@ -60,11 +58,7 @@ def lay_out(template: ChatTemplate, chat: Conversation, score: Score, max_length
 
     layout.notes += template.omissions.of_context(messages[: max(turns)], tools)
     if score == "all":
-        text = turns[len(messages) - 1].text if len(messages) - 1 in turns else template.render(messages, tools)
-        skipped = [index for index in answers if index not in turns and (index < max(turns) or not layout.cut)]
-        end = turns[len(messages) - 1].end if len(messages) - 1 in turns else len(text)
-        edges = [0, *_edges_of_answers(template, messages, tools, skipped, text), end]
-        layout.passages = [Passage(text, list(zip(edges[::2], edges[1::2], strict=True)))]
+        layout.passages = [_whole(template, messages[: max(turns) + 1] if layout.cut else messages, tools, turns)]
     else:
         layout.passages = _merged(list(turns.values()))
     return layout
@@ -82,10 +76,9 @@ def _scorable(template: ChatTemplate, messages: Messages, tools: Tools, notes: l
     ignored, something_left = template.omissions.of_answer(messages, tools)
     notes += ignored
     written = turn.text[turn.start : turn.end]
-    if "</think>" in answer["content"] and "</think>" not in written and "<think>" in answer["content"]:
-        thought = answer["content"].partition("<think>")[2].partition("</think>")[0]
-        if thought.strip():
-            notes.append(THINKING_CUT)
+    thought, closed, _ = answer["content"].partition("</think>")
+    if closed and thought.replace("<think>", "").strip() not in written:
+        notes.append(THINKING_CUT)
     ending = template.turns.ending
     if not something_left or written.strip() == (ending.closing + ending.missing).strip():
         notes.append(ANSWER_LOST)
@@ -117,16 +110,20 @@ def _merged(turns: list[Turn]) -> list[Passage]:
     return passages[::-1]
 
 
-def _edges_of_answers(
-    template: ChatTemplate, messages: Messages, tools: Tools, indices: list[int], text: str
-) -> Iterator[int]:
-    """Where each of these answers starts and ends in `text`, which holds the whole conversation."""
-    for index in indices:
-        if not parts(messages[index]) or not (turn := _turn(template, messages[: index + 1], tools)):
+def _whole(template: ChatTemplate, messages: Messages, tools: Tools, turns: dict[int, Turn]) -> Passage:
+    """The conversation as one text, all of it scored but for the answers that are not among `turns`."""
+    last = turns.get(len(messages) - 1)
+    text = last.text if last else template.render(messages, tools)
+    spans, start = [], 0
+    for index, message in enumerate(messages):
+        if message["role"] != "assistant" or index in turns or not parts(message):
             continue
-        if not text.startswith(turn.text[: turn.end]):
-            raise RowError(
-                f"message {index + 1} must not be scored, but the chat template rewrites it once the chat goes on, "
-                "so it cannot be left out of score: all; use score: assistant"
-            )
-        yield from (turn.start, turn.end)
+        if turn := _turn(template, messages[: index + 1], tools):
+            if not text.startswith(turn.text[: turn.end - len(template.turns.ending_of(message).missing)]):
+                raise RowError(
+                    f"message {index + 1} must not be scored, but the chat template rewrites it once the chat goes "
+                    "on, so score: all cannot leave it out; use score: assistant"
+                )
+            spans.append((start, turn.start))
+            start = turn.end
+    return Passage(text, [*spans, (start, len(text))])

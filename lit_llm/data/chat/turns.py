@@ -1,15 +1,18 @@
 """Where an answer lies in a template's text: after what the generation prompt supplies, up to the end of the turn."""
 
+from collections.abc import Mapping
 from functools import cached_property
-from os.path import commonprefix
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lit_llm.data.chat.endings import Ending, answer_ending, call_ending
 from lit_llm.data.chat.probes import ANSWER, QUESTION, marker
 from lit_llm.data.chat.rendering import Messages, Renderer, Tools
+from lit_llm.data.tokenizing import shared_length
 from lit_llm.errors import RowError
 
-PROMPT_DIFFERS = "the template's generation prompt ends in text that the answered turn lacks, such as an open <think>"
+PROMPT_DIFFERS = (
+    "the template opens an answer otherwise than its generation prompt does; check its setting for thinking"
+)
 _END_OF_CONTEXT = marker("context")
 
 
@@ -34,9 +37,12 @@ class Turns:
     def call_ending(self) -> Ending:
         return call_ending(self._render, self.ending)
 
+    def ending_of(self, answer: Mapping[str, Any]) -> Ending:
+        return self.call_ending if answer.get("tool_calls") else self.ending
+
     def last(self, messages: Messages, tools: Tools) -> Turn:
         """The turn of the last message, which is the assistant's."""
-        ending = self.call_ending if messages[-1].get("tool_calls") else self.ending
+        ending = self.ending_of(messages[-1])
         prompt, text = self._render(messages[:-1], tools, prompt=True), self._render(messages, tools)
         notes = ending.notes
         if text.startswith(prompt):
@@ -81,6 +87,6 @@ class Turns:
 
 def _agreement(one: str, other: str) -> int:
     """How far two texts agree, not counting the `<` that `<think>` and `</think>` happen to share."""
-    shared = commonprefix([one, other])
+    shared = one[: shared_length(one, other)]
     opened = shared.rfind("<")
     return opened if opened > shared.rfind(">") and shared != one else len(shared)

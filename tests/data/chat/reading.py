@@ -1,0 +1,98 @@
+"""Builds chats, and reads examples back as text with «the scored parts» marked."""
+
+from functools import cache
+from itertools import groupby
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from lit_llm.data.chat import ChatTemplate
+from lit_llm.data.encoding import Encoder
+from lit_llm.data.records import Conversation
+
+BASE = "HuggingFaceTB/SmolLM2-135M"
+INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "weather",
+            "description": "Tells the forecast",
+            "parameters": {
+                "type": "object",
+                "properties": {"city": {"type": "string", "description": "Where"}},
+                "required": ["city"],
+            },
+        },
+    }
+]
+
+
+@cache
+def load(name):
+    """Shared between tests, so copy it before changing it."""
+    return AutoTokenizer.from_pretrained(name)
+
+
+@cache
+def small(bos=False):
+    """One token a byte, so that lengths can be counted by eye, and one for each role. `bos` makes it add BOS."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.add_special_tokens(["<s>", "</s>", "<user>", "<assistant>", "<tool>", "<end>"])
+    if bos:
+        backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", len(alphabet))])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
+
+
+def system(content):
+    return {"role": "system", "content": content}
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **fields):
+    return {"role": "assistant", "content": content, **fields}
+
+
+def call(city, content="", **fields):
+    function = {"name": "weather", "arguments": {"city": city}}
+    return assistant(content, tool_calls=[{"type": "function", "id": "call12345", "function": function}], **fields)
+
+
+def result(content):
+    return {"role": "tool", "content": content, "name": "weather", "tool_call_id": "call12345"}
+
+
+def chat(*texts, **fields):
+    """The user and the assistant in turn."""
+    return Conversation([(user, assistant)[index % 2](text) for index, text in enumerate(texts)], **fields)
+
+
+def encode(tokenizer, record, template=None, max_length=4096, **settings):
+    return Encoder(ChatTemplate(tokenizer, template), max_length, **settings).encode([record])[0]
+
+
+def sequences(encoded):
+    return [tokens for example in encoded.examples for tokens in example.sequences]
+
+
+def runs(tokens):
+    """(scored, start, stop) of each stretch of tokens that are all scored or all not."""
+    for scored, places in groupby(range(len(tokens.ids)), key=tokens.scored.__getitem__):
+        first, *rest = places
+        yield scored, first, first + len(rest) + 1
+
+
+def shown(tokenizer, encoded):
+    return [
+        "".join(
+            ("«{}»" if scored else "{}").format(tokenizer.decode(tokens.ids[start:stop]))
+            for scored, start, stop in runs(tokens)
+        )
+        for tokens in sequences(encoded)
+    ]
