@@ -1,1 +1,37 @@
 """Post-train Hugging Face language models on PyTorch Lightning."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lit_llm.data.loader import LoaderOptions as LoaderOptions
+    from lit_llm.data.module import SFTData as SFTData
+    from lit_llm.data.source import Source as Source
+    from lit_llm.errors import UserError as UserError
+    from lit_llm.objectives.sft import SFTModule as SFTModule
+    from lit_llm.optim import OptimizerOptions as OptimizerOptions
+    from lit_llm.optim import ScheduleOptions as ScheduleOptions
+    from lit_llm.tuning import Full as Full
+    from lit_llm.tuning import LoRA as LoRA
+    from lit_llm.tuning import Tuning as Tuning
+
+# Each name is imported when it is first used, so that `lit-llm --help` does not wait for torch.
+_HOMES = {
+    "Full": "tuning",
+    "LoRA": "tuning",
+    "LoaderOptions": "data.loader",
+    "OptimizerOptions": "optim",
+    "SFTData": "data.module",
+    "SFTModule": "objectives.sft",
+    "ScheduleOptions": "optim",
+    "Source": "data.source",
+    "Tuning": "tuning",
+    "UserError": "errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -25,13 +25,11 @@ class Tokens:
 class Example:
     """One unit of training: a chat, a window of text or a pair, whose chosen sequences come first.
 
-    Every sequence has at least one scored token. `index` is the example's place in its split, and `source` the
-    place of its source among the split's sources.
+    Every sequence has at least one scored token. `index` is the example's place in its split.
     """
 
     sequences: tuple[Tokens, ...]
     index: int = 0
-    source: int = 0
 
 
 class Segment(NamedTuple):
@@ -58,7 +56,6 @@ class Batch:
     owners: Tensor  # [scored] the example that each target belongs to, counted within the batch
     sides: Tensor  # [scored] CHOSEN or REJECTED
     indices: Tensor  # [examples] `Example.index`
-    sources: Tensor  # [examples] `Example.source`
     filler: bool = False  # keeps an idle rank in time with the others, and counts for nothing
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
@@ -74,6 +71,7 @@ class Step:
     examples: int
     tokens: int  # before sharing
     scored: int  # on the chosen side, which in SFT is the only one
+    source: str | None = None  # in evaluation, where a step never mixes sources
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Self:
         return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))

@@ -7,3 +7,13 @@ class UserError(ValueError):
 
 class RowError(UserError):
     """One row cannot be used. Whoever knows the row's file and line puts them before the message."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

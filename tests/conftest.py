@@ -1,5 +1,9 @@
+import os
+
 import pytest
 import torch
+
+from tests import tiny
 
 
 def pytest_runtest_setup(item):
@@ -8,7 +12,29 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def own_folder_and_cache(tmp_path, monkeypatch):
+def own_folder_and_environment(tmp_path, monkeypatch):
+    before = dict(os.environ)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("LIT_LLM_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("PL_GLOBAL_SEED", "42")
+    os.environ.update(LIT_LLM_CACHE=str(tmp_path / "cache"), PL_GLOBAL_SEED="42", GLOO_SOCKET_IFNAME="lo")
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_thread():
+    """Tiny models spend more time handing work to threads than doing it."""
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return tiny.saved(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def rows():
+    """Ten chats, also in chats.jsonl: in steps of four, the last step is a short one."""
+    chats = tiny.chats(10)
+    tiny.write("chats.jsonl", chats)
+    return chats

@@ -24,8 +24,6 @@ NOTHING_TO_SCORE = "nothing to score within max_length"
 IDENTICAL = "identical pair"
 IDENTICAL_ONCE_CUT = "identical once cut"
 
-_VERSION = 1  # Raise it when the same record would get other ids or masks, so that token caches are built afresh.
-
 
 @dataclass(frozen=True)
 class Encoded:
@@ -81,9 +79,7 @@ class Encoder:
         template = self.template
         settings = [getattr(self, field.name) for field in fields(self) if field.name != "template"]
         chat = [template.text, template.is_fallback, template.date if template.uses_date else None]
-        return xxhash.xxh3_128_hexdigest(
-            repr([_VERSION, tokenizer_digest(template.tokenizer), chat, settings]).encode()
-        )
+        return xxhash.xxh3_128_hexdigest(repr([tokenizer_digest(template.tokenizer), chat, settings]).encode())
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
         """One result for each record. All their texts go to the tokenizer in one call."""

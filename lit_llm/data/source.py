@@ -1,8 +1,17 @@
 """How a user names rows to train on."""
 
-from typing import Required, TypedDict
+import math
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Required, TypeAlias, TypedDict, cast, get_origin, get_type_hints
 
-from datasets import Dataset
+import yaml
+from datasets import Dataset, DatasetDict
+
+from lit_llm.errors import UserError, require
 
 
 # A TypedDict, because jsonargparse reads a bare path as a config file where it expects a dataclass.
@@ -44,3 +53,39 @@ class Source(TypedDict, total=False):
     seed: int
     weight: float
     skip_bad_rows: bool
+
+
+Sources: TypeAlias = str | Path | Source | Dataset | list[str | Path | Source | Dataset]
+
+
+def listed(sources: Sources | None, setting: str) -> list[Source]:
+    """The value of `setting` as a list of checked sources."""
+    if isinstance(sources, str) and re.fullmatch(r"\[.*\]|\{.*\}", sources, re.DOTALL) and not Path(sources).exists():
+        # The command line passes a list on as text if something in it is wrong, and that fault is what to report.
+        with suppress(yaml.YAMLError):
+            sources = yaml.safe_load(sources)
+    given: Sequence[Any] = [] if sources is None else sources if isinstance(sources, list | tuple) else [sources]
+    return [_checked(one, setting) for one in given]
+
+
+def _checked(given: Any, setting: str) -> Source:
+    is_source = isinstance(given, dict) and not isinstance(given, DatasetDict)
+    source = {key: value for key, value in given.items() if value is not None} if is_source else {"path": given}
+    for key in source.keys() - Source.__annotations__:
+        raise UserError(f'{setting}: a source has no key "{key}"; its keys are {", ".join(Source.__annotations__)}')
+    require("path" in source, f"{setting}: a source needs a path")
+    if isinstance(source["path"], os.PathLike):
+        source["path"] = os.fspath(source["path"])
+    require(
+        isinstance(source["path"], str | Dataset | DatasetDict),
+        f"{setting}: a source is a path, a hub name or a datasets.Dataset, not a {type(source['path']).__name__}",
+    )
+    for key, kind in get_type_hints(Source).items():
+        expected = int | float if kind is float else get_origin(kind) or kind
+        if key != "path" and key in source and not isinstance(source[key], expected):
+            raise UserError(f"{setting}: a source's {key} must be of type {kind.__name__}")
+    require(0 < source.get("weight", 1) < math.inf, f"{setting}: weight must be above 0")
+    require(source.get("sample", 1) >= 1, f"{setting}: sample is a number of rows, at least 1")
+    require("seed" not in source or "sample" in source, f"{setting}: a source's seed is for its sample, which is unset")
+    require("weight" not in source or setting == "sources", f"{setting}: rows are scored once, so weight cannot apply")
+    return cast(Source, source)

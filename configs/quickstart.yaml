@@ -1,0 +1,19 @@
+# Teach SmolLM2-135M-Instruct an answer style from a shipped sample, on any laptop.
+seed_everything: 42
+model:
+  class_path: SFTModule
+  init_args:
+    pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
+    tuning: {class_path: LoRA, init_args: {r: 8, alpha: 16}}
+    optimizer: {name: adamw, lr: 1.0e-3}
+    schedule: {name: cosine, warmup_steps: 2}
+data:
+  class_path: SFTData
+  init_args:
+    sources: sample:chats  # put your own file here
+    holdout: 16
+    global_batch_size: 8
+validation: {every_n_steps: 5, at_start: true}
+trainer:
+  max_epochs: 2
+  default_root_dir: runs/quickstart

@@ -1,0 +1,1 @@
+"""The `lit-llm` command. It reads arguments and prints; the work is done elsewhere."""

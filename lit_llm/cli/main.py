@@ -1,0 +1,49 @@
+"""Picks the command, and turns the errors that a user can mend into a few lines."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from lit_llm import terminal
+from lit_llm.errors import UserError
+
+# A command's module is imported only when it runs, as most of them take seconds to import.
+COMMANDS = {
+    "fit": ("run", "Train a model."),
+    "validate": ("run", "Score the validation rows, with the pretrained model or a --ckpt_path."),
+    "test": ("run", "Score the test rows, likewise."),
+    "preview": ("preview", "Show examples as the model gets them, with the scored tokens highlighted."),
+    "export": ("export", "Write a checkpoint as a model that plain transformers loads."),
+    "generate": ("generate", "Answer a prompt with a trained model."),
+    "recipes": ("recipes", "List the shipped configs, or print one."),
+}
+
+_EXAMPLE = "lit-llm fit --model.pretrained HuggingFaceTB/SmolLM2-135M-Instruct --data.sources chats.jsonl"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        if command in ("-h", "--help"):
+            print(_usage())
+        elif command == "--version":
+            print(f"lit-llm {version('lit-llm')}")
+        elif command in COMMANDS:
+            getattr(import_module(f"lit_llm.cli.{COMMANDS[command][0]}"), command)(rest)
+        else:
+            raise UserError(f'there is no command "{command}"; the commands are {", ".join(COMMANDS)}')
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (UserError, OSError) as error:
+        terminal.err.print(f"Error: {terminal.visible(str(error))}", style="red")
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items())
+    return f"usage: lit-llm COMMAND [options]\n\n{commands}\n\nEach command has --help. To start:\n  {_EXAMPLE}"

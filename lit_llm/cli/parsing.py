@@ -1,0 +1,139 @@
+"""Reads the config that `fit`, `validate`, `test` and `preview` share, and builds the module and data from it."""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import yaml
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+import lit_llm
+from lit_llm.callbacks.checkpoints import CheckpointOptions
+from lit_llm.callbacks.validation import ValidationOptions
+from lit_llm.cli.main import COMMANDS
+from lit_llm.cli.parse_errors import shortened
+from lit_llm.cli.quiet import quiet_libraries
+from lit_llm.cli.run_folder import RunFolder
+from lit_llm.data.module import PostTrainingData
+from lit_llm.errors import UserError, first_line
+from lit_llm.objectives.base import PostTrainingModule
+from lit_llm.seeds import DEFAULT_SEED
+
+_TRAINER_DEFAULTS = {"gradient_clip_val": 1.0, "log_every_n_steps": 1, "num_sanity_val_steps": 0}
+# Given as arguments, since jsonargparse leaks the defaults of a default class into whichever class replaces it.
+_DEFAULT_CLASSES = ["--model=SFTModule", "--data=SFTData"]
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    """What a finished run writes.
+
+    Attributes:
+        model: Write `model/`, the result for plain transformers.
+    """
+
+    model: bool = True
+
+
+class CommandLine(LightningCLI):
+    """A parsed command. It makes the Trainer only when asked to, since that depends on the run folder."""
+
+    model: PostTrainingModule
+    datamodule: PostTrainingData
+
+    def __init__(
+        self, command: str, arguments: list[str], add_own: Callable[[LightningArgumentParser], None] | None = None
+    ) -> None:
+        quiet_libraries()
+        for name in lit_llm.__all__:
+            getattr(lit_llm, name)  # a config can give a class by its bare name once it is imported
+        self._add_own = add_own
+        super().__init__(
+            PostTrainingModule,
+            PostTrainingData,
+            subclass_mode_model=True,
+            subclass_mode_data=True,
+            save_config_callback=None,
+            trainer_defaults=_TRAINER_DEFAULTS,
+            seed_everything_default=DEFAULT_SEED,
+            parser_kwargs={
+                "prog": f"lit-llm {command}",
+                "description": COMMANDS[command][1],
+                "exit_on_error": False,
+                "allow_abbrev": False,
+            },
+            args=[*_DEFAULT_CLASSES, *_saved_config(arguments), *arguments],
+            run=False,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint, or `last` for the run folder's newest.")
+        parser.add_class_arguments(ValidationOptions, "validation")
+        parser.add_class_arguments(CheckpointOptions, "checkpoint")
+        parser.add_class_arguments(ExportOptions, "export")
+        if self._add_own:
+            self._add_own(parser)
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        try:
+            self.config = parser.parse_args(args)
+        except argparse.ArgumentError as error:
+            raise UserError(shortened(str(error), args)) from error
+
+    def instantiate_classes(self) -> None:
+        try:
+            self.config_init = self.parser.instantiate(self.config)
+        except (ValueError, argparse.ArgumentError) as error:
+            raise _own_cause(error) or UserError(shortened(str(error), [])) from error
+        self.model, self.datamodule = self.config_init.model, self.config_init.data
+
+    def make_trainer(self, callbacks: list[L.Callback], **settings: Any) -> L.Trainer:
+        """The config's Trainer, with further `callbacks`, and `settings` in place of its own."""
+        try:
+            return self._instantiate_trainer({**self.config_init.trainer, **settings}, callbacks)
+        except Exception as error:  # all that its constructor does is to check the settings
+            raise UserError(f"trainer: {first_line(error)}") from error
+
+    def resolved(self, values: dict[str, Any]) -> str:
+        """The whole config as YAML, with `values` for what was left to a default, and no secrets."""
+        config = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        for dotted, value in values.items():
+            *groups, key = dotted.split(".")
+            place = config
+            for group in groups:
+                place[group] = place = place.get(group) or {}
+            place[key] = value
+        return yaml.safe_dump(_without_tokens(config), sort_keys=False, allow_unicode=True)
+
+
+def _saved_config(arguments: list[str]) -> list[str]:
+    """A checkpoint that is given with no config and no model brings its run's config."""
+    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    finder.add_argument("-c", "--config", "--model.pretrained", "--model.init_args.pretrained", nargs="?", dest="own")
+    finder.add_argument("--ckpt_path", nargs="?")
+    finder.add_argument("--trainer.default_root_dir", nargs="?", dest="root")
+    found, _ = finder.parse_known_args(arguments)
+    if found.own or not found.ckpt_path:
+        return []
+    folder = (
+        RunFolder(Path(found.root or ".")) if found.ckpt_path == "last" else RunFolder.around(Path(found.ckpt_path))
+    )
+    return [f"--config={folder.config}", f"--trainer.default_root_dir={folder.path}"] if folder.config.is_file() else []
+
+
+def _own_cause(error: BaseException | None) -> UserError | None:
+    """jsonargparse wraps what a constructor raises in several layers of its own."""
+    while error is not None and not isinstance(error, UserError):
+        error = error.__cause__
+    return error
+
+
+def _without_tokens(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_tokens(one) for key, one in value.items() if not (key == "token" and "path" in value)}
+    return list(map(_without_tokens, value)) if isinstance(value, list) else value

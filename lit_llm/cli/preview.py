@@ -1,0 +1,115 @@
+"""`lit-llm preview`."""
+
+import json
+from collections.abc import Iterator
+from itertools import groupby, islice
+
+import numpy as np
+from lightning.pytorch.cli import LightningArgumentParser
+from rich.text import Text
+from transformers import PreTrainedTokenizerBase
+
+from lit_llm.batch import Tokens
+from lit_llm.cli.parsing import CommandLine
+from lit_llm.data.corpus import Corpus
+from lit_llm.data.packing import common_start
+from lit_llm.data.prepared import Prepared
+from lit_llm.errors import require
+from lit_llm.terminal import counted, out, visible
+
+_SIDES = ("chosen", "rejected")
+_EXAMPLES_A_SOURCE, _DROPPED_A_SOURCE = 3, 50
+_SCORED, _CONTEXT, _MARK = "bold green", "dim", "magenta"
+
+
+def _add_options(parser: LightningArgumentParser) -> None:
+    parser.add_argument("--limit", type=int | None, help="Show this many. By default a few a source, or all as JSON.")
+    parser.add_argument("--dropped", action="store_true", help="Show the dropped rows, each with its reason.")
+    parser.add_argument("--json", action="store_true", help="Print one JSON object a line.")
+
+
+def preview(arguments: list[str]) -> None:
+    cli = CommandLine("preview", arguments, _add_options)
+    options, module, data = cli.config, cli.model, cli.datamodule
+    require(options.limit is None or options.limit >= 0, "--limit cannot be negative")
+    module.accept(data)
+    prepared = data.prepare(module.tokenizer, module.max_positions)
+    if not options.dropped:
+        prepared.require_rows()
+    few = _DROPPED_A_SOURCE if options.dropped else _EXAMPLES_A_SOURCE
+    each = None if options.json or options.limit is not None else few
+    shown = islice(_entries(prepared, options.dropped, each), options.limit)
+    if options.json:
+        for corpus, entry in shown:
+            print(json.dumps(_as_object(corpus, entry, data.pairs)))
+        return
+    count = 0
+    for count, (corpus, entry) in enumerate(shown, start=1):  # noqa: B007
+        if options.dropped:
+            fate = corpus.fate(entry)
+            out.print(visible(f"{fate.where}: {fate.dropped}" + (f" ({fate.detail})" if fate.detail else "")))
+        else:
+            _print_example(prepared, corpus, entry, module.tokenizer, data.pairs)
+    total = sum(len(_listed(corpus, options.dropped)) for corpus in prepared.corpora)
+    more = "; --limit N shows more" if count < total else ""
+    legend = Text.assemble(" Scored tokens look ", _highlighted("like this"), ".") if not options.dropped else ""
+    out.print(
+        Text.assemble(f"{count:,} of {counted(total, 'dropped row' if options.dropped else 'example')}{more}.", legend)
+    )
+
+
+def _listed(corpus: Corpus, dropped: bool) -> np.ndarray:
+    return np.flatnonzero(~corpus.column("kept")) if dropped else corpus.kept
+
+
+def _entries(prepared: Prepared, dropped: bool, each: int | None) -> Iterator[tuple[Corpus, int]]:
+    return ((corpus, entry) for corpus in prepared.corpora for entry in _listed(corpus, dropped)[:each])
+
+
+def _as_object(corpus: Corpus, entry: int, pairs: bool) -> dict[str, object]:
+    fate = corpus.fate(entry)
+    if fate.dropped:
+        return fate.as_object(corpus.name)
+    sequences = [
+        {"input_ids": one.ids.tolist(), "scored": one.scored.astype(int).tolist()}
+        | ({"side": _SIDES[one.side]} if pairs else {})
+        for one in corpus.sequences(entry)
+    ]
+    return {"source": corpus.name, "row": fate.row, "sequences": sequences}
+
+
+def _print_example(
+    prepared: Prepared, corpus: Corpus, entry: int, tokenizer: PreTrainedTokenizerBase, pairs: bool
+) -> None:
+    fate, sequences = corpus.fate(entry), corpus.sequences(entry)
+    split = next(name for name, split in prepared.splits.items() if split.holds(corpus, entry))
+    tokens, scored = sum(len(one.ids) for one in sequences), sum(one.scored.sum() for one in sequences)
+    size = f"{counted(tokens, 'token')}, {scored:,} scored"
+    out.print(visible(f"── {fate.where} ({split}): {size}{', truncated' if fate.truncated else ''}"), style="bold")
+    shared = min(common_start(sequences[0].ids, one.ids) for one in sequences) if pairs else 0
+    if shared:
+        out.print(f"· shared, and computed once: {counted(shared, 'token')}", style=_MARK)
+        out.print(_coloured(sequences[0], tokenizer, 0, shared))
+    for number, one in enumerate(sequences, start=1):
+        if len(sequences) > 1:
+            out.print(f"· {_SIDES[one.side]}" if pairs else f"· sequence {number} of {len(sequences)}", style=_MARK)
+        out.print(_coloured(one, tokenizer, shared, len(one.ids)))
+    out.print()
+
+
+def _coloured(sequence: Tokens, tokenizer: PreTrainedTokenizerBase, start: int, end: int) -> Text:
+    def decoded(length: int) -> str:
+        # Each run is decoded with what precedes it, on which its leading space or a split character may depend.
+        return tokenizer.decode(sequence.ids[:length].tolist(), clean_up_tokenization_spaces=False).rstrip("\ufffd")
+
+    text = Text()
+    for scored, run in groupby(sequence.scored[start:end]):
+        stop = start + len(list(run))
+        piece = visible(decoded(stop)[len(decoded(start)) :])
+        text.append(_highlighted(piece) if scored else Text(piece, _CONTEXT))
+        start = stop
+    return text
+
+
+def _highlighted(piece: str) -> Text:
+    return Text(piece, _SCORED) if out.color_system and not out.no_color else Text(f"⟦{piece}⟧")

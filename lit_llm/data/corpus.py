@@ -1,0 +1,139 @@
+"""A tokenised source: a memory-mapped Arrow file with an entry for each example and each dropped row."""
+
+import json
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from lit_llm.batch import Example, Tokens
+
+ENTRIES, SUMMARY = "entries.arrow", "summary.json"
+
+SCHEMA = pa.schema(
+    {
+        "row": pa.int64(),
+        "file": pa.string(),
+        "place": pa.string(),
+        "line": pa.int64(),
+        "dropped": pa.string(),
+        "detail": pa.string(),
+        "truncated": pa.bool_(),
+        "kept": pa.bool_(),
+        "length": pa.int64(),
+        "longest": pa.int64(),
+        "targets": pa.int64(),
+        "largest_id": pa.int64(),
+        "digest": pa.uint64(),
+        "sides": pa.list_(pa.int8()),
+        "ids": pa.list_(pa.list_(pa.int32())),
+        "scored": pa.list_(pa.list_(pa.bool_())),
+    }
+)
+
+
+class Fate(NamedTuple):
+    """Where a row came from, and what became of it."""
+
+    row: int  # counted from 0 through the source
+    file: str
+    place: str  # "line" or "row"
+    line: int
+    dropped: str | None = None  # the reason
+    detail: str | None = None
+    truncated: bool = False
+
+    @property
+    def where(self) -> str:
+        return f"{self.file}, {self.place} {self.line}"
+
+    def as_object(self, source: str) -> dict[str, object]:
+        return {"source": source} | {name: value for name, value in self._asdict().items() if name != "place"}
+
+
+@dataclass
+class Summary:
+    """What reading found out, kept so that a start from the cache reports the same as the first."""
+
+    format: str = ""
+    uses_template: bool = True
+    guesses: list[str] = field(default_factory=list)
+    notes: dict[str, int] = field(default_factory=dict)  # with the number of rows that each is about
+
+    def save(self, folder: Path) -> None:
+        (folder / SUMMARY).write_text(json.dumps(asdict(self)), encoding="utf-8")
+
+
+def to_arrow(entries: Sequence[tuple[Fate, Example | None]]) -> pa.RecordBatch:
+    fates = {name: [getattr(fate, name) for fate, _ in entries] for name in Fate._fields}
+    examples = [example.sequences if example else () for _, example in entries]
+    columns = fates | {
+        "kept": [bool(sequences) for sequences in examples],
+        "length": [sum(len(one.ids) for one in sequences) for sequences in examples],
+        "longest": [max((len(one.ids) for one in sequences), default=0) for sequences in examples],
+        "targets": [sum(np.count_nonzero(one.scored) for one in sequences) for sequences in examples],
+        "largest_id": [max((int(one.ids.max()) for one in sequences), default=0) for sequences in examples],
+        "digest": [_digest(sequences) for sequences in examples],
+        "sides": [[one.side for one in sequences] for sequences in examples],
+        "ids": [[one.ids for one in sequences] for sequences in examples],
+        "scored": [[one.scored for one in sequences] for sequences in examples],
+    }
+    return pa.RecordBatch.from_pydict(columns, SCHEMA)
+
+
+def _digest(sequences: Sequence[Tokens]) -> int:
+    return xxhash.xxh3_64_intdigest(b"".join(one.ids.tobytes() + one.scored.tobytes() for one in sequences))
+
+
+class Corpus:
+    """Reads the folder that `cache.build` wrote. Tokens stay on disk until an example is asked for."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self.folder = name, folder
+        self.summary = Summary(**json.loads((folder / SUMMARY).read_text(encoding="utf-8")))
+        self._table = pa.ipc.open_file(pa.memory_map(str(folder / ENTRIES))).read_all()
+        self._chunks = self._table.to_batches()
+        self._starts = list(accumulate(map(len, self._chunks), initial=0))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Corpus, (self.name, self.folder)  # a loader's workers map the file anew
+
+    def column(self, name: str) -> np.ndarray:
+        return self._table[name].to_numpy()
+
+    @cached_property
+    def kept(self) -> np.ndarray:
+        """The entries that hold an example. A document has one for each of its windows."""
+        return np.flatnonzero(self.column("kept"))
+
+    def sequences(self, entry: int) -> tuple[Tokens, ...]:
+        chunk, place = self._locate(entry)
+        return tuple(
+            Tokens(ids.values.to_numpy(), scored.values.to_numpy(zero_copy_only=False), side.as_py())
+            for ids, scored, side in zip(*(chunk[name][place] for name in ("ids", "scored", "sides")), strict=True)
+        )
+
+    def fate(self, entry: int) -> Fate:
+        chunk, place = self._locate(entry)
+        return Fate(*(chunk[name][place].as_py() for name in Fate._fields))
+
+    def losses(self) -> Iterator[Fate]:
+        """The rows that were dropped or truncated."""
+        for chunk in self._chunks:
+            lost = ~chunk["kept"].to_numpy(zero_copy_only=False) | chunk["truncated"].to_numpy(zero_copy_only=False)
+            yield from (Fate(**fate) for fate in chunk.select(list(Fate._fields)).filter(lost).to_pylist())
+
+    def dropped(self) -> dict[str, int]:
+        counts = self._table["dropped"].drop_null().value_counts().to_pylist()
+        return {count["values"]: count["counts"] for count in counts}
+
+    def _locate(self, entry: int) -> tuple[pa.RecordBatch, int]:
+        number = bisect_right(self._starts, entry) - 1
+        return self._chunks[number], int(entry - self._starts[number])

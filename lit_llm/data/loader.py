@@ -1,0 +1,101 @@
+"""Serves steps to Lightning. One item is one rank's whole optimizer step, so every interval counts steps."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from lit_llm.batch import Step
+from lit_llm.data.plan import Plan, cuts_by_tokens
+from lit_llm.data.split import Split
+from lit_llm.data.splitting import Splitter
+from lit_llm.errors import require
+
+# Evaluation has no steps of its own. A few passes at a time leave the splitter room to share and to balance.
+_PASSES_PER_EVALUATION_STEP = 4
+
+
+@dataclass(frozen=True)
+class LoaderOptions:
+    """How batches reach the device.
+
+    Attributes:
+        workers: Processes that pack batches ahead of training. With 0, the training process does.
+        pin_memory: Keep batches in pinned memory. By default, on CUDA.
+        prefetch: Steps that each worker keeps ready; 2 by default.
+    """
+
+    workers: int = 0
+    pin_memory: bool | None = None
+    prefetch: int | None = None
+
+    def __post_init__(self) -> None:
+        require(self.workers >= 0, f"loader.workers cannot be negative, and is {self.workers}")
+        require(self.prefetch is None or self.prefetch > 0, "loader.prefetch must be at least 1")
+        require(self.prefetch is None or self.workers, "loader.prefetch needs loader.workers of 1 or more")
+
+
+@dataclass(frozen=True)
+class Steps(Dataset[Step]):
+    """Packs the examples with given indices into one rank's step."""
+
+    split: Split
+    splitter: Splitter
+    rank: int
+    one_source: bool = False
+
+    def __getitem__(self, indices: np.ndarray) -> Step:
+        source = self.split.locate(indices[0])[0].name if self.one_source else None
+        return self.splitter.step([self.split[index] for index in indices], self.rank, source)
+
+
+@dataclass(frozen=True)
+class StepLoader:
+    """Not a `DataLoader` itself, or Lightning would split its steps over the ranks a second time."""
+
+    steps: Steps
+    remaining: Callable[[], Sequence[np.ndarray]]
+    length: int
+    options: LoaderOptions
+    device: torch.device
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[Step]:
+        pin = self.options.pin_memory
+        yield from DataLoader(
+            self.steps,
+            sampler=self.remaining(),
+            batch_size=None,
+            num_workers=self.options.workers,
+            prefetch_factor=self.options.prefetch,
+            pin_memory=self.device.type == "cuda" if pin is None else pin,
+            generator=torch.Generator(),  # or each epoch would draw from the global one
+        )
+
+    # The step number is all that resuming needs. These two tell Lightning that the loader can resume.
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+def rest_of_epoch(plan: Plan, steps_done: int) -> list[np.ndarray]:
+    epoch, place = divmod(steps_done, plan.steps_per_epoch)
+    return plan.epoch(epoch)[place:]
+
+
+def evaluation_steps(split: Split, splitter: Splitter) -> list[np.ndarray]:
+    """Every example of `split` once, in steps that each hold one source."""
+    budget = _PASSES_PER_EVALUATION_STEP * splitter.micro_batch_tokens * splitter.ranks
+    steps = []
+    for start, end in pairwise(split.bounds):
+        indices = np.arange(start, end)
+        steps += [indices[first:last] for first, last in pairwise(cuts_by_tokens(split.lengths[indices], budget))]
+    return steps

@@ -1,0 +1,261 @@
+"""The LightningDataModules."""
+
+import datetime
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Literal, Protocol, cast
+
+import lightning as L
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from lit_llm.checkpoint import require_same
+from lit_llm.data.chat import ChatTemplate
+from lit_llm.data.encoding import Encoder
+from lit_llm.data.loader import LoaderOptions, StepLoader, Steps, evaluation_steps, rest_of_epoch
+from lit_llm.data.packing import Packer
+from lit_llm.data.plan import Plan
+from lit_llm.data.prepared import Prepared, prepare
+from lit_llm.data.source import Sources, listed
+from lit_llm.data.splitting import Splitter
+from lit_llm.errors import UserError, require
+from lit_llm.options import as_options
+from lit_llm.seeds import run_seed
+
+DEFAULT_BATCH_SIZE, DEFAULT_MAX_LENGTH = 16, 2048
+
+
+class Consumer(Protocol):
+    """What the data needs to know of the module that it feeds."""
+
+    tokenizer: PreTrainedTokenizerBase
+    max_positions: int | None
+    takes_trees: bool
+    fitting_tokens: int  # in one forward pass on its device
+
+    def accept(self, data: "PostTrainingData") -> None:
+        """Refuse data of the wrong kind, before any is read."""
+
+
+class PostTrainingData(L.LightningDataModule):
+    """Rows in, optimizer steps out."""
+
+    pairs: ClassVar[bool]
+
+    def __init__(
+        self,
+        sources: Sources | None = None,
+        *,
+        val_sources: Sources | None = None,
+        test_sources: Sources | None = None,
+        holdout: float = 0,
+        test_holdout: float = 0,
+        chat_template: str | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        template_date: str | None = None,
+        score: Literal["assistant", "last", "all"] = "assistant",
+        max_length: int | None = None,
+        overflow: Literal["truncate", "drop"] = "truncate",
+        max_source_length: int | None = None,
+        max_target_length: int | None = None,
+        score_source: bool = False,
+        global_batch_size: int | None = None,
+        global_batch_tokens: int | None = None,
+        micro_batch_tokens: int | None = None,
+        shuffle: bool = True,
+        share_prefixes: bool = True,
+        loader: LoaderOptions | None = None,
+        cache_dir: str | None = None,
+    ) -> None:
+        """Name the rows, and say how they become steps.
+
+        Args:
+            sources: The training rows: a path, a hub name or a `datasets.Dataset`, or a list of these or of sources.
+            val_sources: Validation rows.
+            test_sources: Test rows.
+            holdout: A share or a count of the rows of `sources`, to validate on instead.
+            test_holdout: A share or a count of the rows of `sources`, to test on instead.
+            chat_template: A shipped name, a file, Jinja text, or `none`. By default, the tokenizer's own.
+            chat_template_kwargs: Variables for the template, such as `enable_thinking`.
+            template_date: The day that templates take for today, as in 2026-01-31. By default, the run's first.
+            score: Which turns are targets: every assistant turn, the last one, or the whole text.
+            max_length: Most tokens in a sequence. By default 2,048, or the model's limit if that is lower.
+            overflow: What to do with a longer row.
+            max_source_length: Most tokens in the source of a source and target row.
+            max_target_length: Most tokens in its target.
+            score_source: Score that source too.
+            global_batch_size: Examples in an optimizer step, over all devices; 16 by default.
+            global_batch_tokens: Instead of that, most tokens in a step, counted before sharing.
+            micro_batch_tokens: Most tokens in a forward pass. It changes memory only, and by default suits the device.
+            shuffle: If false, steps take the rows in file order.
+            share_prefixes: Compute once the tokens that sequences have in common at their start.
+            loader: Workers, pinned memory and prefetching.
+            cache_dir: Where hub data sets are downloaded to.
+        """
+        super().__init__()
+        self.sources = {
+            "train": listed(sources, "sources"),
+            "validation": listed(val_sources, "val_sources"),
+            "test": listed(test_sources, "test_sources"),
+        }
+        require(any(self.sources.values()), "no data was given: set data.sources to a file, folder or hub data set")
+        self.holdouts = {"holdout": holdout, "test_holdout": test_holdout}
+        for setting, amount in self.holdouts.items():
+            valid = 0 <= amount < 1 or (amount >= 1 and float(amount).is_integer())
+            require(valid, f"{setting} is a share below 1 or a whole number of rows, not {amount}")
+            require(not amount or self.sources["train"], f"{setting} takes rows from data.sources, which is not set")
+        _require_positive(
+            max_length=max_length,
+            max_source_length=max_source_length,
+            max_target_length=max_target_length,
+            global_batch_size=global_batch_size,
+            global_batch_tokens=global_batch_tokens,
+            micro_batch_tokens=micro_batch_tokens,
+        )
+        require(
+            not (global_batch_size and global_batch_tokens), "set global_batch_size or global_batch_tokens, not both"
+        )
+        self.chat_template, self.chat_template_kwargs = chat_template, chat_template_kwargs
+        self.date = _day(template_date)
+        self.max_length = max_length
+        self.encoding: dict[str, Any] = {
+            "score": score,
+            "overflow": overflow,
+            "max_source_length": max_source_length,
+            "max_target_length": max_target_length,
+            "score_source": score_source,
+        }
+        self.global_batch_size, self.global_batch_tokens = global_batch_size or DEFAULT_BATCH_SIZE, global_batch_tokens
+        self.micro_batch_tokens, self.shuffle, self.share_prefixes = micro_batch_tokens, shuffle, share_prefixes
+        self.loader, self.cache_dir = as_options(LoaderOptions, loader, "loader"), cache_dir
+        self._prepared_for: tuple[str, int] | None = None
+        self._least_passes = 1
+
+    def prepare(self, tokenizer: PreTrainedTokenizerBase, max_positions: int | None = None) -> Prepared:
+        """Read, tokenise and split the rows, and report on them. `setup` calls this."""
+        template = ChatTemplate(tokenizer, self.chat_template, self.chat_template_kwargs, self.date)
+        max_length = self.max_length or min(DEFAULT_MAX_LENGTH, max_positions or DEFAULT_MAX_LENGTH)
+        encoder = Encoder(template, max_length, **self.encoding)
+        self.seed = run_seed()
+        if self._prepared_for != (wanted := (encoder.fingerprint(), self.seed)):
+            self.prepared = prepare(self.sources, self.holdouts, encoder, self.pairs, self.seed, self.cache_dir)
+            self.prepared.report()
+            self._prepared_for = wanted
+        return self.prepared
+
+    def require_rows(self, stage: str) -> None:
+        self.prepared.require_rows()
+        split, settings = _NEEDS.get(stage, _NEEDS["fit"])
+        require(len(self.prepared.splits[split]), f"there are no {split} rows: set {settings}")
+
+    def setup(self, stage: str) -> None:
+        trainer, module = self._attached()
+        module.accept(self)
+        self.prepare(module.tokenizer, module.max_positions)
+        self.require_rows(stage)
+        if stage == "fit":
+            self.plan = self.make_plan(trainer.limit_train_batches)
+            # A loader's item is a whole step already, so accumulation only says how finely to split it.
+            self._least_passes, trainer.accumulate_grad_batches = trainer.accumulate_grad_batches, 1
+
+    def teardown(self, stage: str) -> None:
+        if stage == "fit":
+            self._attached()[0].accumulate_grad_batches = self._least_passes
+
+    def make_plan(self, limit: float = 1.0) -> Plan:
+        """The run's steps. `limit` is the Trainer's `limit_train_batches`: a count, or a share of an epoch."""
+        train = self.prepared.splits["train"]
+        mix = [(len(part.entries), part.weight) for part in train.parts]
+        settings = (train.lengths, mix, self.global_batch_size, self.global_batch_tokens, self.shuffle, self.seed)
+        self._all_steps = Plan(*settings).steps_per_epoch
+        return Plan(*settings, limit=max(limit if isinstance(limit, int) else int(limit * self._all_steps), 1))
+
+    def splitter(self, takes_trees: bool | None = None) -> Splitter:
+        """How steps are split for the module, or for another model that `takes_trees` or does not."""
+        trainer, module = self._attached()
+        trees = module.takes_trees if takes_trees is None else takes_trees
+        # The plain path gives the model each sequence just as plain transformers would.
+        packer = Packer(share=self.share_prefixes and trees, trim=trees)
+        tokens = self.micro_batch_tokens or module.fitting_tokens
+        return Splitter(packer, tokens, self._least_passes, trainer.world_size)
+
+    def train_dataloader(self) -> StepLoader:
+        trainer, _ = self._attached()
+        loader = self.loader_of("train", [])
+        return replace(loader, remaining=lambda: rest_of_epoch(self.plan, trainer.global_step), length=self._all_steps)
+
+    def val_dataloader(self) -> StepLoader | list[StepLoader]:
+        return self.loader_of("validation", self.evaluation_steps("validation")) or []
+
+    def test_dataloader(self) -> StepLoader:
+        return self.loader_of("test", self.evaluation_steps("test"))
+
+    def evaluation_steps(self, split: str) -> list[np.ndarray]:
+        return evaluation_steps(self.prepared.splits[split], self.splitter())
+
+    def loader_of(self, split: str, steps: Sequence[np.ndarray], takes_trees: bool | None = None) -> StepLoader:
+        """Serves `steps`, each of which lists examples of `split` by their indices."""
+        trainer, _ = self._attached()
+        packed = Steps(self.prepared.splits[split], self.splitter(takes_trees), trainer.global_rank, split != "train")
+        return StepLoader(packed, lambda: steps, len(steps), self.loader, trainer.strategy.root_device)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What fixes the steps, so that a resumed run can tell whether they are still the same."""
+        train = self.prepared.splits["train"]
+        return {
+            "template_date": self.date.isoformat(),
+            "steps": {
+                "seed_everything": self.seed,
+                "global_batch_size": None if self.global_batch_tokens else self.global_batch_size,
+                "global_batch_tokens": self.global_batch_tokens,
+                "shuffle": self.shuffle,
+                "the sources' weights": [part.weight for part in train.parts],
+                "the number of training examples": len(train),
+                "the digest of the training tokens (rows, template, tokenizer, max_length)": train.fingerprint,
+            },
+        }
+
+    def keep_date(self, state: dict[str, Any] | None) -> None:
+        """Take the templates' date from a checkpoint's `state`, so that the tokens do not change at midnight."""
+        if state:
+            self.date = _day(state["template_date"])
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        trainer, module = self._attached()
+        self.keep_date(state)
+        self.prepare(module.tokenizer, module.max_positions)
+        if trainer.state.fn != "fit":
+            return
+        self.plan = self.make_plan(trainer.limit_train_batches)
+        now = self.state_dict()["steps"]
+        require_same({name: (was, now[name]) for name, was in state["steps"].items()})
+
+    def _attached(self) -> tuple[L.Trainer, Consumer]:
+        if self.trainer is None:
+            raise UserError("the data takes its tokenizer from a module: pass both to a Trainer, or call `prepare`")
+        return self.trainer, cast(Consumer, self.trainer.lightning_module)
+
+
+class SFTData(PostTrainingData):
+    """Chats, prompts with completions, or raw text, for supervised fine-tuning."""
+
+    pairs = False
+
+
+_NEEDS = {
+    "fit": ("train", "data.sources"),
+    "validate": ("validation", "data.holdout or data.val_sources"),
+    "test": ("test", "data.test_holdout or data.test_sources"),
+}
+
+
+def _require_positive(**settings: int | None) -> None:
+    for name, value in settings.items():
+        require(value is None or value > 0, f"{name} must be at least 1, not {value}")
+
+
+def _day(text: str | None) -> datetime.date:
+    try:
+        return datetime.date.today() if text is None else datetime.date.fromisoformat(str(text))
+    except ValueError:
+        raise UserError(f"template_date must be written as in 2026-01-31, not {text}") from None

@@ -1,0 +1,143 @@
+"""All of a run's data, tokenised and split, with the account of its rows."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from lit_llm import terminal
+from lit_llm.data.cache import EXCLUDED, NOT_SAMPLED, tokenised
+from lit_llm.data.chat import ChatTemplate
+from lit_llm.data.corpus import Corpus
+from lit_llm.data.encoding import Encoder
+from lit_llm.data.reading import open_source
+from lit_llm.data.source import Source
+from lit_llm.data.split import Part, Split, hold_out
+from lit_llm.errors import require
+from lit_llm.terminal import counted
+
+SPLITS = ("train", "validation", "test")
+
+
+@dataclass(frozen=True)
+class Account:
+    """What became of the rows. Each one read is kept, or dropped for one reason."""
+
+    kept: int
+    dropped: dict[str, int]
+    truncated: int
+
+    @classmethod
+    def of(cls, corpora: Sequence[Corpus]) -> Self:
+        return cls(
+            kept=sum(len(np.unique(corpus.column("row")[corpus.kept])) for corpus in corpora),
+            dropped=dict(sum((Counter(corpus.dropped()) for corpus in corpora), Counter())),
+            truncated=sum(int(corpus.column("truncated").sum()) for corpus in corpora),
+        )
+
+    @property
+    def read(self) -> int:
+        return self.kept + sum(self.dropped.values())
+
+    def __str__(self) -> str:
+        reasons = ", ".join(f"{reason}: {count:,}" for reason, count in self.dropped.items())
+        truncated = f" ({self.truncated:,} truncated)" if self.truncated else ""
+        dropped = f", {self.read - self.kept:,} dropped ({reasons})" if self.dropped else ""
+        return f"{counted(self.read, 'row')} read, {self.kept:,} kept{truncated}{dropped}"
+
+
+@dataclass(frozen=True)
+class Prepared:
+    encoder: Encoder
+    corpora: list[Corpus]
+    splits: dict[str, Split]
+
+    @property
+    def account(self) -> Account:
+        return Account.of(self.corpora)
+
+    @property
+    def template(self) -> ChatTemplate | None:
+        """The chat template, if any row went through it."""
+        return self.encoder.template if any(corpus.summary.uses_template for corpus in self.corpora) else None
+
+    def largest(self, column: str) -> int:
+        return max(int(corpus.column(column).max()) for corpus in self.corpora)
+
+    def report(self) -> None:
+        """Say how each source was read, and all that may surprise the user."""
+        for corpus in self.corpora:
+            account = Account.of([corpus])
+            for guess in corpus.summary.guesses:
+                terminal.note(guess)
+            unasked = account.truncated or account.dropped.keys() - {EXCLUDED, NOT_SAMPLED}
+            (terminal.warn if unasked else terminal.note)(f"{corpus.name}: format {corpus.summary.format}; {account}")
+            for note, rows in corpus.summary.notes.items():
+                terminal.warn(f"{corpus.name}, {counted(rows, 'row')}: {note}")
+        for name in SPLITS[1:]:
+            if repeated := self.splits[name].rows_also_in(self.splits["train"]):
+                total = counted(self.splits[name].rows, f"{name} row")
+                terminal.warn(f"{repeated:,} of {total} also occur in training, which flatters their loss")
+
+    def require_rows(self) -> None:
+        for corpus in self.corpora:
+            advice = "`lit-llm preview --dropped` shows them"
+            require(len(corpus.kept), f"{corpus.name} has nothing to score: {Account.of([corpus])}; {advice}")
+
+    def write_losses(self, path: Path) -> None:
+        """List every dropped or truncated row in a JSON Lines file."""
+        with path.open("w", encoding="utf-8") as file:
+            for corpus in self.corpora:
+                file.writelines(json.dumps(fate.as_object(corpus.name)) + "\n" for fate in corpus.losses())
+
+
+def prepare(
+    sources: dict[str, list[Source]],
+    holdouts: dict[str, float],
+    encoder: Encoder,
+    pairs: bool,
+    seed: int,
+    cache_dir: str | None,
+) -> Prepared:
+    """Tokenise the `sources` of each split, and move the validation and test `holdouts` out of training."""
+    # Open all first, so that a missing file is reported before any long work.
+    opened = [(use, source, open_source(source, cache_dir=cache_dir)) for use in SPLITS for source in sources[use]]
+    parts: dict[str, list[Part]] = {use: [] for use in SPLITS}
+    for use, source, tables in opened:
+        if use != "train":
+            own = tables.get(use) or (tables.get("train") if len(tables) == 1 else None)
+            require(own, f"{source['path']} has no {use} split; name the one to use with `split`")
+            tables = {use: own} if own else {}
+        for split, table in tables.items():
+            name = _unused(source.get("name", table.name), [part.name for part in parts[split]])
+            selection = _selection(source, seed, sampled=split == use)
+            label = f"{name} ({split})" if len(tables) > 1 and split not in name else name
+            corpus = tokenised(label, table, selection, encoder, pairs)
+            parts[split].append(Part(name, corpus, corpus.kept, source.get("weight", 1.0)))
+
+    corpora = [part.corpus for use in SPLITS for part in parts[use]]
+    if any(len(part.entries) for part in parts["train"]):
+        parts["train"], (validation, test) = hold_out(parts["train"], holdouts, seed)
+        parts["validation"] += validation
+        parts["test"] += test
+    return Prepared(encoder, corpora, {use: Split(parts[use]) for use in SPLITS})
+
+
+def _selection(source: Source, seed: int, sampled: bool) -> Source:
+    """`source` with the seed of its sample settled, or with no sample for the splits that merely come with it."""
+    selection = source.copy()
+    if sampled and "sample" in source:
+        selection.setdefault("seed", seed)
+    else:
+        selection.pop("sample", None)
+        selection.pop("seed", None)
+    return selection
+
+
+def _unused(name: str, taken: list[str]) -> str:
+    names = (name, *(f"{name} #{number}" for number in range(2, len(taken) + 2)))
+    return next(one for one in names if one not in taken)

@@ -1,0 +1,111 @@
+"""Splits a step over ranks and forward passes. That changes its time and memory, never its result."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from lit_llm.batch import CHOSEN, Example, Step, Tokens
+from lit_llm.data.packing import LEAST_SHARED, Packer, common_start, prefix_order
+
+_FILLER = Example((Tokens(np.zeros(2, np.int32), np.array([False, True])),))
+
+
+@dataclass(frozen=True)
+class _Item:
+    example: Example
+    first: np.ndarray  # the inputs of its first sequence, by which it finds others with the same start
+    cost: int  # tokens computed in a pass of its own
+
+
+@dataclass(frozen=True)
+class Splitter:
+    """Turns a step's examples into one rank's batches. Every rank works out the same split by itself.
+
+    Attributes:
+        micro_batch_tokens: Most tokens in a forward pass, after sharing. A longer example gets a pass of its own.
+        least_passes: Split a rank's part into at least this many passes, as far as its examples allow.
+    """
+
+    packer: Packer
+    micro_batch_tokens: int
+    least_passes: int = 1
+    ranks: int = 1
+
+    def step(self, examples: Sequence[Example], rank: int = 0, source: str | None = None) -> Step:
+        split = self.split(examples)
+        batches = [self.packer.pack(members) for members in split[rank]]
+        # Ranks communicate in every pass, so all must make equally many.
+        batches += [self.packer.pack([_FILLER], filler=True)] * (max(map(len, split)) - len(batches))
+        sequences = [sequence for example in examples for sequence in example.sequences]
+        return Step(
+            batches,
+            examples=len(examples),
+            tokens=sum(len(sequence.ids) for sequence in sequences),
+            scored=sum(int(sequence.scored.sum()) for sequence in sequences if sequence.side == CHOSEN),
+            source=source,
+        )
+
+    def split(self, examples: Sequence[Example]) -> list[list[list[Example]]]:
+        """For each rank, the examples of each of its passes."""
+        items = sorted(map(self._item, examples), key=lambda item: prefix_order(item.first))
+        return [[[item.example for item in run] for run in self._passes(part)] for part in self._parts(items)]
+
+    def _item(self, example: Example) -> _Item:
+        inputs = sorted(map(self.packer.inputs, example.sequences), key=prefix_order)
+        saved = sum(self._saving(*neighbours) for neighbours in pairwise(inputs))
+        return _Item(example, inputs[0], sum(map(len, inputs)) - saved)
+
+    def _saving(self, first: np.ndarray, second: np.ndarray) -> int:
+        """The tokens that two sequences are sure to share in one tree, wherever its other forks fall."""
+        return max(common_start(first, second) - LEAST_SHARED + 1, 0) if self.packer.share else 0
+
+    def _added_costs(self, items: list[_Item]) -> list[int]:
+        """What each item adds to a pass that holds the one before it."""
+        rest = [item.cost - self._saving(previous.first, item.first) for previous, item in pairwise(items)]
+        return [item.cost for item in items[:1]] + rest
+
+    def _parts(self, items: list[_Item]) -> list[list[_Item]]:
+        """Deal families of items to the ranks: the costliest first, each to the rank with the least to do."""
+        if self.ranks == 1:
+            return [items]
+        parts: list[list[int]] = [[] for _ in range(self.ranks)]
+        loads = [(0, rank) for rank in range(self.ranks)]
+        for cost, members in sorted(self._families(items), reverse=True):
+            load, rank = loads[0]
+            heapq.heapreplace(loads, (load + cost, rank))
+            parts[rank] += members
+        return [[items[i] for i in sorted(part)] for part in parts]
+
+    def _families(self, items: list[_Item]) -> list[tuple[int, list[int]]]:
+        """Runs of items that are cheaper together and small enough to balance, each with its cost."""
+        # A start that the whole step shares is computed by every rank, whichever items it gets.
+        everywhere = self._saving(items[0].first, items[-1].first)
+        added = self._added_costs(items)
+        largest = sum(added) / self.ranks / 2
+        families: list[tuple[int, list[int]]] = []
+        for i, item in enumerate(items):
+            alone = item.cost - everywhere
+            if families and added[i] <= alone / 2 and families[-1][0] + added[i] <= largest:
+                families[-1] = families[-1][0] + added[i], [*families[-1][1], i]
+            else:
+                families.append((alone, [i]))
+        return families
+
+    def _passes(self, items: list[_Item]) -> list[list[_Item]]:
+        passes: list[list[_Item]] = []
+        room = 0
+        for item, added in zip(items, self._added_costs(items), strict=True):
+            if passes and added <= room:
+                passes[-1].append(item)
+                room -= added
+            else:
+                passes.append([item])
+                room = self.micro_batch_tokens - item.cost
+        while len(passes) < min(self.least_passes, len(items)):
+            fullest = max(range(len(passes)), key=lambda i: len(passes[i]))
+            run = passes[fullest]
+            passes[fullest : fullest + 1] = run[: len(run) // 2], run[len(run) // 2 :]
+        return passes

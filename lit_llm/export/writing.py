@@ -1,0 +1,56 @@
+"""Writes a trained model the way that plain transformers loads it."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from lit_llm.errors import require
+from lit_llm.model.config import listed_ids
+from lit_llm.storage import atomically
+
+
+@dataclass(frozen=True)
+class Chat:
+    """The format that a model was trained in. `template` is None where the tokenizer has it already."""
+
+    template: str | None
+    stop_token_ids: list[int]
+
+
+def require_vacant(folder: Path, overwrite: bool = False) -> None:
+    is_free = not folder.exists() or (folder.is_dir() and (overwrite or not any(folder.iterdir())))
+    require(is_free, f"{folder} exists and is not an empty folder; export to another one")
+
+
+@contextmanager
+def vacant(folder: Path, overwrite: bool) -> Iterator[Path]:
+    """A place to write in, which becomes `folder` once it is whole."""
+    folder = folder.expanduser().resolve()
+    require_vacant(folder, overwrite)
+    with atomically(folder) as place:
+        place.mkdir()
+        yield place
+
+
+def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, chat: Chat | None, folder: Path) -> None:
+    model.save_pretrained(folder)
+    save_tokenizer(tokenizer, chat, folder)
+    generation = copy.deepcopy(getattr(model, "generation_config", None)) or GenerationConfig()
+    stops = [*(chat.stop_token_ids if chat else []), tokenizer.eos_token_id, *listed_ids(generation.eos_token_id)]
+    stops = list(dict.fromkeys(listed_ids(stops)))
+    generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None
+    if tokenizer.pad_token_id is not None:
+        generation.pad_token_id = tokenizer.pad_token_id
+    generation._from_model_config = False  # or loading would prefer the stop token in the model's config
+    generation.save_pretrained(folder)
+
+
+def save_tokenizer(tokenizer: PreTrainedTokenizerBase, chat: Chat | None, folder: Path) -> None:
+    if chat and chat.template is not None:
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.chat_template = chat.template
+    tokenizer.save_pretrained(folder)

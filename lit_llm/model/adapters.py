@@ -1,0 +1,71 @@
+"""Merges the LoRA adapters of earlier stages into a model, and records which ones a new adapter stands on."""
+
+import json
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import xxhash
+from peft import PeftModel
+from transformers import PreTrainedModel
+
+from lit_llm.errors import UserError, first_line, require
+
+_EARLIER = "earlier"  # within an adapter's folder, copies of those that must be merged before it: 1, 2, ...
+_CONFIG, _WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+
+
+def check_adapters(folders: Sequence[str]) -> None:
+    for place, folder in enumerate(folders):
+        hint = f"; did you mean {Path(folder) / 'adapter'}?" if (Path(folder) / "adapter").is_dir() else ""
+        whole = (Path(folder) / _CONFIG).is_file() and _weights_file(folder)
+        require(whole, f"adapters: {folder} is not a folder with {_CONFIG} and {_WEIGHTS[0]}{hint}")
+        needed = sorted((Path(folder) / _EARLIER).glob("[0-9]*"), key=lambda path: int(path.name))
+        if needed and list(map(_digest, needed)) != list(map(_digest, folders[:place])):
+            listed = ", ".join(map(str, [*needed, folder]))
+            raise UserError(f"adapters: {folder} was trained on top of other adapters; list them all: [{listed}]")
+
+
+def merge_adapters(model: PreTrainedModel, folders: Sequence[str]) -> PreTrainedModel:
+    for folder in folders:
+        try:
+            model = merged(PeftModel.from_pretrained(model, folder, torch_device="cpu"))
+        except (RuntimeError, ValueError, KeyError) as error:
+            base = json.loads((Path(folder) / _CONFIG).read_bytes()).get("base_model_name_or_path")
+            raise UserError(f"adapters: {folder}, made for {base}, does not fit: {first_line(error)}") from error
+        model.requires_grad_()
+    return model
+
+
+def merged(adapted: PeftModel) -> PreTrainedModel:
+    """The plain model that computes what `adapted` does, which is used up."""
+    model = adapted.get_base_model()
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    if any(hasattr(end, "lora_A") for end in ends):
+        # Merging into one of two tied matrices would change the other too.
+        head = getattr(ends[1], "base_layer", ends[1])
+        head.weight = type(head.weight)(head.weight.detach().clone())
+    model = adapted.merge_and_unload()
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if head is not None and getattr(model.config, "tie_word_embeddings", False):
+        if embeddings.weight.equal(head.weight):
+            head.weight = embeddings.weight
+        else:
+            model.config.tie_word_embeddings = False
+    return model
+
+
+def copy_earlier(folders: Sequence[str], adapter: Path) -> None:
+    for number, folder in enumerate(folders, start=1):
+        shutil.copytree(
+            folder, adapter / _EARLIER / str(number), ignore=shutil.ignore_patterns(_EARLIER, "checkpoint*")
+        )
+
+
+def _weights_file(folder: str | Path) -> Path | None:
+    return next((path for name in _WEIGHTS if (path := Path(folder) / name).is_file()), None)
+
+
+def _digest(folder: str | Path) -> str | None:
+    file = _weights_file(folder)
+    return xxhash.xxh3_128_hexdigest(file.read_bytes()) if file else None

@@ -1,0 +1,179 @@
+"""Loads a model and its tokenizer as they are before training."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AddedToken,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from lit_llm import terminal
+from lit_llm.errors import UserError, first_line, require
+from lit_llm.model.adapters import check_adapters, merge_adapters
+from lit_llm.model.config import overridden
+from lit_llm.seeds import seeded
+
+
+@dataclass
+class Origin:
+    """Where a model comes from, and what is done to it before it is tuned. The modules document these settings."""
+
+    pretrained: str | PreTrainedModel
+    tokenizer_source: str | PreTrainedTokenizerBase | None = None
+    revision: str | None = None
+    cache_dir: str | None = None
+    trust_remote_code: bool = False
+    config_overrides: dict[str, Any] = field(default_factory=dict)
+    random_init: bool = False
+    adapters: list[str] = field(default_factory=list)
+    special_tokens: dict[str, str] = field(default_factory=dict)
+    added_tokens: list[str] = field(default_factory=list)
+    resize_embeddings: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.pretrained, str):
+            kind = type(self.pretrained).__name__
+            advice = "for an adapter, pass its base model and `adapters` or `tuning=LoRA()`"
+            require(isinstance(self.pretrained, PreTrainedModel), f"a {kind} is not a transformers model; {advice}")
+            require(
+                not (self.config_overrides or self.random_init),
+                "config_overrides and random_init need a model's name or folder, not a model that is built already",
+            )
+
+    @property
+    def name(self) -> str:
+        if isinstance(self.pretrained, str):
+            return self.pretrained
+        return self.pretrained.name_or_path or type(self.pretrained).__name__
+
+    @property
+    def can_be_reloaded(self) -> bool:
+        return isinstance(self.pretrained, str) and not self.random_init
+
+    @cached_property
+    def config(self) -> PreTrainedConfig:
+        if not isinstance(self.pretrained, str):
+            return self.pretrained.config
+        with _explained("model", self.pretrained):
+            config = AutoConfig.from_pretrained(self.pretrained, **self._hub_options)
+        is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
+        require(is_causal, f"{self.name} is a {config.model_type} model, which is not a causal language model")
+        if not self.config_overrides:
+            return config
+        written, _ = PreTrainedConfig.get_config_dict(self.pretrained, revision=self.revision, cache_dir=self.cache_dir)
+        return overridden(config, written, self.config_overrides)
+
+    @cached_property
+    def generation_config(self) -> GenerationConfig:
+        if not isinstance(self.pretrained, str):
+            return self.pretrained.generation_config
+        try:
+            return GenerationConfig.from_pretrained(self.pretrained, revision=self.revision, cache_dir=self.cache_dir)
+        except OSError:
+            return GenerationConfig.from_model_config(self.config)
+
+    @cached_property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        tokenizer = self._own_tokenizer()
+        self._known_tokens = len(tokenizer)
+        for role in self.special_tokens.keys() - set(tokenizer.SPECIAL_TOKENS_ATTRIBUTES):
+            roles = ", ".join(tokenizer.SPECIAL_TOKENS_ATTRIBUTES)
+            raise UserError(f'special_tokens has no role "{role}"; the roles are {roles}')
+        tokenizer.add_special_tokens(dict(self.special_tokens))
+        vocabulary = tokenizer.get_added_vocab()
+        tokenizer.add_tokens([AddedToken(new, normalized=False) for new in self.added_tokens if new not in vocabulary])
+        return tokenizer
+
+    def load(self, dtype: torch.dtype, seed: int) -> tuple[PreTrainedModel, list[int]]:
+        """The model, and the ids of the tokens that it has never seen."""
+        check_adapters(self.adapters)
+        with seeded(seed, "model"):
+            # Adapters are merged in fp32, where their small changes are not rounded away one by one.
+            model = self._weights(torch.float32 if self.adapters else dtype)
+            rows, tokens = model.get_input_embeddings().weight.shape[0], len(self.tokenizer)
+            if tokens > rows and self.resize_embeddings:
+                model.resize_token_embeddings(tokens)
+                terminal.note(f"The embeddings grew from {rows:,} to {tokens:,} rows, for the tokenizer's new tokens")
+            model = merge_adapters(model, self.adapters)
+        for weight in model.parameters():  # not `model.to`, which would round the rotary frequencies too
+            if weight.is_floating_point() and (self.adapters or not isinstance(self.pretrained, str)):
+                weight.data = weight.data.to(dtype)
+        first_new = self._known_tokens if self.adapters else min(self._known_tokens, rows)
+        return model, list(range(first_new, min(tokens, model.get_input_embeddings().weight.shape[0])))
+
+    @property
+    def _hub_options(self) -> dict[str, Any]:
+        return {"revision": self.revision, "cache_dir": self.cache_dir, "trust_remote_code": self.trust_remote_code}
+
+    def _own_tokenizer(self) -> PreTrainedTokenizerBase:
+        if not isinstance(self.tokenizer_source, str | None):
+            return copy.deepcopy(self.tokenizer_source)
+        # An earlier stage's adapter brings the tokens and the template that it was trained with.
+        inherited = [folder for folder in self.adapters if (Path(folder) / "tokenizer_config.json").is_file()]
+        name, options = self.tokenizer_source or next(reversed(inherited), None), self._hub_options | {"revision": None}
+        if name is None:
+            require(self.config.name_or_path, "this model was built without a name, so pass its `tokenizer` too")
+            name, options = self.config.name_or_path, self._hub_options
+        with _explained("tokenizer", name):
+            tokenizer = AutoTokenizer.from_pretrained(name, **options)
+        has_words = len(tokenizer) > len(set(tokenizer.all_special_ids)) + 1
+        require(has_words, f"{name} holds no tokenizer; name one with model.tokenizer")
+        return tokenizer
+
+    def _weights(self, dtype: torch.dtype) -> PreTrainedModel:
+        if not isinstance(self.pretrained, str):
+            return self.pretrained
+        config = copy.deepcopy(self.config)
+        if self.random_init:
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
+            model.generation_config = self.generation_config
+            return model
+        with _explained("model", self.pretrained):
+            model, found = AutoModelForCausalLM.from_pretrained(
+                self.pretrained,
+                config=config,
+                dtype=dtype,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                **self._hub_options,
+            )
+        if lacking := sorted([*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])]):
+            raise UserError(
+                f"{self.name} has no weights of the right shape for {terminal.counted(len(lacking), 'tensor')}, "
+                f"such as {lacking[0]}. Check config_overrides, or set random_init to start from random weights."
+            )
+        if unused := sorted(found["unexpected_keys"]):
+            terminal.note(f"{self.name}: {terminal.counted(len(unused), 'tensor')} not used, such as {unused[0]}")
+        return model
+
+
+@contextmanager
+def _explained(what: str, name: str) -> Iterator[None]:
+    """Turn the many ways in which loading fails into one short message."""
+    path = Path(name)
+    is_local = name.startswith((".", "/", "~")) or name.count("/") > 1 or path.exists()
+    if is_local and not path.is_dir():
+        raise UserError(f"there is no {what} folder {name}")
+    if (path / "adapter_config.json").is_file() and what == "model":
+        raise UserError(f"{name} holds an adapter: set model.pretrained to its base, and model.adapters to [{name}]")
+    try:
+        yield
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise UserError(f"{name} runs code of its own; if you trust it, set model.trust_remote_code") from error
+        place = "" if is_local else " (it is no folder here, so the hub was asked)"
+        raise UserError(f"cannot load the {what} {name}{place}: {first_line(error)}") from error

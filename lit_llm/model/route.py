@@ -1,0 +1,80 @@
+"""The ways from a batch to its scores: the fast path, and the plain one for models that it cannot serve."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from lit_llm.batch import Batch
+from lit_llm.model.attention import TREE_ATTENTION, Kernel, Tree
+from lit_llm.model.scoring import LogitMap, Scores, from_hidden, from_logits
+
+
+@dataclass(frozen=True)
+class Route:
+    """How a model scores batches. `self_check.choose_route` finds the fastest that is exact.
+
+    Attributes:
+        kernel: Tree attention's. With None, each sequence gets a row of its own, and the model's own attention.
+        logit_map: What follows the head. With None, the model makes its own logits, for all of a sequence.
+        reason: Why this is not the fast path.
+    """
+
+    kernel: Kernel | None = None
+    logit_map: LogitMap | None = None
+    reason: str | None = None
+
+    @contextmanager
+    def engaged(self, model: PreTrainedModel) -> Iterator[None]:
+        """Wrap `score` and its backward pass in this. Outside it the model is an ordinary one, and can generate."""
+        own = model.config._attn_implementation
+        if self.kernel is None or own == TREE_ATTENTION:
+            yield
+            return
+        model.set_attn_implementation(TREE_ATTENTION)
+        try:
+            yield
+        finally:
+            model.set_attn_implementation(own)
+
+    def score(self, model: PreTrainedModel, batch: Batch, summed: bool = False) -> Scores:
+        """The log-prob of each of the batch's targets, or with `summed` their sum, which is cheaper to train on."""
+        if self.logit_map is None:
+            return _by_own_logits(model, batch, summed)
+        if self.kernel is None:
+            hidden = torch.cat([_hidden_states(model, input_ids=row) for row in _rows(batch)])
+        else:
+            tree = Tree(batch.segments, batch.input_ids.device, self.kernel)
+            inputs = {"input_ids": batch.input_ids[None], "position_ids": batch.positions[None]}
+            hidden = _hidden_states(model, prefix_tree=tree, **inputs)
+        hidden = hidden.index_select(0, batch.predictors)
+        return from_hidden(hidden, batch.targets, model.get_output_embeddings(), self.logit_map, summed)
+
+
+def _rows(batch: Batch) -> list[Tensor]:
+    assert all(segment.parent < 0 for segment in batch.segments), "the plain path takes batches that share nothing"
+    return [batch.input_ids[None, segment.start : segment.end] for segment in batch.segments]
+
+
+def _hidden_states(model: PreTrainedModel, **inputs: Any) -> Tensor:
+    """[tokens, width]: what the model hands to its head, whatever it does on the way there."""
+    handed = []
+
+    def intercept(head: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+        handed.append(arguments[0])
+        return arguments[0][:, :1].detach()  # the rest of the model's forward pass needs something to work on
+
+    with model.get_output_embeddings().register_forward_pre_hook(intercept):
+        model(**inputs, use_cache=False)
+    (hidden,) = handed
+    return hidden[0]
+
+
+def _by_own_logits(model: PreTrainedModel, batch: Batch, summed: bool) -> Scores:
+    logits = torch.cat([model(input_ids=row, use_cache=False).logits[0] for row in _rows(batch)])
+    log_probs, correct = from_logits(logits[batch.predictors], batch.targets)
+    return Scores(log_probs.sum() if summed else log_probs, correct)

@@ -1,0 +1,144 @@
+"""Decides at start-up whether the fast path gives a model's own log-probs."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from lit_llm.batch import Batch, Segment
+from lit_llm.errors import first_line
+from lit_llm.model.attention import TREE_ATTENTION, Kernel, Unsupported
+from lit_llm.model.route import Route
+from lit_llm.model.scoring import LogitMap, from_logits
+
+# One sequence by itself, then a stem with two branches: no later token's place in the row is its position.
+_SEGMENTS = (Segment(0, 7, -1), Segment(7, 12, -1), Segment(12, 16, 1), Segment(16, 22, 1))
+_SEQUENCES = (list(range(7)), list(range(7, 16)), [*range(7, 12), *range(16, 22)])
+
+# The mean error of a log-prob that rounding explains, as a share of the largest logit.
+_FP32_ERROR, _HALF_ERROR = 1e-5, 5e-3
+
+Precision = Callable[[], AbstractContextManager]
+
+
+@torch.no_grad()
+def choose_route(model: PreTrainedModel, longest: int, precision: Precision = nullcontext) -> Route:
+    """The fastest exact route for sequences of up to `longest` tokens, under the run's `precision` context."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        return _choose(_Probe(model, precision), longest)
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def _choose(probe: "_Probe", longest: int) -> Route:
+    # Whatever goes wrong on the fast path, the plain one is right; errors of the model itself came up in the probe.
+    try:
+        plain = Route(logit_map=probe.logit_map())
+        probe.compare(plain)
+    except Exception:
+        return Route(reason="its logits are not a plain projection of its hidden states")
+    reason = _known_obstacle(probe.model, longest)
+    kernels: list[Kernel] = [] if reason else ["varlen", "sdpa"] if probe.model.device.type == "cuda" else ["sdpa"]
+    for kernel in kernels:
+        try:
+            probe.compare(fast := replace(plain, kernel=kernel))
+            return fast
+        except Unsupported as obstacle:
+            reason = str(obstacle)
+        except Exception as error:
+            reason = f"it fails on packed sequences ({first_line(error)})"
+    return replace(plain, reason=reason)
+
+
+def _known_obstacle(model: PreTrainedModel, longest: int) -> str | None:
+    """What rules packing out, though a short probe might not show it."""
+    config = model.config.get_text_config()
+    if getattr(model, "_is_stateful", False) or any(isinstance(module, nn.Conv1d) for module in model.modules()):
+        return "it has recurrent or convolutional layers"
+    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if kinds:
+        return f"it has layers of type {', '.join(sorted(kinds))}"
+    if getattr(config, "attn_temperature_tuning", False):
+        return "its attention's temperature depends on a token's place in the row"
+    rope = getattr(config, "rope_parameters", None) or {}
+    for settings in [one for one in rope.values() if isinstance(one, dict)] or [rope]:
+        if settings.get("rope_type") in ("dynamic", "longrope"):
+            limit = min(config.max_position_embeddings, settings.get("original_max_position_embeddings", longest))
+            if longest > limit:
+                return f"beyond {limit:,} tokens its rotary scaling depends on the longest sequence in a row"
+    return None
+
+
+class _Probe:
+    """A few random sequences, and the log-probs that the model's own forward pass gives them."""
+
+    def __init__(self, model: PreTrainedModel, precision: Precision) -> None:
+        self.model = model
+        vocabulary = min(model.config.get_text_config().vocab_size, 1000)
+        draw = torch.Generator().manual_seed(0)
+        self.ids = torch.randint(vocabulary, (_SEGMENTS[-1].end,), generator=draw).to(model.device)
+        self.places = torch.tensor([place for sequence in _SEQUENCES for place in sequence], device=model.device)
+        self.targets = torch.randint(vocabulary, self.places.shape, generator=draw).to(model.device)
+
+        # fp32 shows the smallest faults, but only the run's own precision reaches the kernels that it will use.
+        with precision():
+            autocasts = torch.is_autocast_enabled(model.device.type)
+        in_fp32 = all(weight.dtype == torch.float32 for weight in model.parameters())
+        precisions: list[Precision] = [nullcontext, precision] if autocasts and in_fp32 else [precision]
+        self.precision = precision
+        self.expected = [(context, *self._own_scores(context)) for context in precisions]
+
+    def _own_scores(self, precision: Precision) -> tuple[Tensor, float]:
+        with precision():
+            rows = [self.model(input_ids=self.ids[None, places], use_cache=False).logits[0] for places in _SEQUENCES]
+            autocasts = torch.is_autocast_enabled(self.model.device.type)
+        rounds = autocasts or self.model.dtype != torch.float32 or torch.get_float32_matmul_precision() != "highest"
+        logits = torch.cat(rows).float()
+        tolerance = (_HALF_ERROR if rounds else _FP32_ERROR) * max(logits.abs().max().item(), 1.0)
+        return from_logits(logits, self.targets).log_probs, tolerance
+
+    def logit_map(self) -> LogitMap:
+        """Find the scale and soft cap from what the model makes of a tiny and a huge output of its head."""
+        tiny, huge = 2.0**-10, 2.0**40
+
+        def substitute(head: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
+            return torch.tensor([[[tiny], [huge]]], device=output.device).repeat(1, 1, output.shape[-1])
+
+        with self.precision(), self.model.get_output_embeddings().register_forward_hook(substitute):
+            logits = self.model(input_ids=self.ids[None, :2], use_cache=False).logits[0]
+        small, large = logits[:, 0].tolist()
+        scale = 1.0 if abs(small / tiny - 1) < 1e-6 else small / tiny
+        return LogitMap(logits.shape[-1], scale, cap=large if large < scale * huge / 2 else None)
+
+    def compare(self, route: Route) -> None:
+        batch = self._tree() if route.kernel else self._rows()
+        for precision, expected, tolerance in self.expected:
+            with precision(), route.engaged(self.model):
+                if route.kernel and self.model.config._attn_implementation != TREE_ATTENTION:
+                    raise Unsupported("its attention cannot be exchanged")
+                error = (route.score(self.model, batch).log_probs - expected).abs().mean().item()
+            if not error <= tolerance:
+                raise Unsupported(f"packed sequences change its log-probs by {error:.1e}")
+
+    def _tree(self) -> Batch:
+        positions = torch.empty_like(self.ids).scatter_(0, self.places, self._positions())
+        return self._batch(self.ids, positions, _SEGMENTS, self.places)
+
+    def _rows(self) -> Batch:
+        ends = torch.tensor([len(sequence) for sequence in _SEQUENCES]).cumsum(0).tolist()
+        segments = tuple(Segment(start, end, -1) for start, end in zip([0, *ends], ends, strict=False))
+        predictors = torch.arange(len(self.places), device=self.ids.device)
+        return self._batch(self.ids[self.places], self._positions(), segments, predictors)
+
+    def _positions(self) -> Tensor:
+        return torch.cat([torch.arange(len(sequence)) for sequence in _SEQUENCES]).to(self.ids.device)
+
+    def _batch(self, ids: Tensor, positions: Tensor, segments: tuple[Segment, ...], predictors: Tensor) -> Batch:
+        zeros = torch.zeros_like(self.targets)
+        return Batch(ids, positions, segments, self.targets, predictors, owners=zeros, sides=zeros, indices=zeros[:1])

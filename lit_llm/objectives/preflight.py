@@ -1,0 +1,93 @@
+"""Matches a model with its data and Trainer before any weight is loaded."""
+
+import math
+
+import lightning as L
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+from transformers import PreTrainedConfig
+
+from lit_llm import terminal
+from lit_llm.data.prepared import Prepared
+from lit_llm.errors import require
+from lit_llm.export.writing import Chat
+from lit_llm.model.config import listed_ids
+from lit_llm.model.loading import Origin
+from lit_llm.optim import ScheduleOptions
+from lit_llm.policy import Build
+from lit_llm.seeds import run_seed
+
+# For each precision, the dtypes of trained weights and of a frozen base.
+_DTYPES = {
+    "32-true": ("float32", "float32"),
+    "bf16-mixed": ("float32", "bfloat16"),
+    "16-mixed": ("float32", "float32"),
+    "bf16-true": ("bfloat16", "bfloat16"),
+}
+
+
+def check_trainer(trainer: L.Trainer) -> None:
+    require(trainer.precision in _DTYPES, f"precision {trainer.precision} is not supported; use {', '.join(_DTYPES)}")
+    strategy = trainer.strategy
+    is_whole = isinstance(strategy, SingleDeviceStrategy | DDPStrategy) and not isinstance(strategy, DeepSpeedStrategy)
+    require(is_whole, f"{type(strategy).__name__} is not supported; use one device, or ddp")
+    if trainer.precision == "bf16-true" and trainer.state.fn == "fit":
+        terminal.warn("bf16-true rounds small updates away; bf16-mixed keeps the trained weights in fp32")
+
+
+def check_schedule(schedule: ScheduleOptions, total: float) -> None:
+    require(
+        math.isfinite(total) or not schedule.needs_total,
+        "the schedule needs to know the run's length: set trainer.max_steps or max_epochs, or a constant schedule",
+    )
+    if schedule.warmup(total) > total:
+        terminal.warn(f"the run ends after {total} steps, before its warm-up of {schedule.warmup(total)} does")
+
+
+def max_positions(config: PreTrainedConfig) -> int | None:
+    config = config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None)
+    if not isinstance(limit, int) or limit < 1:
+        return None
+    rope = getattr(config, "rope_parameters", None) or {}
+    scaled = (rope.get("original_max_position_embeddings") or limit) * (rope.get("factor") or 1)
+    return limit if rope.get("rope_type") == "llama3" else max(limit, int(scaled))
+
+
+def check_fit(origin: Origin, prepared: Prepared) -> None:
+    """See that the model can take the data's tokens and lengths."""
+    config = origin.config.get_text_config()
+    if not origin.resize_embeddings and (largest := prepared.largest("largest_id")) >= config.vocab_size:
+        token = origin.tokenizer.convert_ids_to_tokens(largest)
+        require(
+            False, f"the data has the token {token}, which the model has no row for, and resize_embeddings is false"
+        )
+    longest, limit = prepared.largest("longest"), max_positions(config)
+    if limit and longest > limit:
+        problem = f"the longest sequence has {longest:,} tokens, and {origin.name} was made for {limit:,}"
+        require(getattr(config, "rope_parameters", None), f"{problem}; lower data.max_length")
+        terminal.warn(f"{problem}; lower data.max_length, or scale its rotary positions with config_overrides")
+
+
+def plan_build(origin: Origin, prepared: Prepared, trainer: L.Trainer) -> Build:
+    weights, frozen = _DTYPES[trainer.precision]
+    return Build(run_seed(), weights, frozen, _untrained_chat_tokens(origin, prepared))
+
+
+def trained_chat(prepared: Prepared) -> Chat | None:
+    template = prepared.template
+    if template is None:
+        return None
+    is_as_shipped = template.text == prepared.encoder.template.tokenizer.chat_template
+    return Chat(None if is_as_shipped else template.text, list(template.stop_token_ids))
+
+
+def _untrained_chat_tokens(origin: Origin, prepared: Prepared) -> tuple[int, ...]:
+    """The template's special tokens, unless the model knows them: as it does if it stops where its template does."""
+    template = prepared.template
+    if template is None:
+        return ()
+    config = origin.config.get_text_config()
+    stops = {*listed_ids(getattr(config, "eos_token_id", None)), *listed_ids(origin.generation_config.eos_token_id)}
+    if template.is_own and stops.intersection(template.stop_token_ids[:1]):
+        return ()
+    return tuple(sorted(set(template.special_token_ids) - stops - {getattr(config, "bos_token_id", None)}))

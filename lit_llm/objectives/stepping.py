@@ -1,0 +1,148 @@
+"""Runs whole optimizer steps through Lightning's public hooks, with as many forward passes as each one needs."""
+
+import math
+import re
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import lightning as L
+import torch
+from lightning.pytorch.strategies import ParallelStrategy
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lit_llm.batch import Batch, Step
+from lit_llm.errors import UserError
+from lit_llm.objectives.sums import Sums
+from lit_llm.seeds import run_seed, seeded
+
+
+class SteppingModule(L.LightningModule, ABC):
+    """Takes `Step`s from its loaders, and logs each metric as one mean over a whole step or split."""
+
+    @abstractmethod
+    def measure(self, batch: Batch) -> Sums:
+        """The batch's `loss` and other metrics."""
+
+    @abstractmethod
+    def engaged(self) -> AbstractContextManager:
+        """What must hold during `measure` and its backward pass."""
+
+    @abstractmethod
+    def rate(self, step: int) -> float:
+        """The learning rate of `step`, counted from 1."""
+
+    def on_train_start(self) -> None:
+        self.train()  # Lightning leaves the mode as it finds it
+        self._set_rate(self.rate(self.global_step + 1))
+
+    def on_train_batch_start(self, step: Step, index: int) -> None:
+        self._step, self._waiting, self._sums = step, deque(step.batches), Sums()
+
+    def training_step(self, step: Step, index: int) -> Tensor:
+        sums = self._weighted(self._waiting.popleft())
+        self._sums += sums.map(Tensor.detach)
+        # Ranks average their gradients, and each one's share of the step must count in full.
+        return sums.means(step.scored, step.examples)["loss"] * self.trainer.world_size
+
+    def optimizer_step(self, epoch: int, index: int, optimizer: Any, one_pass: Callable[[], Any] | None = None) -> None:
+        assert one_pass is not None
+        number = self.global_step + 1
+
+        def all_passes() -> Any:
+            # Dropout's masks depend on the step's number alone, so resuming needs no random state.
+            with self.engaged(), seeded(run_seed(), "step", number, self.global_rank, device=self.device):
+                with self._without_gradient_sync():
+                    while len(self._waiting) > 1:
+                        one_pass()
+                return one_pass()
+
+        optimizer.step(closure=all_passes)
+        optimizer.zero_grad()
+        self._log_at(number, {f"train/{name}": value for name, value in self._metrics.items()})
+        self._set_rate(self.rate(number + 1))
+
+    def optimizer_zero_grad(self, epoch: int, index: int, optimizer: Optimizer) -> None:
+        """Lightning asks for this before every backward pass; `optimizer_step` does it once a step."""
+
+    def configure_gradient_clipping(
+        self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
+        norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights])
+        means = self._over_ranks(self._sums).means(self._step.scored, self._step.examples)
+        self._metrics = {**means, "grad_norm": norm, "lr": optimizer.param_groups[0]["lr"]}
+        self._require_finite(*torch.stack([means["loss"], norm.to(means["loss"])]).tolist())
+        if gradient_clip_val and gradient_clip_algorithm == "value":
+            torch.nn.utils.clip_grad_value_(weights, gradient_clip_val)
+        elif gradient_clip_val:
+            torch.nn.utils.clip_grads_with_norm_(weights, gradient_clip_val, norm)
+
+    @property
+    def scales_loss(self) -> bool:
+        return getattr(self.trainer.precision_plugin, "scaler", None) is not None
+
+    def on_validation_epoch_start(self) -> None:
+        self._by_source: dict[str, tuple[Sums, int, int]] = {}
+
+    def validation_step(self, step: Step, index: int) -> None:
+        source = step.source or ""
+        sums, tokens, examples = self._by_source.get(source, (Sums(), 0, 0))
+        with self.engaged():
+            sums = sum(map(self._weighted, step.batches), sums)
+        self._by_source[source] = sums, tokens + step.scored, examples + step.examples
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_evaluation("val")
+
+    on_test_epoch_start = on_validation_epoch_start
+    test_step = validation_step
+
+    def on_test_epoch_end(self) -> None:
+        self._log_evaluation("test")
+
+    def _log_evaluation(self, prefix: str) -> None:
+        parts = {source: (self._over_ranks(part[0]), *part[1:]) for source, part in self._by_source.items()}
+        sums, tokens, examples = zip(*parts.values(), strict=True)
+        metrics = {
+            f"{prefix}/{name}": mean for name, mean in sum(sums, Sums()).means(sum(tokens), sum(examples)).items()
+        }
+        if len(parts) > 1:
+            for source, part in parts.items():
+                metrics[f"{prefix}/loss/{_as_tag(source)}"] = part[0].means(*part[1:])["loss"]
+        self._log_at(self.global_step, metrics)
+
+    def _log_at(self, step: int, metrics: dict[str, Any]) -> None:
+        # Lightning takes `step` for the x axis. Every rank has the same values, so their maximum is that value.
+        for name, value in (metrics | {"step": float(step)}).items():
+            on_bar = name in ("train/loss", "val/loss")
+            self.log(name, value, prog_bar=on_bar, batch_size=1, reduce_fx="max", sync_dist=not self.training)
+
+    def _weighted(self, batch: Batch) -> Sums:
+        return self.measure(batch).map(lambda value: value.float() * (not batch.filler))
+
+    def _over_ranks(self, sums: Sums) -> Sums:
+        return sums.reduced(lambda values: self.trainer.strategy.reduce(values, reduce_op="sum"))
+
+    def _without_gradient_sync(self) -> AbstractContextManager:
+        strategy = self.trainer.strategy
+        return strategy.block_backward_sync() if isinstance(strategy, ParallelStrategy) else nullcontext()
+
+    def _set_rate(self, rate: float) -> None:
+        for group in self.trainer.optimizers[0].param_groups:
+            group["lr"] = rate
+
+    def _require_finite(self, loss: float, norm: float) -> None:
+        # An fp16 scaler finds its scale by overflowing gradients, and skips those steps by itself.
+        if math.isfinite(loss) and (math.isfinite(norm) or self.scales_loss):
+            return
+        what, value = ("gradient norm", norm) if math.isfinite(loss) else ("loss", loss)
+        advice = "Try a lower optimizer.lr" + (", or bf16-mixed precision" if self.scales_loss else "")
+        raise UserError(f"the {what} is {value} at step {self.global_step + 1}, which was not applied. {advice}.")
+
+
+def _as_tag(source: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", source).strip("_")

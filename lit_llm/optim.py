@@ -1,0 +1,126 @@
+"""Optimizers and learning-rate schedules."""
+
+import inspect
+import math
+import pkgutil
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from lit_llm.errors import UserError, first_line, require
+
+
+@dataclass(frozen=True)
+class OptimizerOptions:
+    """The optimizer. What is left unset has that optimizer's own default.
+
+    Attributes:
+        name: `adamw`, `sgd`, any other class of `torch.optim`, or the import path of one.
+        lr: The peak learning rate. By default, one that suits the objective and the tuning.
+        weight_decay: It never applies to norms and biases.
+        betas: For Adam and its relatives.
+        eps: For Adam and its relatives.
+        momentum: For SGD.
+        args: Any other arguments of the optimizer.
+    """
+
+    name: str = "adamw"
+    lr: float | None = None
+    weight_decay: float = 0.0
+    betas: tuple[float, float] | None = None
+    eps: float | None = None
+    momentum: float | None = None
+    args: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        require(self.lr is None or 0 <= self.lr < math.inf, f"optimizer.lr must be 0 or more, not {self.lr}")
+        require(self.weight_decay >= 0, f"optimizer.weight_decay must be 0 or more, not {self.weight_decay}")
+        require(self.name.lower() != "lbfgs", "optimizer.name: LBFGS repeats a step's passes, which is not supported")
+
+    def check(self) -> None:
+        """Try the settings out, so that a fault in them shows before a model is loaded."""
+        self.build(nn.Linear(1, 1, bias=False), lr=1e-3, fused=False)
+
+    def build(self, model: nn.Module, lr: float, fused: bool) -> torch.optim.Optimizer:
+        kind = self._class()
+        named = {"betas": self.betas and tuple(self.betas), "eps": self.eps, "momentum": self.momentum}
+        arguments = {name: value for name, value in named.items() if value is not None} | (self.args or {})
+        accepted = inspect.signature(kind).parameters
+        if fused and "fused" in accepted and "foreach" not in arguments:
+            arguments.setdefault("fused", True)
+        require("weight_decay" in accepted or not self.weight_decay, f"optimizer: {self.name} takes no weight_decay")
+
+        trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
+        require(trained, "the model has no weight to train: all are frozen")
+        groups: list[dict[str, Any]] = [
+            {"params": [weight for name, weight in trained if _decays(name, weight) == decays], "weight_decay": decay}
+            for decays, decay in ((True, self.weight_decay), (False, 0.0))
+        ]
+        try:
+            return kind([group for group in groups if group["params"]], lr=lr, **arguments)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"optimizer: {first_line(error)}") from error
+
+    def _class(self) -> Any:
+        known = {name.lower(): kind for name, kind in vars(torch.optim).items() if _is_optimizer(kind)}
+        try:
+            kind = pkgutil.resolve_name(self.name) if "." in self.name else known.get(self.name.lower())
+        except (ImportError, AttributeError, ValueError):
+            kind = None
+        require(_is_optimizer(kind), f'optimizer.name "{self.name}" is unknown; use {", ".join(sorted(known))}')
+        return kind
+
+
+def _is_optimizer(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer) and kind is not torch.optim.Optimizer
+
+
+def _decays(name: str, weight: nn.Parameter) -> bool:
+    """Norms and biases are vectors, except where a model stacks one for each head or expert."""
+    module, _, own = name.rpartition(".")
+    return weight.ndim > 1 and "bias" not in own and "norm" not in module.rpartition(".")[2].lower()
+
+
+@dataclass(frozen=True)
+class ScheduleOptions:
+    """How the learning rate changes over the run.
+
+    Attributes:
+        name: The shape after the warm-up.
+        warmup_steps: Steps over which the rate rises to its peak.
+        warmup_ratio: Instead of that, a share of the run's steps.
+        min_lr: The rate of the last step, for `linear` and `cosine`.
+    """
+
+    name: Literal["constant", "linear", "cosine"] = "cosine"
+    warmup_steps: int = 0
+    warmup_ratio: float = 0.0
+    min_lr: float = 0.0
+
+    def __post_init__(self) -> None:
+        shapes = ("constant", "linear", "cosine")
+        require(self.name in shapes, f'schedule.name "{self.name}" is unknown; use {", ".join(shapes)}')
+        require(self.warmup_steps >= 0 and self.min_lr >= 0, "schedule.warmup_steps and min_lr cannot be negative")
+        require(0 <= self.warmup_ratio <= 1, f"schedule.warmup_ratio is from 0 to 1, not {self.warmup_ratio}")
+        require(not (self.warmup_steps and self.warmup_ratio), "set schedule.warmup_steps or warmup_ratio, not both")
+        require(not (self.min_lr and self.name == "constant"), "schedule.min_lr has no effect on a constant schedule")
+
+    @property
+    def needs_total(self) -> bool:
+        return self.name != "constant" or self.warmup_ratio > 0
+
+    def warmup(self, total: float) -> int:
+        return math.ceil(round(self.warmup_ratio * total, 6)) if self.warmup_ratio else self.warmup_steps
+
+    def rate(self, peak: float, step: int, total: float) -> float:
+        """The rate of `step`, counted from 1, in a run of `total` steps."""
+        top = max(self.warmup(total), 1)
+        if step <= top or self.name == "constant":
+            return peak * min(step / top, 1)
+        # A step at rate 0 would be wasted, so a floor of 0 is reached just after the last one.
+        end = total if self.min_lr else total + 1
+        progress = min((step - top) / max(end - top, 1), 1)
+        left = 1 - progress if self.name == "linear" else (1 + math.cos(math.pi * progress)) / 2
+        return self.min_lr + (peak - self.min_lr) * left

@@ -1,0 +1,39 @@
+"""Files that appear whole or not at all, and the cache folder."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def cache_folder(kind: str) -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "lit-llm"
+    folder = Path(os.environ.get("LIT_LLM_CACHE") or home).expanduser() / kind
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """Give a place beside `path` to write a file or folder in, which replaces `path` if all goes well.
+
+    The place is the same each time, so what a killed writer left is cleared by the next. Writers must take turns.
+    """
+    partial = path.with_name(f".{path.name}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    remove(partial)
+    try:
+        yield partial
+        if partial.is_dir():
+            remove(path)
+        partial.replace(path)
+    finally:
+        remove(partial)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

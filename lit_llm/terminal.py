@@ -1,0 +1,55 @@
+"""Where lit-llm talks: results on standard output, remarks and progress on standard error."""
+
+import os
+import re
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+# Users' text passes through here, so nothing in it may be read as markup.
+out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def visible(text: str) -> str:
+    """`text` with the characters that would command a terminal spelled out."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def is_first_rank() -> bool:
+    ranks = (os.environ.get(name) for name in ("RANK", "SLURM_PROCID", "LOCAL_RANK"))
+    return next((rank for rank in ranks if rank is not None), "0") == "0"
+
+
+def note(text: str) -> None:
+    """Tell the user of a choice that was made for them."""
+    if is_first_rank():
+        err.print(visible(text), style="dim")
+
+
+def warn(text: str) -> None:
+    """Tell the user of something that may spoil the result."""
+    if is_first_rank():
+        err.print(f"Warning: {visible(text)}", style="yellow")
+
+
+def progress() -> Progress:
+    """A bar for work before training, which vanishes when that is done."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    # Without a refreshing thread, it is safe to fork while the bar shows.
+    shown = err.is_terminal and is_first_rank()
+    return Progress(*columns, console=err, transient=True, auto_refresh=False, disable=not shown)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def abridged(number: float) -> str:
+    """134515008 as `134.5M`."""
+    for unit, size in (("B", 1e9), ("M", 1e6)):
+        if number >= size:
+            return f"{number / size:.1f}{unit}"
+    return f"{number:,.0f}"

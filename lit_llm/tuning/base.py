@@ -1,0 +1,52 @@
+"""What a tuning is, and the simplest one."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, is_dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from transformers import PreTrainedModel
+
+from lit_llm.errors import UserError
+
+
+class Tuning:
+    """Chooses the weights that training changes. As it stands, that is all of them; subclasses are dataclasses."""
+
+    lr_factor: ClassVar[float] = 1.0  # on the objective's default learning rate
+    freezes_base: ClassVar[bool] = False  # so the loaded weights need no fp32 masters, and no place in a checkpoint
+
+    def apply(self, model: PreTrainedModel, new_tokens: list[int]) -> PreTrainedModel:
+        """Make `model` ready to train. The embeddings of `new_tokens` mean nothing yet, and must learn."""
+        return model
+
+    def merged(self, model: PreTrainedModel) -> PreTrainedModel:
+        """A plain transformers model that computes what `model` does, which stays as it is."""
+        return model
+
+    def save_adapter(self, model: PreTrainedModel, folder: Path) -> None:
+        raise UserError(f"{type(self).__name__} tuning has no adapter; export the whole model")
+
+    def describe(self) -> dict[str, Any]:
+        """The tuning as a config spells it."""
+        return {"class_path": type(self).__name__, "init_args": asdict(self) if is_dataclass(self) else {}}
+
+    @classmethod
+    def from_description(cls, description: dict[str, Any]) -> "Tuning":
+        # Only classes that are imported already: a checkpoint must not be able to name code to run.
+        name = description["class_path"]
+        for kind in cls._family():
+            if kind.__name__ == name:
+                return kind(**description.get("init_args", {}))
+        raise UserError(f"the tuning {name} is unknown; import its class first")
+
+    @classmethod
+    def _family(cls) -> Iterator[type["Tuning"]]:
+        for kind in cls.__subclasses__():
+            yield kind
+            yield from kind._family()
+
+
+@dataclass
+class Full(Tuning):
+    """Train every weight."""

@@ -1,0 +1,123 @@
+"""Low-rank adapters, by peft."""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from lit_llm import terminal
+from lit_llm.errors import UserError, first_line, require
+from lit_llm.model.adapters import merged
+from lit_llm.tuning.base import Tuning
+
+
+@dataclass
+class LoRA(Tuning):
+    """Train low-rank adapters on a frozen model.
+
+    Attributes:
+        r: The rank.
+        alpha: An adapter's output is scaled by alpha / r.
+        dropout: On an adapter's input.
+        target_modules: The endings of the layers' names, or one regular expression. By default, all linear layers.
+        exclude_modules: Layers to leave out of those.
+        modules_to_save: Modules to train whole.
+        use_rslora: Scale by alpha / sqrt(r) instead.
+        use_dora: Train each weight's magnitude apart from its direction.
+        bias: Which of the model's biases to train too.
+        peft_options: Any other arguments of peft's `LoraConfig`.
+    """
+
+    r: int = 8
+    alpha: float = 16
+    dropout: float = 0.0
+    target_modules: list[str] | str = "all-linear"
+    exclude_modules: list[str] | str | None = None
+    modules_to_save: list[str] | None = None
+    use_rslora: bool = False
+    use_dora: bool = False
+    bias: Literal["none", "all", "lora_only"] = "none"
+    peft_options: dict[str, Any] | None = None
+
+    lr_factor: ClassVar[float] = 10.0
+    freezes_base: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        require(self.r >= 1, f"LoRA's r must be at least 1, not {self.r}")
+        require(self.alpha > 0, f"LoRA's alpha must be above 0, not {self.alpha}")
+        require(0 <= self.dropout < 1, f"LoRA's dropout must be from 0 to below 1, not {self.dropout}")
+        start = (self.peft_options or {}).get("init_lora_weights", True)
+        require(
+            start in (True, False, "gaussian", "orthogonal"),
+            f"LoRA's init_lora_weights: {start} changes the base model or needs data, so the adapter would not fit it",
+        )
+
+    def apply(self, model: PreTrainedModel, new_tokens: list[int]) -> PreTrainedModel:
+        self._require_modules(model)
+        settings = {
+            "r": self.r,
+            "lora_alpha": self.alpha,
+            "lora_dropout": self.dropout,
+            "target_modules": self.target_modules,
+            "exclude_modules": self.exclude_modules,
+            "modules_to_save": self.modules_to_save,
+            "use_rslora": self.use_rslora,
+            "use_dora": self.use_dora,
+            "bias": self.bias,
+            "fan_in_fan_out": any(isinstance(module, Conv1D) for module in model.modules()),
+            "trainable_token_indices": self._token_rows(model, new_tokens),
+        }
+        try:
+            return get_peft_model(model, LoraConfig(**settings | (self.peft_options or {}), task_type="CAUSAL_LM"))
+        except (TypeError, ValueError) as error:
+            raise UserError(f"LoRA: {first_line(error)}") from error
+
+    def merged(self, model: PreTrainedModel) -> PreTrainedModel:
+        # The copy's weights go straight to the host, and in fp32, which does not round the adapter's changes away.
+        on_host = {
+            id(one): nn.Parameter(one.detach().to("cpu", torch.float32, copy=True)) for one in model.parameters()
+        }
+        return merged(copy.deepcopy(model, on_host).cpu())
+
+    def save_adapter(self, model: PreTrainedModel, folder: Path) -> None:
+        model.save_pretrained(folder, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # peft's blank form
+
+    def _require_modules(self, model: PreTrainedModel) -> None:
+        """peft passes over a name that matches nothing, as long as another one does."""
+        names = [name for name, _ in model.named_modules()]
+        for setting in ("target_modules", "modules_to_save"):
+            for wanted in listed if isinstance(listed := getattr(self, setting), list) else []:
+                if not any(_matches(name, wanted) for name in names):
+                    layers = (name for name, module in model.named_modules() if hasattr(module, "weight"))
+                    known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
+                    raise UserError(f'LoRA\'s {setting}: the model has no "{wanted}"; its layers are {known}')
+
+    def _token_rows(self, model: PreTrainedModel, tokens: list[int]) -> dict[str, list[int]] | None:
+        """The rows to train in the embeddings and the head, unless those are trained anyway."""
+        if not tokens:
+            return None
+        embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+        names = [name for name, module in model.named_modules() if module in (embeddings, head)]
+        asked = [*(self.modules_to_save or []), *(self.target_modules if isinstance(self.target_modules, list) else [])]
+        frozen = [name for name in names if not any(_matches(name, wanted) for wanted in asked)]
+        if embeddings.weight is head.weight and frozen != names:
+            if frozen:
+                terminal.warn(f"the rows of new tokens in {frozen[0]} stay untrained; add it to LoRA's modules_to_save")
+            return None
+        if frozen:
+            terminal.note(
+                f"LoRA also trains the embeddings of {terminal.counted(len(tokens), 'token')} new to the model"
+            )
+        # peft itself ties a tied head to the embeddings' rows.
+        return dict.fromkeys(frozen[:1] if embeddings.weight is head.weight else frozen, tokens) or None
+
+
+def _matches(name: str, wanted: str) -> bool:
+    return name == wanted or name.endswith(f".{wanted}")

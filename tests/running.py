@@ -1,0 +1,63 @@
+"""Runs lit-llm as its users do, and reads back what it logged."""
+
+import shlex
+from collections import defaultdict
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.loggers import Logger
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from lit_llm.cli.main import main
+
+SGD = {"optimizer": {"name": "sgd", "lr": 0.1, "momentum": 0.9}, "schedule": {"name": "constant"}}
+
+
+class Curves(Logger):
+    name, version = "curves", 0
+
+    def __init__(self):
+        super().__init__()
+        self.points = defaultdict(dict)
+
+    def log_hyperparams(self, *_):
+        pass
+
+    def log_metrics(self, metrics, step):
+        for tag, value in metrics.items():
+            self.points[tag][step] = value
+
+    def __getitem__(self, tag):
+        return list(self.points[tag].values())
+
+
+def trainer(**settings):
+    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    usual = {"accelerator": "cpu", "max_epochs": 1, "gradient_clip_val": 1.0, "num_sanity_val_steps": 0}
+    return L.Trainer(**quiet | usual | {"logger": Curves(), "log_every_n_steps": 1} | settings)
+
+
+def fit(module, data, ckpt_path=None, **settings):
+    """Train in a stock Trainer, and give its curves."""
+    stock = trainer(**settings)
+    stock.fit(module, datamodule=data, ckpt_path=ckpt_path)
+    return stock.logger
+
+
+def assert_same_run(curves, model, expected, expected_model):
+    losses, norms = expected
+    assert curves["train/loss"] == pytest.approx(losses, abs=2e-5)
+    assert curves["train/grad_norm"] == pytest.approx(norms, rel=1e-4)
+    torch.testing.assert_close(model.state_dict(), expected_model.state_dict(), rtol=0, atol=1e-5, check_device=False)
+
+
+def command(line):
+    """Run a command in this process, and give its exit code."""
+    return main(shlex.split(line))
+
+
+def board(folder):
+    """A run folder's TensorBoard scalars, as {tag: {step: value}}."""
+    events = EventAccumulator(f"{folder}/tensorboard", size_guidance={"scalars": 0}).Reload()
+    return {tag: {event.step: event.value for event in events.Scalars(tag)} for tag in events.Tags()["scalars"]}
