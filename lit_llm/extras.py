@@ -1,0 +1,13 @@
+"""The heavy or rare dependencies, which are installed on request."""
+
+from importlib.util import find_spec
+
+from lit_llm.errors import require
+
+_EXTRAS = {"bitsandbytes": "quantize", "torchao": "quantize"}  # any other package has an extra of its own name
+
+
+def require_package(package: str, purpose: str) -> None:
+    """Call this before importing an optional package, so that its absence is told with the remedy."""
+    command = f"pip install '.[{_EXTRAS.get(package, package)}]' in lit-llm's checkout, or pip install {package}"
+    require(find_spec(package), f"{purpose} needs {package}, which is not installed. Run {command}")
