@@ -5,28 +5,42 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lit_llm.data.loader import LoaderOptions as LoaderOptions
+    from lit_llm.data.module import PreferenceData as PreferenceData
     from lit_llm.data.module import SFTData as SFTData
     from lit_llm.data.source import Source as Source
     from lit_llm.errors import UserError as UserError
+    from lit_llm.objectives.dpo import DPOModule as DPOModule
+    from lit_llm.objectives.sft import RotationModule as RotationModule
     from lit_llm.objectives.sft import SFTModule as SFTModule
     from lit_llm.optim import OptimizerOptions as OptimizerOptions
     from lit_llm.optim import ScheduleOptions as ScheduleOptions
+    from lit_llm.strategies.ddp import DDP as DDP
+    from lit_llm.strategies.fsdp import FSDP as FSDP
+    from lit_llm.strategies.zero import ZeRO as ZeRO
     from lit_llm.tuning import Full as Full
     from lit_llm.tuning import LoRA as LoRA
+    from lit_llm.tuning import Rotation as Rotation
     from lit_llm.tuning import Tuning as Tuning
 
 # Each name is imported when it is first used, so that `lit-llm --help` does not wait for torch.
 _HOMES = {
+    "DDP": "strategies.ddp",
+    "DPOModule": "objectives.dpo",
+    "FSDP": "strategies.fsdp",
     "Full": "tuning",
     "LoRA": "tuning",
     "LoaderOptions": "data.loader",
     "OptimizerOptions": "optim",
+    "PreferenceData": "data.module",
+    "Rotation": "tuning",
+    "RotationModule": "objectives.sft",
     "SFTData": "data.module",
     "SFTModule": "objectives.sft",
     "ScheduleOptions": "optim",
     "Source": "data.source",
     "Tuning": "tuning",
     "UserError": "errors",
+    "ZeRO": "strategies.zero",
 }
 __all__ = list(_HOMES)
 

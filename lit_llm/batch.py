@@ -57,6 +57,14 @@ class Batch:
     sides: Tensor  # [scored] CHOSEN or REJECTED
     indices: Tensor  # [examples] `Example.index`
     filler: bool = False  # keeps an idle rank in time with the others, and counts for nothing
+    spare_rows: int = 0  # likewise, on the plain path: how many more sequences the busiest rank has in this pass
+
+    def by_side(self, values: Tensor) -> Tensor:
+        """[examples, 2]: the sums of `values` [scored] over each example's chosen side, and over its rejected one."""
+        # In fp64, as the order of a sum varies, and margins are small differences of long sums.
+        precise = torch.float32 if values.device.type == "mps" else torch.float64
+        sums = values.new_zeros(2 * len(self.indices), dtype=precise)
+        return sums.index_add(0, 2 * self.owners + self.sides, values.to(precise)).view(-1, 2).float()
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
         changed: dict = {name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)}

@@ -4,21 +4,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from lit_llm.errors import UserError, require
+from lit_llm import checkpoint_files
+from lit_llm.errors import require
 
 FORMAT_VERSION = 1
 KEY = "lit_llm"
 
 
-def read(path: str | Path) -> dict[str, Any]:
-    """Open a checkpoint without running code from it. Its tensors stay on disk until they are used."""
-    require(Path(path).is_file(), f"there is no checkpoint {path}")
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except Exception as error:  # a damaged archive fails in many ways
-        raise UserError(f"{path} is damaged, or is not a checkpoint of lit-llm") from error
+def read(path: str | Path, verify: bool = False) -> dict[str, Any]:
+    """A checkpoint of ours, whether it is one file or sharded."""
+    checkpoint = checkpoint_files.read(path, verify)
     entry(checkpoint, str(path))
     return checkpoint
 

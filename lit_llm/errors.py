@@ -17,3 +17,11 @@ def require(condition: object, message: str) -> None:
 def first_line(error: BaseException) -> str:
     """The gist of another library's error, to quote in one of ours."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+class Interrupted(Exception):
+    """A signal has ended the run in good order, after `step`."""
+
+    def __init__(self, step: int, signal: int) -> None:
+        super().__init__(step, signal)
+        self.step, self.signal = step, signal

@@ -3,6 +3,7 @@
 import inspect
 import math
 import pkgutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,6 +11,9 @@ import torch
 from torch import nn
 
 from lit_llm.errors import UserError, first_line, require
+from lit_llm.extras import require_package
+
+ADAMW_8BIT = "adamw_8bit"
 
 
 @dataclass(frozen=True)
@@ -17,7 +21,7 @@ class OptimizerOptions:
     """The optimizer. What is left unset has that optimizer's own default.
 
     Attributes:
-        name: `adamw`, `sgd`, any other class of `torch.optim`, or the import path of one.
+        name: `adamw`, `adamw_8bit`, `sgd`, any other class of `torch.optim`, or the import path of one.
         lr: The peak learning rate. By default, one that suits the objective and the tuning.
         weight_decay: It never applies to norms and biases.
         betas: For Adam and its relatives.
@@ -41,9 +45,15 @@ class OptimizerOptions:
 
     def check(self) -> None:
         """Try the settings out, so that a fault in them shows before a model is loaded."""
-        self.build(nn.Linear(1, 1, bias=False), lr=1e-3, fused=False)
+        self.group_settings([True], lr=1e-3)
 
-    def build(self, model: nn.Module, lr: float, fused: bool) -> torch.optim.Optimizer:
+    def group_settings(self, decaying: list[bool], lr: float, fused: bool = False) -> list[dict[str, Any]]:
+        """All that the optimizer would keep for groups of weights that decay or do not, defaults included."""
+        groups = self.build([([nn.Parameter(torch.zeros(1, 1))], decays) for decays in decaying], lr, fused).param_groups
+        return [{key: value for key, value in group.items() if key != "params"} for group in groups]
+
+    def build(self, weights: Sequence[tuple[list[Any], bool]], lr: float, fused: bool) -> torch.optim.Optimizer:
+        """The optimizer of some lists of `weights`, each with whether it decays."""
         kind = self._class()
         named = {"betas": self.betas and tuple(self.betas), "eps": self.eps, "momentum": self.momentum}
         arguments = {name: value for name, value in named.items() if value is not None} | (self.args or {})
@@ -52,29 +62,35 @@ class OptimizerOptions:
             arguments.setdefault("fused", True)
         require("weight_decay" in accepted or not self.weight_decay, f"optimizer: {self.name} takes no weight_decay")
 
-        trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
-        require(trained, "the model has no weight to train: all are frozen")
-        groups: list[dict[str, Any]] = [
-            {"params": [weight for name, weight in trained if _decays(name, weight) == decays], "weight_decay": decay}
-            for decays, decay in ((True, self.weight_decay), (False, 0.0))
-        ]
+        groups = [{"params": some, "weight_decay": self.weight_decay * decays} for some, decays in weights if some]
+        require(groups, "the model has no weight to train: all are frozen")
         try:
-            return kind([group for group in groups if group["params"]], lr=lr, **arguments)
+            return kind(groups, lr=lr, **arguments)
         except (TypeError, ValueError) as error:
             raise UserError(f"optimizer: {first_line(error)}") from error
 
     def _class(self) -> Any:
+        if self.name.lower() == ADAMW_8BIT:
+            require_package("bitsandbytes", ADAMW_8BIT)
+            return pkgutil.resolve_name("bitsandbytes.optim.AdamW8bit")
         known = {name.lower(): kind for name, kind in vars(torch.optim).items() if _is_optimizer(kind)}
         try:
             kind = pkgutil.resolve_name(self.name) if "." in self.name else known.get(self.name.lower())
         except (ImportError, AttributeError, ValueError):
             kind = None
-        require(_is_optimizer(kind), f'optimizer.name "{self.name}" is unknown; use {", ".join(sorted(known))}')
+        names = ", ".join(sorted([*known, ADAMW_8BIT]))
+        require(_is_optimizer(kind), f'optimizer.name "{self.name}" is unknown; use {names}')
         return kind
 
 
 def _is_optimizer(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer) and kind is not torch.optim.Optimizer
+
+
+def by_decay(weights: dict[str, nn.Parameter]) -> tuple[list[str], list[str]]:
+    """The names of the weights that decay, and of the others. Their order numbers the optimizer's state."""
+    decaying = [name for name, weight in weights.items() if _decays(name, weight)]
+    return decaying, [name for name, weight in weights.items() if not _decays(name, weight)]
 
 
 def _decays(name: str, weight: nn.Parameter) -> bool:

@@ -1,5 +1,6 @@
-"""The model under training with its tokenizer: built from an origin and a tuning, saved, restored and exported."""
+"""The model under training with its tokenizer: built from an origin and a tuning, placed, saved and restored."""
 
+import copy
 import tempfile
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
@@ -7,15 +8,17 @@ from typing import Any, Self
 
 import torch
 import xxhash
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lit_llm.errors import require
-from lit_llm.export.writing import Chat, save_model, save_tokenizer, vacant
-from lit_llm.model.adapters import copy_earlier
+from lit_llm.export.writing import Chat
+from lit_llm.footprint import Census
 from lit_llm.model.loading import Origin
+from lit_llm.optim import by_decay
 from lit_llm.seeds import seeded
 from lit_llm.tuning import Tuning
+from lit_llm.tuning.packed import exact, host_copy
 
 
 @dataclass(frozen=True)
@@ -33,25 +36,86 @@ class Build:
     frozen: str = "float32"
     chat_tokens: tuple[int, ...] = ()
 
+    def for_inference(self) -> Self:
+        return replace(self, weights=self.frozen, chat_tokens=())
+
 
 class Policy:
-    def __init__(self, origin: Origin, tuning: Tuning, build: Build) -> None:
+    """It starts on the host. A strategy then has it `place`d whole, or `settle`s and shards it piece by piece.
+
+    Args:
+        lazily: Leave the weights mapped from their files, in the dtype that they have there, until they are settled.
+        with_digest: Hash the weights before they change, for `at_step_0`.
+
+    Attributes:
+        groups: The names of the weights that train: those that decay, and those that do not.
+        shapes: The shapes of all that a checkpoint restores, whatever sharding does to them later.
+        aliases: Each weight's names, of which a tied one has several.
+        start: A short digest of the weights that were loaded.
+        unsaved: What a checkpoint leaves out, since it never changes and can be loaded again.
+    """
+
+    def __init__(
+        self, origin: Origin, tuning: Tuning, build: Build, *, lazily: bool = False, with_digest: bool = False
+    ) -> None:
         self.origin, self.tuning, self.build = origin, tuning, build
         self.chat: Chat | None = None
-        base, new_tokens = origin.load(
-            getattr(torch, build.frozen if tuning.freezes_base else build.weights), build.seed
-        )
+        self.is_untouched = True
+        self._dtype = getattr(torch, build.frozen if tuning.freezes_base else build.weights)
+        # Adapters start from the dtype of their base, which therefore must not depend on the strategy.
+        self._is_lazy = tuning.quantizes or (lazily and not tuning.freezes_base)
+        base, new_tokens = origin.load(self._dtype, build.seed, self._is_lazy)
+        self.digest = _whole_digest(base) if with_digest else None
+        self.start = _sample_digest(list(base.parameters()))[:8] if origin.can_be_reloaded else None
         with seeded(build.seed, "tuning"):
             self.model: PreTrainedModel = tuning.apply(base, sorted({*new_tokens, *build.chat_tokens}))
-        for weight in self.model.parameters():
-            if weight.requires_grad:
-                weight.data = weight.data.to(getattr(torch, build.weights))
+        self.active = tuning.active_set(self.model, build.seed)
+        self._trained = set(self.active.trainable.values())
+        self.groups = by_decay(self.active.trainable)
+        self.shapes = {name: tensor.shape for name, tensor in self.model.state_dict().items()}
+        self.census = Census.of(self.model, self.active)
 
-        # A checkpoint leaves out what never changes and can be loaded again, and keeps a digest to know it by.
         weights = dict(self.model.named_parameters(remove_duplicate=False))
-        reloadable = tuning.freezes_base and origin.can_be_reloaded
+        names: dict[nn.Parameter, list[str]] = {}
+        for name, weight in weights.items():
+            names.setdefault(weight, []).append(name)
+        self.aliases = list(names.values())
+        reloadable = tuning.freezes_base and (origin.can_be_reloaded or tuning.quantizes)
+        require(not reloadable or isinstance(origin.pretrained, str), "quantize needs a model's name or folder")
         self.unsaved = {name for name, weight in weights.items() if reloadable and not weight.requires_grad}
-        self._unsaved_digest = _sample_digest([weights[name] for name in sorted(self.unsaved)])
+        self._unsaved_digest = _sample_digest([weights[name] for name in sorted(self.unsaved)]) if reloadable else None
+
+    def dtype_of(self, weight: nn.Parameter) -> torch.dtype:
+        if weight in self._trained:
+            return getattr(torch, self.build.weights)
+        return self._dtype if self._is_lazy and weight.is_floating_point() else weight.dtype
+
+    def settle(self, weight: nn.Parameter, device: torch.device) -> None:
+        """Move a weight to `device`, in the dtype that it computes in."""
+        weight.data = weight.data.to(device, self.dtype_of(weight))
+
+    def place(self, device: torch.device) -> None:
+        self.active.place(device, self.settle)
+
+    def release(self) -> None:
+        """Forget the weights that were loaded, once a strategy has put its shards in their place."""
+        self.active.trainable.clear()
+        self._trained.clear()
+
+    def buffers(self) -> dict[str, Tensor]:
+        """Those that a checkpoint holds."""
+        return {name: one for name, one in self.model.named_buffers(remove_duplicate=False) if name in self.shapes}
+
+    def at_step_0(self) -> dict[str, Any]:
+        """All that decides what the policy computed before it was trained. Its name and folder are no part of that."""
+        config = self.origin.config.to_dict()
+        incidental = ("_name_or_path", "dtype", "transformers_version", "use_cache")
+        return {
+            "weights": self.digest,
+            "config": {key: value for key, value in config.items() if key not in incidental},
+            "tuning": None if self.tuning.starts_as_base else [self.tuning.describe(), self.build.seed],
+            "dtype": self._dtype,
+        }
 
     def describe(self) -> dict[str, Any]:
         """What a checkpoint needs beside the weights to make this policy again. It is plain data."""
@@ -63,6 +127,8 @@ class Policy:
                 files[key] = _as_files(source, *([self.model.generation_config] if key == "pretrained" else []))
             origin[key] = _anchored(origin[key]) if isinstance(origin[key], str) else None
         return {
+            "name": self.origin.name,
+            "start": self.start,
             "origin": origin,
             "files": files,
             "tuning": self.tuning.describe(),
@@ -73,7 +139,7 @@ class Policy:
 
     @classmethod
     def from_description(cls, saved: dict[str, Any], **changes: Any) -> Self:
-        """The policy that was described, as it was at step 0 or with random weights, with `changes` to its origin."""
+        """The policy that was described, on the host, with `changes` to its origin. Its weights are yet to load."""
         settings = saved["origin"] | changes
         with tempfile.TemporaryDirectory() as scratch:
             for key in saved["files"].keys() - changes.keys():
@@ -83,14 +149,16 @@ class Policy:
                 empty = replace(origin, random_init=True, adapters=[])
                 built, _ = empty.load(torch.float32, seed=0)
                 origin = replace(origin, pretrained=built, adapters=[])
-            return cls(origin, Tuning.from_description(saved["tuning"]), Build(**saved["build"]))
+            policy = cls(origin, Tuning.from_description(saved["tuning"]), Build(**saved["build"]))
+        policy.place(torch.device("cpu"))
+        return policy
 
-    def restore_chat(self, saved: dict[str, Any]) -> None:
-        self.chat = Chat(**saved["chat"]) if saved["chat"] else None
+    def to_save(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Of the model's `weights`, those that a checkpoint holds. A quantised one is saved as its master."""
+        return {name: exact(weight) for name, weight in weights.items() if name not in self.unsaved}
 
-    def completed(self, weights: dict[str, Tensor], saved: dict[str, Any]) -> dict[str, Tensor]:
-        """A checkpoint's `weights` with those that it left out, once it is clear that they are this model's."""
-        own = self.model.state_dict()
+    def accept(self, weights: dict[str, Tensor], saved: dict[str, Any]) -> None:
+        """Make sure that a checkpoint's `weights` are this model's, before they are loaded."""
         if saved["unsaved_digest"] is not None and self._unsaved_digest is not None:
             was = saved["origin"]["pretrained"]
             require(
@@ -98,27 +166,34 @@ class Policy:
                 f"the checkpoint was trained on other frozen weights: those that {was} had, not those of "
                 f"{self.origin.name} with its adapters now",
             )
-        whole = {name: own[name] for name in self.unsaved} | weights
-        unfit = [name for name in sorted(own | whole) if name not in own or name not in whole]
-        unfit += [name for name in own if name in whole and own[name].shape != whole[name].shape]
+        given = {name: self.shapes[name] for name in self.unsaved} | {name: one.shape for name, one in weights.items()}
+        unfit = [name for name in sorted(self.shapes | given) if self.shapes.get(name) != given.get(name)]
         require(not unfit, f"the checkpoint is of another model: {len(unfit)} tensors differ, such as {unfit[:1]}")
-        return whole
+        self.chat = Chat(**saved["chat"]) if saved["chat"] else None
+        self.is_untouched = False
 
-    def export(self, folder: Path, overwrite: bool) -> None:
-        with vacant(folder, overwrite) as place:
-            save_model(self.tuning.merged(self.model), self.origin.tokenizer, self.chat, place)
-
-    def export_adapter(self, folder: Path, overwrite: bool) -> None:
-        with vacant(folder, overwrite) as place:
-            self.tuning.save_adapter(self.model, place)
-            save_tokenizer(self.origin.tokenizer, self.chat, place)
-            copy_earlier(self.origin.adapters, place)
+    def unpacked(self) -> Self:
+        """This policy, or if it is quantised a copy on the host with plain weights: the masters, where it has them."""
+        if not self.tuning.quantizes:
+            return self
+        plain = copy.copy(self)
+        plain.model = host_copy(self.model)
+        return plain
 
 
-def _sample_digest(weights: list[Tensor]) -> str | None:
+def _whole_digest(model: nn.Module) -> str:
+    """Of the values alone, so that a weight gives the same before it is settled and after."""
+    digest = xxhash.xxh3_128()
+    for tensor in model.state_dict().values():
+        for piece in tensor.flatten().split(2**20):
+            digest.update(piece.to("cpu", torch.float32).numpy().data)
+    return digest.hexdigest()
+
+
+def _sample_digest(weights: list[Tensor]) -> str:
     """Tells models apart by a sample of each tensor, rounded so that fp32 and bf16 copies agree."""
     samples = (weight.detach().flatten()[:1024].to("cpu", torch.bfloat16).float().numpy() for weight in weights)
-    return xxhash.xxh3_128_hexdigest(b"".join(sample.tobytes() for sample in samples)) if weights else None
+    return xxhash.xxh3_128_hexdigest(b"".join(sample.tobytes() for sample in samples))
 
 
 def _anchored(name: str) -> str:

@@ -20,16 +20,28 @@ def atomically(path: Path) -> Iterator[Path]:
 
     The place is the same each time, so what a killed writer left is cleared by the next. Writers must take turns.
     """
-    partial = path.with_name(f".{path.name}.partial")
+    partial = partial_of(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     remove(partial)
     try:
         yield partial
-        if partial.is_dir():
-            remove(path)
-        partial.replace(path)
+        replace(partial, path)
     finally:
         remove(partial)
+
+
+def partial_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def replace(new: Path, path: Path) -> None:
+    """A folder cannot be renamed over another, so the old one steps aside first: `path` is never half deleted."""
+    old = path.with_name(f".{path.name}.old")
+    remove(old)
+    if path.exists() and (new.is_dir() or path.is_dir()):
+        path.replace(old)
+    new.replace(path)
+    remove(old)
 
 
 def remove(path: Path) -> None:

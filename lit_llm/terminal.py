@@ -19,8 +19,8 @@ def visible(text: str) -> str:
 
 
 def is_first_rank() -> bool:
-    ranks = (os.environ.get(name) for name in ("RANK", "SLURM_PROCID", "LOCAL_RANK"))
-    return next((rank for rank in ranks if rank is not None), "0") == "0"
+    """Known from the environment, so before there is a Trainer too."""
+    return all(os.environ.get(name, "0") == "0" for name in ("RANK", "SLURM_PROCID", "LOCAL_RANK", "NODE_RANK"))
 
 
 def note(text: str) -> None:
@@ -33,6 +33,10 @@ def warn(text: str) -> None:
     """Tell the user of something that may spoil the result."""
     if is_first_rank():
         err.print(f"Warning: {visible(text)}", style="yellow")
+
+
+def fail(text: str) -> None:
+    err.print(f"Error: {visible(text)}", style="red")
 
 
 def progress() -> Progress:

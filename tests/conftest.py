@@ -38,3 +38,11 @@ def rows():
     chats = tiny.chats(10)
     tiny.write("chats.jsonl", chats)
     return chats
+
+
+@pytest.fixture
+def pairs():
+    """Ten pairs, also in pairs.jsonl."""
+    rows = tiny.pairs(10)
+    tiny.write("pairs.jsonl", rows)
+    return rows

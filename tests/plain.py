@@ -51,3 +51,34 @@ def logits(model):
     ids, _ = encode(tiny.chats(2)[1]["messages"])
     with torch.no_grad():
         return model.eval()(input_ids=ids[None]).logits
+
+
+def answer_score(model, row, side):
+    """The summed log-prob of one side's answers after the prompt, and their number of tokens."""
+    ids, labels = encode(row["prompt"] + row[side])
+    labels[: len(encode(row["prompt"])[0])] = -100
+    logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1].float()
+    return -F.cross_entropy(logits, labels[1:], reduction="none").double().sum(), int((labels != -100).sum())
+
+
+def dpo_loss(reference, loss="sigmoid", beta=0.1, label_smoothing=0, target_margin=0, dpo_weight=1, sft_weight=0):
+    """A `loss_of` for `train`."""
+
+    def of_pair(model, row):
+        (w, w_count), (l, l_count) = (answer_score(model, row, side) for side in ("chosen", "rejected"))  # noqa: E741
+        with torch.no_grad():
+            w_ref, l_ref = (answer_score(reference, row, side)[0] for side in ("chosen", "rejected"))
+        h, e = (w - w_ref) - (l - l_ref), label_smoothing
+        value = {
+            "sigmoid": -(1 - e) * torch.sigmoid(beta * h).log() - e * torch.sigmoid(-beta * h).log(),
+            "hinge": (1 - beta * h).clamp(min=0),
+            "ipo": ((w - w_ref) / w_count - (l - l_ref) / l_count - 1 / (2 * beta)) ** 2,
+            "simpo": -torch.sigmoid(beta * (w / w_count - l / l_count) - target_margin).log(),
+        }[loss]
+        return value, w, w_count
+
+    def of_step(model, rows):
+        values, chosen, counts = zip(*(of_pair(model, row) for row in rows), strict=True)
+        return dpo_weight * sum(values) / len(rows) - sft_weight * sum(chosen) / sum(counts)
+
+    return of_step

@@ -1,16 +1,19 @@
 """Runs lit-llm as its users do, and reads back what it logged."""
 
 import shlex
+from pathlib import Path
 from collections import defaultdict
 
 import lightning as L
 import pytest
 import torch
 from lightning.pytorch.loggers import Logger
+from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lit_llm.cli.main import main
 
+CONFIGS = Path(__file__).parents[1] / "configs"
 SGD = {"optimizer": {"name": "sgd", "lr": 0.1, "momentum": 0.9}, "schedule": {"name": "constant"}}
 
 
@@ -61,3 +64,16 @@ def board(folder):
     """A run folder's TensorBoard scalars, as {tag: {step: value}}."""
     events = EventAccumulator(f"{folder}/tensorboard", size_guidance={"scalars": 0}).Reload()
     return {tag: {event.step: event.value for event in events.Scalars(tag)} for tag in events.Tags()["scalars"]}
+
+
+def weights(folder):
+    return load_file(f"{folder}/model/model.safetensors")
+
+
+def assert_same_folders(folder, expected, loss=2e-5, norm=2e-4):
+    """Two run folders hold the same curves and the same model."""
+    found, wanted = board(folder), board(expected)
+    assert found.keys() == wanted.keys()
+    for tag, tolerance in (("train/loss", loss), ("val/loss", loss), ("train/grad_norm", norm)):
+        assert found[tag] == pytest.approx(wanted[tag], abs=tolerance, rel=0), tag
+    torch.testing.assert_close(weights(folder), weights(expected), rtol=0, atol=loss)

@@ -93,3 +93,16 @@ def chats(count, seed=0):
 def write(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return str(path)
+
+
+def pairs(count, seed=0):
+    """Whole conversations that part after a prompt. Some answers begin alike, and some go on for another turn."""
+    draw = random.Random(seed)
+    rows = []
+    for number, chat in enumerate(chats(count, seed)):
+        opening = "as far as I can tell, " * (number % 2)
+        sides = {side: [{"role": "assistant", "content": f"{opening}{side} {words(draw, 6)}"}] for side in ("yes", "no")}
+        if number % 3 == 0:
+            sides["yes"] += [{"role": "user", "content": "and?"}, {"role": "assistant", "content": words(draw, 3)}]
+        rows.append({"prompt": chat["messages"][:-1], "chosen": sides["yes"], "rejected": sides["no"]})
+    return rows

@@ -4,8 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import lightning as L
+from lightning.pytorch.callbacks import EarlyStopping
 
+from lit_llm import terminal
+from lit_llm.callbacks.samples import SampleAnswers
 from lit_llm.errors import require
+from lit_llm.terminal import counted
 
 
 @dataclass(frozen=True)
@@ -15,13 +19,36 @@ class ValidationOptions:
     Attributes:
         every_n_steps: Validate after every so many optimizer steps. By default, after each epoch.
         at_start: Validate before the first step too, for a figure to compare with.
+        prompts: Prompts to answer at each validation, in the terminal and in TensorBoard.
+        max_new_tokens: Where those answers are cut.
+        patience: Stop early, after so many validations in a row that did not lower the loss.
+        min_delta: By how much the loss must fall to count.
     """
 
     every_n_steps: int | None = None
     at_start: bool = False
+    prompts: list[str] | None = None
+    max_new_tokens: int = 128
+    patience: int | None = None
+    min_delta: float = 0.0
 
     def __post_init__(self) -> None:
         require(self.every_n_steps is None or self.every_n_steps > 0, "validation.every_n_steps must be at least 1")
+        require(self.max_new_tokens > 0, "validation.max_new_tokens must be at least 1")
+        require(all(prompt.strip() for prompt in self.prompts or []), "validation.prompts has an empty prompt")
+        require(self.patience is None or self.patience > 0, "validation.patience must be at least 1")
+        require(self.patience or not self.min_delta, "validation.min_delta needs validation.patience")
+
+    def require_rows(self, count: int, picks_best: bool = False) -> None:
+        is_wanted = self.every_n_steps or self.at_start or self.prompts or self.patience or picks_best
+        remedy = "set data.holdout or data.val_sources"
+        require(count or not is_wanted, f"validation is configured, but there are no validation rows: {remedy}")
+
+    def answering(self) -> list[L.Callback]:
+        return [SampleAnswers(self.prompts, self.max_new_tokens)] if self.prompts else []
+
+    def stopping(self) -> list[L.Callback]:
+        return [_Patience(self.patience, self.min_delta)] if self.patience else []
 
     def trainer_settings(self, resuming: bool) -> dict[str, Any]:
         settings: dict[str, Any] = {"num_sanity_val_steps": -1} if self.at_start and not resuming else {}
@@ -41,6 +68,21 @@ class ValidationAtEnds(L.Callback):
         if trainer.sanity_checking and trainer.num_sanity_val_steps == float("inf"):
             for logger in trainer.loggers:
                 logger.log_metrics(results(trainer, "val"), step=trainer.global_step)
+
+
+class _Patience(EarlyStopping):
+    def __init__(self, patience: int, min_delta: float) -> None:
+        super().__init__("val/loss", min_delta, patience, check_on_train_epoch_end=False)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state | {"patience": self.patience})
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        trainer.should_stop = self.wait_count >= self.patience  # a run that has stopped stays so when it is resumed
+
+    def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if self.wait_count >= self.patience:
+            terminal.note(f"Stopped early: val/loss has not fallen for {counted(self.wait_count, 'validation')}")
 
 
 def results(trainer: L.Trainer, prefix: str) -> dict[str, float]:

@@ -7,16 +7,18 @@ from importlib import import_module
 from importlib.metadata import version
 
 from lit_llm import terminal
-from lit_llm.errors import UserError
+from lit_llm.errors import Interrupted, UserError
 
 # A command's module is imported only when it runs, as most of them take seconds to import.
 COMMANDS = {
     "fit": ("run", "Train a model."),
-    "validate": ("run", "Score the validation rows, with the pretrained model or a --ckpt_path."),
-    "test": ("run", "Score the test rows, likewise."),
+    "validate": ("evaluate", "Score the validation rows, with the pretrained model or a --ckpt_path."),
+    "test": ("evaluate", "Score the test rows, likewise."),
+    "check": ("check", "Find out whether a run will work and fit, without loading any weights."),
     "preview": ("preview", "Show examples as the model gets them, with the scored tokens highlighted."),
     "export": ("export", "Write a checkpoint as a model that plain transformers loads."),
-    "generate": ("generate", "Answer a prompt with a trained model."),
+    "push": ("export", "Upload an exported model or adapter to the hub."),
+    "generate": ("generate", "Answer a prompt with a trained model, or chat with it."),
     "recipes": ("recipes", "List the shipped configs, or print one."),
 }
 
@@ -37,8 +39,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:
-        terminal.err.print(f"Error: {terminal.visible(str(error))}", style="red")
+        terminal.fail(str(error))
         return 1
+    except Interrupted as stop:
+        return 128 + stop.signal
     except KeyboardInterrupt:
         return 130
     return 0

@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,23 +18,14 @@ from lit_llm.cli.quiet import quiet_libraries
 from lit_llm.cli.run_folder import RunFolder
 from lit_llm.data.module import PostTrainingData
 from lit_llm.errors import UserError, first_line
+from lit_llm.export.options import ExportOptions
 from lit_llm.objectives.base import PostTrainingModule
 from lit_llm.seeds import DEFAULT_SEED
+from lit_llm.strategies.ray import RayOptions
 
 _TRAINER_DEFAULTS = {"gradient_clip_val": 1.0, "log_every_n_steps": 1, "num_sanity_val_steps": 0}
 # Given as arguments, since jsonargparse leaks the defaults of a default class into whichever class replaces it.
 _DEFAULT_CLASSES = ["--model=SFTModule", "--data=SFTData"]
-
-
-@dataclass(frozen=True)
-class ExportOptions:
-    """What a finished run writes.
-
-    Attributes:
-        model: Write `model/`, the result for plain transformers.
-    """
-
-    model: bool = True
 
 
 class CommandLine(LightningCLI):
@@ -72,10 +62,11 @@ class CommandLine(LightningCLI):
         )
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint, or `last` for the run folder's newest.")
+        parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint, or the run folder's `last` or `best`.")
         parser.add_class_arguments(ValidationOptions, "validation")
         parser.add_class_arguments(CheckpointOptions, "checkpoint")
         parser.add_class_arguments(ExportOptions, "export")
+        parser.add_class_arguments(RayOptions, "ray")
         if self._add_own:
             self._add_own(parser)
 
@@ -99,9 +90,15 @@ class CommandLine(LightningCLI):
         except Exception as error:  # all that its constructor does is to check the settings
             raise UserError(f"trainer: {first_line(error)}") from error
 
+    def as_given(self) -> str:
+        """The whole config as YAML, secrets included, without the options that are one command's own."""
+        config = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        lasting = {key: value for key, value in config.items() if key not in ("dry_run", "device_memory")}
+        return yaml.safe_dump(lasting, sort_keys=False, allow_unicode=True)
+
     def resolved(self, values: dict[str, Any]) -> str:
         """The whole config as YAML, with `values` for what was left to a default, and no secrets."""
-        config = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        config = yaml.safe_load(self.as_given())
         for dotted, value in values.items():
             *groups, key = dotted.split(".")
             place = config
@@ -121,7 +118,7 @@ def _saved_config(arguments: list[str]) -> list[str]:
     if found.own or not found.ckpt_path:
         return []
     folder = (
-        RunFolder(Path(found.root or ".")) if found.ckpt_path == "last" else RunFolder.around(Path(found.ckpt_path))
+        RunFolder(Path(found.root or ".")) if found.ckpt_path in ("last", "best") else RunFolder.around(Path(found.ckpt_path))
     )
     return [f"--config={folder.config}", f"--trainer.default_root_dir={folder.path}"] if folder.config.is_file() else []
 

@@ -2,6 +2,7 @@
 
 import math
 import shlex
+import shutil
 
 import lightning as L
 from rich.text import Text
@@ -9,6 +10,9 @@ from rich.text import Text
 from lit_llm import terminal
 from lit_llm.callbacks.validation import results
 from lit_llm.cli.run_folder import RunFolder
+from lit_llm.data.plan import Plan
+from lit_llm.data.prepared import Prepared
+from lit_llm.footprint import Census, gigabytes
 from lit_llm.objectives.base import PostTrainingModule
 from lit_llm.terminal import abridged, counted
 
@@ -24,14 +28,17 @@ class Report(L.Callback):
         if not trainer.is_global_zero:
             return
         resumed = f", resuming after step {self.resumed_at:,}" if self.resumed_at else ""
-        _print_table(
-            Model=_model(module),
-            Rows=_rows(module),
-            Tokens=_tokens(module),
-            Steps=_steps(module),
+        print_table(
+            Model=model_line(module, module.policy.census),
+            Rows=rows_line(module.data.prepared),
+            Tokens=tokens_line(module.data.prepared, module.data.plan) + _sharing(module),
+            Steps=steps_line(module, module.data.plan, module.total_steps),
             Device=_device(module),
             Folder=f"{self.folder.path}{resumed}",
         )
+        needed, free = module.footprint().checkpoint_bytes(), shutil.disk_usage(self.folder.path).free
+        if trainer.checkpoint_callback and needed > free:
+            terminal.warn(f"a checkpoint takes {gigabytes(needed)}, and the disk has only {gigabytes(free)} free")
         if self.resumed_at >= module.total_steps:
             terminal.out.print("The run is complete already. To go on, raise trainer.max_steps or max_epochs.")
 
@@ -61,7 +68,7 @@ def print_ending(folder: RunFolder, has_validation: bool) -> None:
         lines["Score"] = f"lit-llm validate --ckpt_path {quoted(folder.last)}"
     if folder.tensorboard.exists():
         lines["Curves"] = f"tensorboard --logdir {quoted(folder.tensorboard)}"
-    _print_table(**lines)
+    print_table(**lines)
 
 
 def _headline(figures: dict[str, float]) -> dict[str, float]:
@@ -70,48 +77,49 @@ def _headline(figures: dict[str, float]) -> dict[str, float]:
     }
 
 
-def _print_table(**lines: str) -> None:
+def print_table(**lines: str) -> None:
     terminal.out.print()
     for label, text in lines.items():
         terminal.out.print(Text.assemble((f"{label:<9}", "bold"), terminal.visible(text)))
     terminal.out.print()
 
 
-def _model(module: PostTrainingModule) -> str:
-    weights = list(module.model.parameters())
-    total, trained = sum(one.numel() for one in weights), sum(one.numel() for one in weights if one.requires_grad)
+def model_line(module: PostTrainingModule, census: Census) -> str:
+    total, trained = census.total, census.trained
     share = "all" if trained == total else f"{abridged(trained)} ({trained / total:.1%})"
-    method = f"{type(module).__name__.removesuffix('Module')}, {type(module.tuning).__name__}"
-    return f"{module.origin.name}: {abridged(total)} parameters, {share} trainable ({method})"
+    at_once = f", up to {abridged(census.active)} at a time" if census.active < trained else ""
+    method = f"{module.objective}, {type(module.tuning).__name__}"
+    return f"{module.origin.name}: {abridged(total)} parameters, {share} trainable{at_once} ({method})"
 
 
-def _rows(module: PostTrainingModule) -> str:
-    prepared = module.data.prepared
+def rows_line(prepared: Prepared) -> str:
     splits = ", ".join(f"{split.rows:,} {name}" for name, split in prepared.splits.items() if len(split))
     account = prepared.account
     lost = f"; {account.read - account.kept:,} dropped, {account.truncated:,} truncated"
     return splits + lost + (f"; template: {prepared.template.name}" if prepared.template else "")
 
 
-def _tokens(module: PostTrainingModule) -> str:
-    data = module.data
-    train, steps = data.prepared.splits["train"], data.plan.epoch(0)
+def tokens_line(prepared: Prepared, plan: Plan) -> str:
+    train, steps = prepared.splits["train"], plan.epoch(0)
     totals = [sum(int(column[step].sum()) for step in steps) for column in (train.lengths, train.column("targets"))]
-    text = f"{abridged(totals[0])} an epoch, {abridged(totals[1])} scored; no padding"
-    splitter = data.splitter()
+    return f"{abridged(totals[0])} an epoch, {abridged(totals[1])} scored; no padding"
+
+
+def _sharing(module: PostTrainingModule) -> str:
+    train, steps, splitter = module.data.prepared.splits["train"], module.data.plan.epoch(0), module.data.splitter()
     if not splitter.packer.share:
-        return f"{text}, no sharing"
+        return ", no sharing"
     sample = steps[: int(min(math.ceil(_EXAMPLES_TO_SAMPLE / len(steps[0])), max(module.total_steps, 1)))]
     shared = alone = 0
     for step in sample:
         examples = [train[index] for index in step]
         alone += sum(len(splitter.packer.inputs(one)) for example in examples for one in example.sequences)
         shared += sum(len(splitter.packer.pack(run).input_ids) for rank in splitter.split(examples) for run in rank)
-    return f"{text}, and sharing saves {'about ' if len(sample) < len(steps) else ''}{1 - shared / alone:.0%}"
+    return f", and sharing saves {'about ' if len(sample) < len(steps) else ''}{1 - shared / alone:.0%}"
 
 
-def _steps(module: PostTrainingModule) -> str:
-    plan, total, schedule = module.data.plan, module.total_steps, module.schedule
+def steps_line(module: PostTrainingModule, plan: Plan, total: float) -> str:
+    schedule = module.schedule
     size = f"up to {counted(plan.batch_tokens, 'token')}" if plan.batch_tokens else counted(plan.batch_size, "example")
     epochs = total / plan.steps_per_epoch
     length = f"{total:,} of {size} ({epochs:.3g} epoch{'' if epochs == 1 else 's'})"
@@ -123,6 +131,7 @@ def _steps(module: PostTrainingModule) -> str:
 def _device(module: PostTrainingModule) -> str:
     trainer = module.trainer
     devices = (f"{trainer.world_size} x " if trainer.world_size > 1 else "") + module.device.type.upper()
+    devices += f", {module.engine.name}" if trainer.world_size > 1 else ""
     path = "fast" if module.takes_trees else "plain"
     tokens = module.data.splitter().micro_batch_tokens
     return f"{devices}, {trainer.precision}; {path} path, up to {tokens:,} tokens a pass"

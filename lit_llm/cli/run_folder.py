@@ -1,12 +1,18 @@
 """The folder of a run."""
 
 import datetime
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Self
 
-from lit_llm.callbacks.checkpoints import LAST
+from filelock import FileLock, Timeout
+
+from lit_llm import terminal
+from lit_llm.callbacks.checkpoints import BEST, LAST
+from lit_llm.errors import UserError, require
 
 
 @dataclass(frozen=True)
@@ -14,10 +20,10 @@ class RunFolder:
     path: Path
 
     @classmethod
-    def new(cls) -> Self:
+    def new(cls, within: Path = Path()) -> Self:
         """A name under `runs/` that is not taken. The folder is made when there is something to put in it."""
         stamp = datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
-        paths = (Path("runs", stamp + (f"-{number}" if number > 1 else "")) for number in count(1))
+        paths = (Path(within, "runs", stamp + (f"-{number}" if number > 1 else "")) for number in count(1))
         return cls(next(path for path in paths if not path.exists()))
 
     @classmethod
@@ -38,6 +44,14 @@ class RunFolder:
         return self.checkpoints / LAST
 
     @property
+    def best(self) -> Path:
+        return self.checkpoints / BEST
+
+    @property
+    def stop_request(self) -> Path:
+        return self.path / ".stop"
+
+    @property
     def model(self) -> Path:
         return self.path / "model"
 
@@ -52,6 +66,28 @@ class RunFolder:
     @property
     def dropped_rows(self) -> Path:
         return self.path / "dropped_rows.jsonl"
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other runs out, for as long as this process lives. A folder that stays empty is removed again."""
+        if not terminal.is_first_rank():
+            yield
+            return
+        require(self.path.is_dir() or not self.path.exists(), f"trainer.default_root_dir: {self.path} is a file")
+        made = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        lock = FileLock(self.path / ".lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"{self.path} is in use by another run, which is still going") from None
+        try:
+            yield
+        finally:
+            Path(lock.lock_file).unlink(missing_ok=True)
+            lock.release()
+            with suppress(OSError):
+                for path in made:
+                    path.rmdir()
 
     def contents(self) -> list[Path]:
         """What a run has left here, or would overwrite."""

@@ -14,6 +14,7 @@ from lit_llm.data.plan import Plan, cuts_by_tokens
 from lit_llm.data.split import Split
 from lit_llm.data.splitting import Splitter
 from lit_llm.errors import require
+from lit_llm.seeds import permutation
 
 # Evaluation has no steps of its own. A few passes at a time leave the splitter room to share and to balance.
 _PASSES_PER_EVALUATION_STEP = 4
@@ -91,11 +92,25 @@ def rest_of_epoch(plan: Plan, steps_done: int) -> list[np.ndarray]:
     return plan.epoch(epoch)[place:]
 
 
-def evaluation_steps(split: Split, splitter: Splitter) -> list[np.ndarray]:
-    """Every example of `split` once, in steps that each hold one source."""
+def steps_until_repeats(plan: Plan, first: int, end: float) -> list[np.ndarray]:
+    """The steps from `first` to before `end`, but none after those that have shown every example."""
+    steps, unseen = [], np.ones(len(plan.lengths), bool)
+    while first + len(steps) < end and unseen.any():
+        more = rest_of_epoch(plan, first + len(steps))[: int(min(end - first - len(steps), plan.steps_per_epoch))]
+        before = unseen.sum()
+        unseen[np.concatenate(more)] = False
+        steps += more
+        if end == np.inf and len(more) == plan.steps_per_epoch and unseen.sum() == before:
+            return steps + [np.array([index]) for index in np.flatnonzero(unseen)]  # any may still come
+    return steps
+
+
+def evaluation_steps(split: Split, splitter: Splitter, most: int | None = None, seed: int = 0) -> list[np.ndarray]:
+    """Every example of `split` once, or a sample of `most`, in steps that each hold one source."""
+    drawn = np.sort(permutation(len(split), seed, "evaluation")[:most])
     budget = _PASSES_PER_EVALUATION_STEP * splitter.micro_batch_tokens * splitter.ranks
     steps = []
     for start, end in pairwise(split.bounds):
-        indices = np.arange(start, end)
+        indices = drawn[(start <= drawn) & (drawn < end)]
         steps += [indices[first:last] for first, last in pairwise(cuts_by_tokens(split.lengths[indices], budget))]
     return steps

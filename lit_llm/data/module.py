@@ -32,6 +32,7 @@ class Consumer(Protocol):
     max_positions: int | None
     takes_trees: bool
     fitting_tokens: int  # in one forward pass on its device
+    is_sharded: bool
 
     def accept(self, data: "PostTrainingData") -> None:
         """Refuse data of the wrong kind, before any is read."""
@@ -50,6 +51,7 @@ class PostTrainingData(L.LightningDataModule):
         test_sources: Sources | None = None,
         holdout: float = 0,
         test_holdout: float = 0,
+        max_val_examples: int | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         template_date: str | None = None,
@@ -75,6 +77,7 @@ class PostTrainingData(L.LightningDataModule):
             test_sources: Test rows.
             holdout: A share or a count of the rows of `sources`, to validate on instead.
             test_holdout: A share or a count of the rows of `sources`, to test on instead.
+            max_val_examples: Validate on only so many examples, which the seed draws.
             chat_template: A shipped name, a file, Jinja text, or `none`. By default, the tokenizer's own.
             chat_template_kwargs: Variables for the template, such as `enable_thinking`.
             template_date: The day that templates take for today, as in 2026-01-31. By default, the run's first.
@@ -105,6 +108,7 @@ class PostTrainingData(L.LightningDataModule):
             require(valid, f"{setting} is a share below 1 or a whole number of rows, not {amount}")
             require(not amount or self.sources["train"], f"{setting} takes rows from data.sources, which is not set")
         _require_positive(
+            max_val_examples=max_val_examples,
             max_length=max_length,
             max_source_length=max_source_length,
             max_target_length=max_target_length,
@@ -117,7 +121,7 @@ class PostTrainingData(L.LightningDataModule):
         )
         self.chat_template, self.chat_template_kwargs = chat_template, chat_template_kwargs
         self.date = _day(template_date)
-        self.max_length = max_length
+        self.max_length, self.max_val_examples = max_length, max_val_examples
         self.encoding: dict[str, Any] = {
             "score": score,
             "overflow": overflow,
@@ -177,7 +181,7 @@ class PostTrainingData(L.LightningDataModule):
         # The plain path gives the model each sequence just as plain transformers would.
         packer = Packer(share=self.share_prefixes and trees, trim=trees)
         tokens = self.micro_batch_tokens or module.fitting_tokens
-        return Splitter(packer, tokens, self._least_passes, trainer.world_size)
+        return Splitter(packer, tokens, self._least_passes, _place(trainer)[1], module.is_sharded and not trees)
 
     def train_dataloader(self) -> StepLoader:
         trainer, _ = self._attached()
@@ -191,12 +195,13 @@ class PostTrainingData(L.LightningDataModule):
         return self.loader_of("test", self.evaluation_steps("test"))
 
     def evaluation_steps(self, split: str) -> list[np.ndarray]:
-        return evaluation_steps(self.prepared.splits[split], self.splitter())
+        most = self.max_val_examples if split == "validation" else None
+        return evaluation_steps(self.prepared.splits[split], self.splitter(), most, self.seed)
 
     def loader_of(self, split: str, steps: Sequence[np.ndarray], takes_trees: bool | None = None) -> StepLoader:
         """Serves `steps`, each of which lists examples of `split` by their indices."""
         trainer, _ = self._attached()
-        packed = Steps(self.prepared.splits[split], self.splitter(takes_trees), trainer.global_rank, split != "train")
+        packed = Steps(self.prepared.splits[split], self.splitter(takes_trees), _place(trainer)[0], split != "train")
         return StepLoader(packed, lambda: steps, len(steps), self.loader, trainer.strategy.root_device)
 
     def state_dict(self) -> dict[str, Any]:
@@ -242,11 +247,23 @@ class SFTData(PostTrainingData):
     pairs = False
 
 
+class PreferenceData(PostTrainingData):
+    """Pairs of a chosen and a rejected answer, for DPO."""
+
+    pairs = True
+
+
 _NEEDS = {
     "fit": ("train", "data.sources"),
     "validate": ("validation", "data.holdout or data.val_sources"),
     "test": ("test", "data.test_holdout or data.test_sources"),
 }
+
+
+def _place(trainer: L.Trainer) -> tuple[int, int]:
+    """This process's rank among those that get different data, and their number."""
+    sampler = trainer.distributed_sampler_kwargs if trainer.world_size > 1 else None
+    return (sampler["rank"], sampler["num_replicas"]) if sampler else (0, 1)
 
 
 def _require_positive(**settings: int | None) -> None:

@@ -2,15 +2,15 @@
 
 import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
-from lit_llm.batch import CHOSEN, Example, Step, Tokens
+from lit_llm.batch import CHOSEN, REJECTED, Batch, Example, Step, Tokens
 from lit_llm.data.packing import LEAST_SHARED, Packer, common_start, prefix_order
 
-_FILLER = Example((Tokens(np.zeros(2, np.int32), np.array([False, True])),))
+_FILLER = Example(tuple(Tokens(np.zeros(2, np.int32), np.array([False, True]), side) for side in (CHOSEN, REJECTED)))
 
 
 @dataclass(frozen=True)
@@ -27,18 +27,22 @@ class Splitter:
     Attributes:
         micro_batch_tokens: Most tokens in a forward pass, after sharing. A longer example gets a pass of its own.
         least_passes: Split a rank's part into at least this many passes, as far as its examples allow.
+        even_rows: On the plain path, have all ranks call the model equally often, as they must if it is sharded.
     """
 
     packer: Packer
     micro_batch_tokens: int
     least_passes: int = 1
     ranks: int = 1
+    even_rows: bool = False
 
     def step(self, examples: Sequence[Example], rank: int = 0, source: str | None = None) -> Step:
         split = self.split(examples)
         batches = [self.packer.pack(members) for members in split[rank]]
         # Ranks communicate in every pass, so all must make equally many.
         batches += [self.packer.pack([_FILLER], filler=True)] * (max(map(len, split)) - len(batches))
+        if self.even_rows:
+            batches = [self._evened(batch, number, split) for number, batch in enumerate(batches)]
         sequences = [sequence for example in examples for sequence in example.sequences]
         return Step(
             batches,
@@ -52,6 +56,11 @@ class Splitter:
         """For each rank, the examples of each of its passes."""
         items = sorted(map(self._item, examples), key=lambda item: prefix_order(item.first))
         return [[[item.example for item in run] for run in self._passes(part)] for part in self._parts(items)]
+
+    def _evened(self, batch: Batch, number: int, split: list[list[list[Example]]]) -> Batch:
+        passes = [part[number] if number < len(part) else [_FILLER] for part in split]
+        most = max(sum(len(example.sequences) for example in members) for members in passes)
+        return replace(batch, spare_rows=most - len(batch.segments))
 
     def _item(self, example: Example) -> _Item:
         inputs = sorted(map(self.packer.inputs, example.sequences), key=prefix_order)

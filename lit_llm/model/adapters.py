@@ -4,9 +4,11 @@ import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from pickle import UnpicklingError
 
 import xxhash
 from peft import PeftModel
+from safetensors import SafetensorError
 from transformers import PreTrainedModel
 
 from lit_llm.errors import UserError, first_line, require
@@ -15,22 +17,22 @@ _EARLIER = "earlier"  # within an adapter's folder, copies of those that must be
 _CONFIG, _WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 
 
-def check_adapters(folders: Sequence[str]) -> None:
-    for place, folder in enumerate(folders):
-        hint = f"; did you mean {Path(folder) / 'adapter'}?" if (Path(folder) / "adapter").is_dir() else ""
-        whole = (Path(folder) / _CONFIG).is_file() and _weights_file(folder)
-        require(whole, f"adapters: {folder} is not a folder with {_CONFIG} and {_WEIGHTS[0]}{hint}")
-        needed = sorted((Path(folder) / _EARLIER).glob("[0-9]*"), key=lambda path: int(path.name))
-        if needed and list(map(_digest, needed)) != list(map(_digest, folders[:place])):
-            listed = ", ".join(map(str, [*needed, folder]))
-            raise UserError(f"adapters: {folder} was trained on top of other adapters; list them all: [{listed}]")
+def check_adapter(folders: Sequence[str], place: int) -> None:
+    folder = folders[place]
+    hint = f"; did you mean {Path(folder) / 'adapter'}?" if (Path(folder) / "adapter").is_dir() else ""
+    whole = (Path(folder) / _CONFIG).is_file() and _weights_file(folder)
+    require(whole, f"adapters: {folder} is not a folder with {_CONFIG} and {_WEIGHTS[0]}{hint}")
+    needed = sorted((Path(folder) / _EARLIER).glob("[0-9]*"), key=lambda path: int(path.name))
+    if needed and list(map(_digest, needed)) != list(map(_digest, folders[:place])):
+        listed = ", ".join(map(str, [*needed, folder]))
+        raise UserError(f"adapters: {folder} was trained on top of other adapters; list them all: [{listed}]")
 
 
 def merge_adapters(model: PreTrainedModel, folders: Sequence[str]) -> PreTrainedModel:
     for folder in folders:
         try:
             model = merged(PeftModel.from_pretrained(model, folder, torch_device="cpu"))
-        except (RuntimeError, ValueError, KeyError) as error:
+        except (RuntimeError, ValueError, KeyError, UnpicklingError, SafetensorError) as error:
             base = json.loads((Path(folder) / _CONFIG).read_bytes()).get("base_model_name_or_path")
             raise UserError(f"adapters: {folder}, made for {base}, does not fit: {first_line(error)}") from error
         model.requires_grad_()

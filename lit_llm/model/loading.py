@@ -1,6 +1,7 @@
 """Loads a model and its tokenizer as they are before training."""
 
 import copy
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AddedToken,
@@ -23,7 +25,7 @@ from transformers import (
 
 from lit_llm import terminal
 from lit_llm.errors import UserError, first_line, require
-from lit_llm.model.adapters import check_adapters, merge_adapters
+from lit_llm.model.adapters import check_adapter, merge_adapters
 from lit_llm.model.config import overridden
 from lit_llm.seeds import seeded
 
@@ -98,14 +100,20 @@ class Origin:
         tokenizer.add_tokens([AddedToken(new, normalized=False) for new in self.added_tokens if new not in vocabulary])
         return tokenizer
 
-    def load(self, dtype: torch.dtype, seed: int) -> tuple[PreTrainedModel, list[int]]:
-        """The model, and the ids of the tokens that it has never seen."""
-        check_adapters(self.adapters)
+    def load(self, dtype: torch.dtype, seed: int, lazily: bool = False) -> tuple[PreTrainedModel, list[int]]:
+        """The model, and the ids of the tokens that it has never seen.
+
+        With `lazily`, weights may keep the dtype of their files, in which they are mapped and take no memory.
+        """
+        for place in range(len(self.adapters)):
+            check_adapter(self.adapters, place)
         with seeded(seed, "model"):
             # Adapters are merged in fp32, where their small changes are not rounded away one by one.
-            model = self._weights(torch.float32 if self.adapters else dtype)
+            model = self._weights(torch.float32 if self.adapters else dtype, lazily and not self.adapters)
             rows, tokens = model.get_input_embeddings().weight.shape[0], len(self.tokenizer)
             if tokens > rows and self.resize_embeddings:
+                for end in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+                    end.to(torch.float32 if self.adapters else dtype)
                 model.resize_token_embeddings(tokens)
                 terminal.note(f"The embeddings grew from {rows:,} to {tokens:,} rows, for the tokenizer's new tokens")
             model = merge_adapters(model, self.adapters)
@@ -114,6 +122,26 @@ class Origin:
                 weight.data = weight.data.to(dtype)
         first_new = self._known_tokens if self.adapters else min(self._known_tokens, rows)
         return model, list(range(first_new, min(tokens, model.get_input_embeddings().weight.shape[0])))
+
+    def require_weights(self) -> None:
+        """See that the model is there, without fetching its weights."""
+        is_local = self.config and isinstance(self.pretrained, str) and Path(self.pretrained).is_dir()
+        if not is_local or self.random_init:
+            return
+        folder = Path(self.name)
+        files = [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]
+        require(files, f"{folder} has no weights; to start from random ones, set model.random_init")
+        for index in folder.glob("*.index.json"):
+            for name in sorted(set(json.loads(index.read_bytes()).get("weight_map", {}).values())):
+                require((folder / name).is_file(), f"{folder} lacks {name}, which {index.name} names")
+
+    def skeleton(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+        """The model with its shapes and buffers, and no weights."""
+        config = copy.deepcopy(self.config)
+        with torch.random.fork_rng([]), init_empty_weights(include_buffers=False):
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
+        model.tie_weights()
+        return model
 
     @property
     def _hub_options(self) -> dict[str, Any]:
@@ -134,7 +162,7 @@ class Origin:
         require(has_words, f"{name} holds no tokenizer; name one with model.tokenizer")
         return tokenizer
 
-    def _weights(self, dtype: torch.dtype) -> PreTrainedModel:
+    def _weights(self, dtype: torch.dtype, lazily: bool) -> PreTrainedModel:
         if not isinstance(self.pretrained, str):
             return self.pretrained
         config = copy.deepcopy(self.config)
@@ -142,11 +170,12 @@ class Origin:
             model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
             model.generation_config = self.generation_config
             return model
+        config.dtype = None  # so that "auto" asks the weights themselves
         with _explained("model", self.pretrained):
             model, found = AutoModelForCausalLM.from_pretrained(
                 self.pretrained,
                 config=config,
-                dtype=dtype,
+                dtype="auto" if lazily else dtype,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
                 **self._hub_options,
@@ -158,7 +187,18 @@ class Origin:
             )
         if unused := sorted(found["unexpected_keys"]):
             terminal.note(f"{self.name}: {terminal.counted(len(unused), 'tensor')} not used, such as {unused[0]}")
+        if model.dtype != dtype and lazily:
+            _take_constants(model, self.skeleton(dtype))
         return model
+
+
+def _take_constants(model: PreTrainedModel, skeleton: PreTrainedModel) -> None:
+    """Some models compute constants in their dtype, such as the embeddings' scale. These must not be the files'."""
+    saved = model.state_dict().keys()
+    for name, buffer in skeleton.named_buffers():
+        if name not in saved:
+            owner, _, own = name.rpartition(".")
+            setattr(model.get_submodule(owner), own, buffer)
 
 
 @contextmanager

@@ -28,6 +28,10 @@ class Route:
     logit_map: LogitMap | None = None
     reason: str | None = None
 
+    @property
+    def takes_trees(self) -> bool:
+        return self.kernel is not None
+
     @contextmanager
     def engaged(self, model: PreTrainedModel) -> Iterator[None]:
         """Wrap `score` and its backward pass in this. Outside it the model is an ordinary one, and can generate."""
@@ -57,7 +61,8 @@ class Route:
 
 def _rows(batch: Batch) -> list[Tensor]:
     assert all(segment.parent < 0 for segment in batch.segments), "the plain path takes batches that share nothing"
-    return [batch.input_ids[None, segment.start : segment.end] for segment in batch.segments]
+    rows = [batch.input_ids[None, segment.start : segment.end] for segment in batch.segments]
+    return rows + [rows[0][:, :2]] * batch.spare_rows
 
 
 def _hidden_states(model: PreTrainedModel, **inputs: Any) -> Tensor:

@@ -44,8 +44,9 @@ def from_hidden(hidden: Tensor, targets: Tensor, head: nn.Module, logit_map: Log
         return Scores(*_OnePass.apply(hidden, head.weight, head.bias, targets, *settings))
 
     # An adapted head, or one that learns from tokens of unequal weight, makes each chunk again going backward.
+    # It goes round the head's hooks, since ranks have different numbers of chunks and those hooks may communicate.
     def score(states: Tensor, ids: Tensor) -> Scores:
-        return from_logits(logit_map(head(states)), ids)
+        return from_logits(logit_map(head.forward(states)), ids)
 
     chunks = zip(hidden.split(size), targets.split(size), strict=True)
     scores = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks]

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from lit_llm.batch import Batch, Segment
 from lit_llm.errors import first_line
 from lit_llm.model.attention import TREE_ATTENTION, Kernel, Unsupported
+from lit_llm.model.layers import weights_outside
 from lit_llm.model.route import Route
 from lit_llm.model.scoring import LogitMap, from_logits
 
@@ -25,12 +26,17 @@ Precision = Callable[[], AbstractContextManager]
 
 
 @torch.no_grad()
-def choose_route(model: PreTrainedModel, longest: int, precision: Precision = nullcontext) -> Route:
-    """The fastest exact route for sequences of up to `longest` tokens, under the run's `precision` context."""
+def choose_route(
+    model: PreTrainedModel, longest: int, precision: Precision = nullcontext, device: torch.device | None = None
+) -> Route:
+    """The fastest exact route for sequences of up to `longest` tokens, under the run's `precision` context.
+
+    `device` is where the model computes, if that is not where its weights are kept.
+    """
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        return _choose(_Probe(model, precision), longest)
+        return _choose(_Probe(model, precision, device or model.device), longest)
     finally:
         for module, training in modes:
             module.training = training
@@ -44,7 +50,7 @@ def _choose(probe: "_Probe", longest: int) -> Route:
     except Exception:
         return Route(reason="its logits are not a plain projection of its hidden states")
     reason = _known_obstacle(probe.model, longest)
-    kernels: list[Kernel] = [] if reason else ["varlen", "sdpa"] if probe.model.device.type == "cuda" else ["sdpa"]
+    kernels: list[Kernel] = [] if reason else ["varlen", "sdpa"] if probe.device.type == "cuda" else ["sdpa"]
     for kernel in kernels:
         try:
             probe.compare(fast := replace(plain, kernel=kernel))
@@ -78,18 +84,18 @@ def _known_obstacle(model: PreTrainedModel, longest: int) -> str | None:
 class _Probe:
     """A few random sequences, and the log-probs that the model's own forward pass gives them."""
 
-    def __init__(self, model: PreTrainedModel, precision: Precision) -> None:
-        self.model = model
+    def __init__(self, model: PreTrainedModel, precision: Precision, device: torch.device) -> None:
+        self.model, self.device = model, device
         vocabulary = min(model.config.get_text_config().vocab_size, 1000)
         draw = torch.Generator().manual_seed(0)
-        self.ids = torch.randint(vocabulary, (_SEGMENTS[-1].end,), generator=draw).to(model.device)
-        self.places = torch.tensor([place for sequence in _SEQUENCES for place in sequence], device=model.device)
-        self.targets = torch.randint(vocabulary, self.places.shape, generator=draw).to(model.device)
+        self.ids = torch.randint(vocabulary, (_SEGMENTS[-1].end,), generator=draw).to(device)
+        self.places = torch.tensor([place for sequence in _SEQUENCES for place in sequence], device=device)
+        self.targets = torch.randint(vocabulary, self.places.shape, generator=draw).to(device)
 
         # fp32 shows the smallest faults, but only the run's own precision reaches the kernels that it will use.
         with precision():
-            autocasts = torch.is_autocast_enabled(model.device.type)
-        in_fp32 = all(weight.dtype == torch.float32 for weight in model.parameters())
+            autocasts = torch.is_autocast_enabled(device.type)
+        in_fp32 = all(weight.dtype == torch.float32 for weight in weights_outside(model))
         precisions: list[Precision] = [nullcontext, precision] if autocasts and in_fp32 else [precision]
         self.precision = precision
         self.expected = [(context, *self._own_scores(context)) for context in precisions]
@@ -97,7 +103,7 @@ class _Probe:
     def _own_scores(self, precision: Precision) -> tuple[Tensor, float]:
         with precision():
             rows = [self.model(input_ids=self.ids[None, places], use_cache=False).logits[0] for places in _SEQUENCES]
-            autocasts = torch.is_autocast_enabled(self.model.device.type)
+            autocasts = torch.is_autocast_enabled(self.device.type)
         rounds = autocasts or self.model.dtype != torch.float32 or torch.get_float32_matmul_precision() != "highest"
         logits = torch.cat(rows).float()
         tolerance = (_HALF_ERROR if rounds else _FP32_ERROR) * max(logits.abs().max().item(), 1.0)

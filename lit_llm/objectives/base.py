@@ -2,37 +2,51 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict
+from dataclasses import fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import lightning as L
 import torch
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lit_llm import checkpoint as checkpoints
 from lit_llm import terminal
-from lit_llm.batch import Batch
+from lit_llm.batch import Batch, Step
 from lit_llm.callbacks.throughput import Throughput
+from lit_llm.callbacks.history import History
+from lit_llm.callbacks.text import log_text
+from lit_llm.checkpoint_files import CheckpointFiles
 from lit_llm.data.module import PostTrainingData
 from lit_llm.errors import UserError, require
+from lit_llm.export.exporting import export_adapter, export_model, publish
+from lit_llm.export.options import ExportOptions
+from lit_llm.footprint import Census, Footprint
+from lit_llm.launch import Launch, total_steps
+from lit_llm.model.layers import excerpt, streamed
 from lit_llm.model.loading import Origin
-from lit_llm.model.memory import fitting_tokens
+from lit_llm.model.route import Route
 from lit_llm.model.scoring import Scores
 from lit_llm.model.self_check import choose_route
-from lit_llm.objectives import preflight
+from lit_llm.objectives import preflight, resuming
 from lit_llm.objectives.stepping import SteppingModule
 from lit_llm.optim import OptimizerOptions, ScheduleOptions
 from lit_llm.options import as_options
 from lit_llm.policy import Policy
+from lit_llm.seeds import run_seed
+from lit_llm.strategies.engine import Engine
 from lit_llm.tuning import Full, Tuning
+from lit_llm.tuning.active import ActiveSet
 
 
 class PostTrainingModule(SteppingModule):
-    """A causal language model with a tuning. An objective adds `measure`, and these two class attributes."""
+    """A causal language model with a tuning. An objective adds `measure`, and these class attributes."""
 
+    objective: ClassVar[str]
     data_class: ClassVar[type[PostTrainingData]]
     default_lr: ClassVar[float]  # with all weights training
 
@@ -60,7 +74,7 @@ class PostTrainingModule(SteppingModule):
 
         Args:
             pretrained: A hub name, a folder, or a model that is built already.
-            tuning: Which weights move: `Full` (the default) or `LoRA`.
+            tuning: Which weights move: `Full` (the default), `LoRA` or `Rotation`.
             optimizer: The optimizer and its learning rate.
             schedule: How that rate changes over the run.
             gradient_checkpointing: Keep less in memory, and compute each layer again in the backward pass.
@@ -98,6 +112,7 @@ class PostTrainingModule(SteppingModule):
         self.lr = self.default_lr * self.tuning.lr_factor if lr is None else lr
         require(self.schedule.min_lr <= self.lr, f"schedule.min_lr is above the peak rate of {self.lr:g}")
         self.gradient_checkpointing, self.tf32 = gradient_checkpointing, tf32
+        self.history = History()
         self._policy: Policy | None = None
         self._checked_for: tuple[Any, ...] | None = None
 
@@ -105,27 +120,39 @@ class PostTrainingModule(SteppingModule):
         """The log-probs of the batch's targets, or with `summed` their sum, which is cheaper to train on."""
         return self.route.score(self.model, batch, summed)
 
-    def export(self, folder: str | Path, *, overwrite: bool = False) -> None:
-        """Write the model for plain transformers, with adapters merged, its tokenizer and its chat template."""
-        if self._trainer is None or self.trainer.is_global_zero:
-            self.policy.export(Path(folder), overwrite)
+    def export(self, folder: str | Path, *, overwrite: bool = False, **options: Any) -> None:
+        """Write the model for plain transformers, with adapters merged. `options` are a config's `export` group."""
+        if policy := self.whole_policy():
+            settings = as_options(ExportOptions, options, "export")
+            export_model(policy, folder, settings, self.history.state_dict(), overwrite)
+            publish(Path(folder), settings)
 
     def export_adapter(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write the LoRA adapter alone, for peft."""
-        if self._trainer is None or self.trainer.is_global_zero:
-            self.policy.export_adapter(Path(folder), overwrite)
+        if policy := self.whole_policy():
+            export_adapter(policy, folder, None, self.history.state_dict(), overwrite)
+
+    def whole_policy(self) -> Policy | None:
+        """On the first rank, the policy in one piece. Where it is sharded, every rank must call this, or export."""
+        policy = self.policy if self._trainer is None else self.engine.whole(self.policy)
+        return policy and policy.unpacked()
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: str | Path, **changes: Any) -> Self:  # type: ignore[override]
-        """The module as it was saved, on the host. `changes` say where its model or adapters have moved to."""
+        """The module as it was saved, on the host. `changes` are arguments, such as where its model has moved to."""
         checkpoint = checkpoints.read(checkpoint_path)
         saved = checkpoints.entry(checkpoint)
-        policy = Policy.from_description(saved["policy"], **changes)
+        moved = {field.name: changes.pop(field.name) for field in fields(Origin) if field.name in changes}
         settings = saved["settings"] | (saved["objective"] if saved["module"] == cls.__name__ else {})
+        # A checkpoint must not be able to name code to run.
+        is_code = "." in settings.get("loss", "") and "loss" not in changes
+        require(not is_code, f"the checkpoint was trained with the loss {settings.get('loss')}; pass it as `loss`")
+        policy, settings = Policy.from_description(saved["policy"], **moved), settings | changes
         module = cls(policy.origin.pretrained, tuning=policy.tuning, **settings)
         module._adopt(policy)
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(checkpoint["state_dict"])
+        module.history.load_state_dict(dict(History.saved_in(checkpoint)))
         return module.eval()
 
     # What the data needs to know.
@@ -140,15 +167,40 @@ class PostTrainingModule(SteppingModule):
 
     @property
     def takes_trees(self) -> bool:
-        return self.route.kernel is not None
+        return self.route.takes_trees
+
+    @property
+    def is_sharded(self) -> bool:
+        return self._trainer is not None and self.engine.shards
 
     @property
     def fitting_tokens(self) -> int:
-        return fitting_tokens(self.model, self.gradient_checkpointing)
+        device = self.trainer.strategy.root_device
+        memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else math.inf
+        return self.footprint().fitting_tokens(memory)
 
     def accept(self, data: PostTrainingData) -> None:
         wanted, given = self.data_class.__name__, type(data).__name__
         require(isinstance(data, self.data_class), f"{type(self).__name__} needs {wanted} as its data, not {given}")
+
+    # What can be known without weights.
+
+    @property
+    def origins(self) -> list[Origin]:
+        """Every model that the run may load."""
+        return [self.origin]
+
+    @cached_property
+    def outline(self) -> tuple[Census, ActiveSet]:
+        model = self.tuning.apply(self.origin.skeleton(), [])
+        active = self.tuning.active_set(model, run_seed())
+        return Census.of(model, active), active
+
+    def footprint(self, launch: Launch | None = None, engine: Engine | None = None) -> Footprint:
+        """The run's memory, under the Trainer that is attached or under one that is only described."""
+        launch, census = launch or Launch.of(self.trainer), self._policy.census if self._policy else self.outline[0]
+        settings = self.tuning, self.optimizer_options, self.gradient_checkpointing
+        return Footprint(self.origin.config, census, *settings, launch, (engine or self.engine).division(launch))
 
     # The model.
 
@@ -165,20 +217,41 @@ class PostTrainingModule(SteppingModule):
             raise UserError("the module has no model yet: fit or validate it, or use `load_from_checkpoint`")
         return self._policy
 
+    @property
+    def is_fitting(self) -> bool:
+        return self._trainer is not None and self.trainer.state.fn == "fit"
+
+    @property
+    def needs_digest(self) -> bool:
+        """Whether the objective must be able to tell the weights at step 0 from any others."""
+        return False
+
+    def setup(self, stage: str) -> None:
+        preflight.check_launch(Launch.of(self.trainer), self.engine, self, self.is_fitting)
+        preflight.check_fit(self.origin, self.data.prepared)
+        if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            self.trainer.strategy.checkpoint_io = CheckpointFiles()
+        # What is made in inference mode, such as a gathered weight, could never be trained afterwards.
+        self.trainer.validate_loop.inference_mode = self.trainer.test_loop.inference_mode = False
+
     def configure_model(self) -> None:
-        prepared = self.data.prepared
-        preflight.check_trainer(self.trainer)
-        preflight.check_fit(self.origin, prepared)
+        prepared, device = self.data.prepared, self.trainer.strategy.root_device
         if self._policy is None:
-            self._adopt(Policy(self.origin, self.tuning, preflight.plan_build(self.origin, prepared, self.trainer)))
-        if self.trainer.state.fn == "fit":
+            build = preflight.plan_build(self.origin, prepared, self.trainer)
+            with torch.device("cpu"):  # Lightning would have it built on the device, whole
+                policy = Policy(self.origin, self.tuning, build, lazily=self.is_sharded, with_digest=self.needs_digest)
+            self._adopt(policy)
+        if self.is_fitting:
             self.policy.chat = preflight.trained_chat(prepared) or self.policy.chat
             self.train()
+        if not self.is_sharded:
+            self.policy.place(device)
+        self.engine.follow(self)
 
-        device = self.trainer.strategy.root_device
-        self.model.to(device)
-        if self._checked_for != (conditions := (device, self.trainer.precision, prepared.largest("longest"))):
-            self.route = choose_route(self.model, conditions[-1], self.trainer.precision_plugin.forward_context)
+        conditions = (device, self.trainer.precision, prepared.largest("longest"))
+        if self._checked_for != conditions and (self._checked_for is None or not self.is_sharded):
+            with torch.device("cpu"):
+                self.route = self.engine.adapt(self._checked_route(device, conditions[-1]))
             self._checked_for = conditions
             if self.route.reason:
                 terminal.note(f"{self.origin.name} takes the plain path, one sequence at a time: {self.route.reason}")
@@ -186,6 +259,14 @@ class PostTrainingModule(SteppingModule):
             torch.set_float32_matmul_precision("high")
         elif self.tf32:
             terminal.note(f"tf32 has no effect on a {device.type.upper()}")
+
+    def _checked_route(self, device: torch.device, longest: int) -> Route:
+        precision = self.trainer.precision_plugin.forward_context
+        if not self.is_sharded:
+            return choose_route(self.model, longest, precision, device)
+        # Whether the fast path is exact depends on the kinds of layers, so one of each will do, and one at a time.
+        with streamed(model := excerpt(self.model), device, self.policy.settle):
+            return choose_route(model, longest, precision, device)
 
     def _adopt(self, policy: Policy) -> None:
         self._policy, self.origin, self.model = policy, policy.origin, policy.model
@@ -208,32 +289,33 @@ class PostTrainingModule(SteppingModule):
 
     def configure_callbacks(self) -> Sequence[L.Callback]:
         has_one = any(isinstance(callback, Throughput) for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
-        return [] if has_one else [Throughput()]
+        return [self.history] if has_one else [self.history, Throughput()]
 
     # The optimizer.
 
     @property
     def total_steps(self) -> float:
-        """The length of the run, which is infinite if only time or a callback ends it."""
-        steps, epochs = self.trainer.max_steps, self.trainer.max_epochs
-        by_epochs = math.inf if epochs in (None, -1) else (epochs or 0) * self.data.plan.steps_per_epoch
-        return min(math.inf if steps == -1 else steps, by_epochs)
+        return total_steps(self.trainer.max_steps, self.trainer.max_epochs, self.data.plan.steps_per_epoch)
 
     def rate(self, step: int) -> float:
         return self.schedule.rate(self.lr, step, self.total_steps)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         preflight.check_schedule(self.schedule, self.total_steps)
+        if caution := self.policy.active.caution(self.total_steps):
+            terminal.warn(caution)
         # A fused optimizer unscales fp16 gradients inside its step, which is too late to clip them.
-        optimizer = self.optimizer_options.build(self.model, self.lr, fused=not self.scales_loss)
-        asked = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
+        return self.optimizer_options.build(self.engine.to_optimize(self.policy), self.lr, fused=not self.scales_loss)
 
-        def keep_settings(_: torch.optim.Optimizer, state: dict[str, Any]) -> dict[str, Any]:
-            """A checkpoint gives the moments. The settings are the config's, so a change to them takes effect."""
-            return state | {"param_groups": [old | new for old, new in zip(state["param_groups"], asked, strict=True)]}
-
-        optimizer.register_load_state_dict_pre_hook(keep_settings)
-        return optimizer
+    def on_train_batch_start(self, step: Step, index: int) -> None:
+        super().on_train_batch_start(step, index)
+        active = self.policy.active
+        if changed := active.turn_to(self.global_step, self.trainer.optimizers[0]):
+            self.engine.follow(self)
+        if (changed or self.policy.is_untouched) and (description := active.description()):
+            log_text(self.trainer, "rotation/active", description, self.global_step + 1)
+        self._metrics |= active.metrics()
+        self.policy.is_untouched = False
 
     # Checkpoints.
 
@@ -243,34 +325,20 @@ class PostTrainingModule(SteppingModule):
         return {}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        for name in self.policy.unsaved:
-            checkpoint["state_dict"].pop(f"model.{name}", None)
-        checkpoint[checkpoints.KEY] = {
-            "format_version": checkpoints.FORMAT_VERSION,
-            "module": type(self).__name__,
-            "policy": self.policy.describe(),
-            "settings": {
-                "optimizer": asdict(self.optimizer_options) | {"lr": self.lr},
-                "schedule": asdict(self.schedule),
-                "gradient_checkpointing": self.gradient_checkpointing,
-                "tf32": self.tf32,
-            },
-            "objective": self.objective_settings,
-        }
+        resuming.complete(checkpoint, self)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = checkpoints.entry(checkpoint)
-        same: dict[str, tuple[Any, Any]] = {"the tuning": (saved["policy"]["tuning"], self.tuning.describe())}
-        if self._trainer is not None and self.trainer.state.fn == "fit":
-            same["the module"] = saved["module"], type(self).__name__
-            same["the optimizer"] = saved["settings"]["optimizer"]["name"], self.optimizer_options.name
-            same["config_overrides"] = saved["policy"]["origin"]["config_overrides"], self.origin.config_overrides
-            checkpoints.rewind_epoch(checkpoint, self.data.plan.steps_per_epoch)
-        checkpoints.require_same(same)
-        state = checkpoint["state_dict"]
-        own = {name.removeprefix("model."): state.pop(name) for name in list(state) if name.startswith("model.")}
-        state |= {f"model.{name}": one for name, one in self.policy.completed(own, saved["policy"]).items()}
-        self.policy.restore_chat(saved["policy"])
+        resuming.accept(checkpoint, self)
+        if self._trainer is not None:
+            self.engine.follow(self)
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """As ever, except that `state` may lack the frozen weights, as our checkpoints do."""
+        if self.is_sharded:
+            return self.engine.load_weights(self.policy, resuming.weights_in(dict(state)))
+        own = self.state_dict()
+        frozen = {f"model.{name}": own[f"model.{name}"] for name in self.policy.unsaved}
+        return super().load_state_dict(frozen | dict(state), strict, assign)
 
 
 def _named(value: Any) -> Any:

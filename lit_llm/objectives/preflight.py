@@ -1,20 +1,23 @@
 """Matches a model with its data and Trainer before any weight is loaded."""
 
 import math
+from typing import Any
 
 import lightning as L
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 from transformers import PreTrainedConfig
 
 from lit_llm import terminal
 from lit_llm.data.prepared import Prepared
 from lit_llm.errors import require
 from lit_llm.export.writing import Chat
+from lit_llm.launch import Launch
 from lit_llm.model.config import listed_ids
 from lit_llm.model.loading import Origin
 from lit_llm.optim import ScheduleOptions
 from lit_llm.policy import Build
 from lit_llm.seeds import run_seed
+from lit_llm.strategies.engine import Engine
+from lit_llm.strategies.support import obstacle
 
 # For each precision, the dtypes of trained weights and of a frozen base.
 _DTYPES = {
@@ -25,12 +28,12 @@ _DTYPES = {
 }
 
 
-def check_trainer(trainer: L.Trainer) -> None:
-    require(trainer.precision in _DTYPES, f"precision {trainer.precision} is not supported; use {', '.join(_DTYPES)}")
-    strategy = trainer.strategy
-    is_whole = isinstance(strategy, SingleDeviceStrategy | DDPStrategy) and not isinstance(strategy, DeepSpeedStrategy)
-    require(is_whole, f"{type(strategy).__name__} is not supported; use one device, or ddp")
-    if trainer.precision == "bf16-true" and trainer.state.fn == "fit":
+def check_launch(launch: Launch, engine: Engine, module: Any, fitting: bool) -> None:
+    require(launch.precision in _DTYPES, f"precision {launch.precision} is not supported; use {', '.join(_DTYPES)}")
+    reason = obstacle(engine.name, module.tuning, module.optimizer_options.name, launch.precision)
+    require(reason is None, reason or "")
+    engine.check(module, launch)
+    if launch.precision == "bf16-true" and fitting:
         terminal.warn("bf16-true rounds small updates away; bf16-mixed keeps the trained weights in fp32")
 
 

@@ -5,12 +5,11 @@ import re
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import lightning as L
 import torch
-from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -18,6 +17,7 @@ from lit_llm.batch import Batch, Step
 from lit_llm.errors import UserError
 from lit_llm.objectives.sums import Sums
 from lit_llm.seeds import run_seed, seeded
+from lit_llm.strategies.engine import Engine, engine_of, with_gradients
 
 
 class SteppingModule(L.LightningModule, ABC):
@@ -35,18 +35,28 @@ class SteppingModule(L.LightningModule, ABC):
     def rate(self, step: int) -> float:
         """The learning rate of `step`, counted from 1."""
 
+    @property
+    def engine(self) -> Engine:
+        return engine_of(self.trainer.strategy)
+
+    @property
+    def split(self) -> str:
+        """The split that the current batch is from."""
+        return "train" if self.trainer.training else "test" if self.trainer.testing else "validation"
+
     def on_train_start(self) -> None:
         self.train()  # Lightning leaves the mode as it finds it
         self._set_rate(self.rate(self.global_step + 1))
 
     def on_train_batch_start(self, step: Step, index: int) -> None:
         self._step, self._waiting, self._sums = step, deque(step.batches), Sums()
+        self._metrics: dict[str, Any] = {}
 
     def training_step(self, step: Step, index: int) -> Tensor:
         sums = self._weighted(self._waiting.popleft())
         self._sums += sums.map(Tensor.detach)
         # Ranks average their gradients, and each one's share of the step must count in full.
-        return sums.means(step.scored, step.examples)["loss"] * self.trainer.world_size
+        return sums.means(step.scored, step.examples)["loss"] * self.engine.averaging_ranks
 
     def optimizer_step(self, epoch: int, index: int, optimizer: Any, one_pass: Callable[[], Any] | None = None) -> None:
         assert one_pass is not None
@@ -54,15 +64,15 @@ class SteppingModule(L.LightningModule, ABC):
 
         def all_passes() -> Any:
             # Dropout's masks depend on the step's number alone, so resuming needs no random state.
-            with self.engaged(), seeded(run_seed(), "step", number, self.global_rank, device=self.device):
-                with self._without_gradient_sync():
-                    while len(self._waiting) > 1:
-                        one_pass()
-                return one_pass()
+            with self.engaged(), seeded(run_seed(), "step", number, self.engine.data_rank, device=self.device):
+                return self.engine.run_passes(one_pass, len(self._waiting))
 
         optimizer.step(closure=all_passes)
         optimizer.zero_grad()
-        self._log_at(number, {f"train/{name}": value for name, value in self._metrics.items()})
+        if self._metrics["train/grad_norm"] is None:
+            self._metrics["train/grad_norm"] = self.engine.applied_norm()
+            self._require_finite(0.0, self._metrics["train/grad_norm"], number)
+        self._log_at(number, self._metrics)
         self._set_rate(self.rate(number + 1))
 
     def optimizer_zero_grad(self, epoch: int, index: int, optimizer: Optimizer) -> None:
@@ -71,11 +81,14 @@ class SteppingModule(L.LightningModule, ABC):
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
-        weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
-        norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights])
+        weights, norm = with_gradients(optimizer), self.engine.gradient_norm(optimizer)
         means = self._over_ranks(self._sums).means(self._step.scored, self._step.examples)
-        self._metrics = {**means, "grad_norm": norm, "lr": optimizer.param_groups[0]["lr"]}
-        self._require_finite(*torch.stack([means["loss"], norm.to(means["loss"])]).tolist())
+        figures = {**means, "grad_norm": norm, "lr": optimizer.param_groups[0]["lr"]}
+        self._metrics |= {f"train/{name}": value for name, value in figures.items()}
+        loss = means["loss"]
+        self._require_finite(*torch.stack([loss, loss if norm is None else norm.to(loss)]).tolist(), self.global_step + 1)
+        if norm is None:
+            return
         if gradient_clip_val and gradient_clip_algorithm == "value":
             torch.nn.utils.clip_grad_value_(weights, gradient_clip_val)
         elif gradient_clip_val:
@@ -125,23 +138,19 @@ class SteppingModule(L.LightningModule, ABC):
         return self.measure(batch).map(lambda value: value.float() * (not batch.filler))
 
     def _over_ranks(self, sums: Sums) -> Sums:
-        return sums.reduced(lambda values: self.trainer.strategy.reduce(values, reduce_op="sum"))
-
-    def _without_gradient_sync(self) -> AbstractContextManager:
-        strategy = self.trainer.strategy
-        return strategy.block_backward_sync() if isinstance(strategy, ParallelStrategy) else nullcontext()
+        return sums.reduced(self.engine.summed)
 
     def _set_rate(self, rate: float) -> None:
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = rate
 
-    def _require_finite(self, loss: float, norm: float) -> None:
+    def _require_finite(self, loss: float, norm: float, step: int) -> None:
         # An fp16 scaler finds its scale by overflowing gradients, and skips those steps by itself.
         if math.isfinite(loss) and (math.isfinite(norm) or self.scales_loss):
             return
         what, value = ("gradient norm", norm) if math.isfinite(loss) else ("loss", loss)
         advice = "Try a lower optimizer.lr" + (", or bf16-mixed precision" if self.scales_loss else "")
-        raise UserError(f"the {what} is {value} at step {self.global_step + 1}, which was not applied. {advice}.")
+        raise UserError(f"the {what} is {value} at step {step}, which was not applied. {advice}.")
 
 
 def _as_tag(source: str) -> str:

@@ -2,5 +2,6 @@
 
 from lit_llm.tuning.base import Full, Tuning
 from lit_llm.tuning.lora import LoRA
+from lit_llm.tuning.rotation import Rotation
 
-__all__ = ["Full", "LoRA", "Tuning"]
+__all__ = ["Full", "LoRA", "Rotation", "Tuning"]

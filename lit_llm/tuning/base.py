@@ -1,6 +1,7 @@
 """What a tuning is, and the simplest one."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -8,6 +9,7 @@ from typing import Any, ClassVar
 from transformers import PreTrainedModel
 
 from lit_llm.errors import UserError
+from lit_llm.tuning.active import ActiveSet
 
 
 class Tuning:
@@ -15,6 +17,28 @@ class Tuning:
 
     lr_factor: ClassVar[float] = 1.0  # on the objective's default learning rate
     freezes_base: ClassVar[bool] = False  # so the loaded weights need no fp32 masters, and no place in a checkpoint
+    of_the_machine: ClassVar[tuple[str, ...]] = ()  # settings with no part in the result, which a resume may change
+
+    @property
+    def quantizes(self) -> bool:
+        """Whether some weights are on the device in fewer bits."""
+        return False
+
+    @property
+    def starts_as_base(self) -> bool:
+        """Whether at step 0 the model computes just what it did before `apply`."""
+        return not self.quantizes
+
+    @property
+    def can_be_switched_off(self) -> bool:
+        """Whether `switched_off` gives the model as it was at step 0."""
+        return False
+
+    def switched_off(self, model: PreTrainedModel) -> AbstractContextManager:
+        raise NotImplementedError
+
+    def active_set(self, model: PreTrainedModel, seed: int) -> ActiveSet:
+        return ActiveSet(model)
 
     def apply(self, model: PreTrainedModel, new_tokens: list[int]) -> PreTrainedModel:
         """Make `model` ready to train. The embeddings of `new_tokens` mean nothing yet, and must learn."""
@@ -29,7 +53,9 @@ class Tuning:
 
     def describe(self) -> dict[str, Any]:
         """The tuning as a config spells it."""
-        return {"class_path": type(self).__name__, "init_args": asdict(self) if is_dataclass(self) else {}}
+        settings = asdict(self) if is_dataclass(self) else {}
+        lasting = {name: value for name, value in settings.items() if name not in self.of_the_machine}
+        return {"class_path": type(self).__name__, "init_args": lasting}
 
     @classmethod
     def from_description(cls, description: dict[str, Any]) -> "Tuning":

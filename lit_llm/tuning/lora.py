@@ -1,6 +1,6 @@
 """Low-rank adapters, by peft."""
 
-import copy
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -13,8 +13,14 @@ from transformers.pytorch_utils import Conv1D
 
 from lit_llm import terminal
 from lit_llm.errors import UserError, first_line, require
+from lit_llm.extras import require_package
 from lit_llm.model.adapters import merged
+from lit_llm.model.layers import Settle, layers_of
+from lit_llm.tuning.active import ActiveSet
 from lit_llm.tuning.base import Tuning
+from lit_llm.tuning.packed import Bits, Packed, Slots, host_copy, packed
+
+_BITS: dict[str, Bits] = {"int4": 4, "int8": 8}
 
 
 @dataclass
@@ -31,6 +37,7 @@ class LoRA(Tuning):
         use_rslora: Scale by alpha / sqrt(r) instead.
         use_dora: Train each weight's magnitude apart from its direction.
         bias: Which of the model's biases to train too.
+        quantize: Keep the frozen layers in 4 bits (NF4, as in QLoRA) or in 8.
         peft_options: Any other arguments of peft's `LoraConfig`.
     """
 
@@ -43,6 +50,7 @@ class LoRA(Tuning):
     use_rslora: bool = False
     use_dora: bool = False
     bias: Literal["none", "all", "lora_only"] = "none"
+    quantize: Literal["int4", "int8"] | None = None
     peft_options: dict[str, Any] | None = None
 
     lr_factor: ClassVar[float] = 10.0
@@ -52,11 +60,41 @@ class LoRA(Tuning):
         require(self.r >= 1, f"LoRA's r must be at least 1, not {self.r}")
         require(self.alpha > 0, f"LoRA's alpha must be above 0, not {self.alpha}")
         require(0 <= self.dropout < 1, f"LoRA's dropout must be from 0 to below 1, not {self.dropout}")
-        start = (self.peft_options or {}).get("init_lora_weights", True)
+        require(self.quantize in (None, *_BITS), f"LoRA's quantize is int4 or int8, not {self.quantize}")
+        if self.quantize:
+            require_package("bitsandbytes", "LoRA's quantize")
+        start = self._start
         require(
             start in (True, False, "gaussian", "orthogonal"),
             f"LoRA's init_lora_weights: {start} changes the base model or needs data, so the adapter would not fit it",
         )
+
+    @property
+    def quantizes(self) -> bool:
+        return self.quantize is not None
+
+    @property
+    def starts_as_base(self) -> bool:
+        return self._adds_nothing_at_first and not self.quantizes
+
+    @property
+    def can_be_switched_off(self) -> bool:
+        return self._adds_nothing_at_first and self.bias == "none"
+
+    @property
+    def _start(self) -> bool | str:
+        return (self.peft_options or {}).get("init_lora_weights", True)
+
+    @property
+    def _adds_nothing_at_first(self) -> bool:
+        # DoRA's magnitudes and the orthogonal start cancel out only up to rounding.
+        return self._start in (True, "gaussian") and not self.use_dora
+
+    def switched_off(self, model: PreTrainedModel) -> AbstractContextManager:
+        return model.disable_adapter()
+
+    def active_set(self, model: PreTrainedModel, seed: int) -> ActiveSet:
+        return _OnPackedBase(model, _BITS[self.quantize]) if self.quantize else ActiveSet(model)
 
     def apply(self, model: PreTrainedModel, new_tokens: list[int]) -> PreTrainedModel:
         self._require_modules(model)
@@ -79,11 +117,7 @@ class LoRA(Tuning):
             raise UserError(f"LoRA: {first_line(error)}") from error
 
     def merged(self, model: PreTrainedModel) -> PreTrainedModel:
-        # The copy's weights go straight to the host, and in fp32, which does not round the adapter's changes away.
-        on_host = {
-            id(one): nn.Parameter(one.detach().to("cpu", torch.float32, copy=True)) for one in model.parameters()
-        }
-        return merged(copy.deepcopy(model, on_host).cpu())
+        return merged(host_copy(model))  # in fp32, which does not round the adapter's changes away
 
     def save_adapter(self, model: PreTrainedModel, folder: Path) -> None:
         model.save_pretrained(folder, save_embedding_layers=False)
@@ -117,6 +151,29 @@ class LoRA(Tuning):
             )
         # peft itself ties a tied head to the embeddings' rows.
         return dict.fromkeys(frozen[:1] if embeddings.weight is head.weight else frozen, tokens) or None
+
+
+class _OnPackedBase(ActiveSet):
+    """Adapters on frozen layers that are packed on their way to the device, a matrix at a time."""
+
+    def __init__(self, model: PreTrainedModel, bits: Bits) -> None:
+        super().__init__(model)
+        self.bits = bits
+
+    def packing(self) -> tuple[int, int]:
+        return sum(weight.numel() for weight in self._frozen_matrices()), self.bits
+
+    def _frozen_matrices(self) -> list[nn.Parameter]:
+        return [weight for weight in layers_of(self.model).parameters() if weight.ndim > 1 and not weight.requires_grad]
+
+    def place(self, device: torch.device, settle: Settle) -> None:
+        slots = Slots(self.model)
+        for weight in self._frozen_matrices():
+            if not isinstance(weight, Packed):
+                settle(weight, device)
+                slots.hang(weight, packed(weight, self.bits, device, weight.dtype, keep_master=False))
+                weight.data = weight.new_empty(0)
+        super().place(device, settle)
 
 
 def _matches(name: str, wanted: str) -> bool:

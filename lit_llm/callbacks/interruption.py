@@ -1,0 +1,61 @@
+"""Answers SIGTERM and Ctrl-C by finishing the step and saving it."""
+
+import signal
+import threading
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import torch
+
+from lit_llm import terminal
+from lit_llm.callbacks.checkpoints import Checkpoints
+from lit_llm.errors import Interrupted
+
+SIGNALS = signal.SIGINT, signal.SIGTERM
+
+
+class Interruption(L.Callback):
+    """Any rank may get the signal, and all stop after the same step.
+
+    `request` is a file whose presence means the same, for ranks that no signal reaches.
+    """
+
+    def __init__(self, checkpoints: Checkpoints | None, request: Path | None = None) -> None:
+        self.checkpoints, self.request = checkpoints, request
+        self._received = self._agreed = 0
+        self._before: dict[signal.Signals, Any] = {}
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._before = {number: signal.signal(number, self._receive) for number in SIGNALS}
+
+    def _receive(self, number: int, _: Any) -> None:
+        if self._received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        if not self._received:
+            terminal.note("Stopping after this step. Ctrl-C once more stops at once, and saves nothing.")
+        self._received = number
+
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, *_: Any) -> None:
+        self._agreed = self._received or (signal.SIGTERM if self.request and self.request.exists() else 0)
+        if trainer.world_size > 1:
+            self._agreed = int(trainer.strategy.reduce(torch.tensor(self._agreed, device=pl_module.device), reduce_op="max"))
+        if trainer.should_stop:  # the run is over anyway
+            self._agreed = 0
+
+    def _stop_if_agreed(self, trainer: L.Trainer, *_: Any) -> None:
+        """By now the last step has been logged."""
+        if self._agreed:
+            if self.checkpoints:
+                self.checkpoints.save(trainer)
+            raise Interrupted(trainer.global_step, self._agreed)
+
+    on_train_batch_start = on_validation_start = _stop_if_agreed
+
+    def _restore(self, *_: Any, **__: Any) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+        self._before = {}
+
+    on_train_end = on_exception = _restore

@@ -1,0 +1,67 @@
+"""`lit-llm fit` on Ray's workers. This process holds the run folder, and the workers do all else."""
+
+import os
+import signal
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from lit_llm import terminal
+from lit_llm.callbacks.interruption import SIGNALS
+from lit_llm.cli import start
+from lit_llm.cli.parsing import CommandLine
+from lit_llm.cli.run_folder import RunFolder
+from lit_llm.strategies.ray import connected, run_on_workers
+
+_PASSED_ON = ("HF_", "LIT_LLM_", "WANDB_", "SWANLAB_", "TRACKIO_")
+
+
+def fit(cli: CommandLine, folder: RunFolder, path: Path | None) -> None:
+    options = cli.config_init.ray
+    environment = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
+    if options.address is None:
+        environment["HOME"] = str(Path.home())
+    # The config travels as text, since other nodes may not have its files.
+    config, place, before = cli.as_given(), folder.path.absolute(), _written_at(folder.last)
+
+    def job(attempt: int) -> dict[str, Any]:
+        checkpoint = start.newest_sound(folder) if _written_at(folder.last) != before else path
+        return {
+            "function": f"{__name__}.work",
+            "arguments": [config, place, checkpoint and checkpoint.absolute()],
+            "folder": str(Path.cwd()),
+            "environment": environment,
+            "ray_folder": str(place / "ray"),
+        }
+
+    def request_stop(*_: Any) -> None:
+        if folder.stop_request.exists():
+            raise KeyboardInterrupt
+        terminal.note("Stopping after this step. Ctrl-C once more stops at once, and saves nothing.")
+        folder.stop_request.touch()
+
+    folder.stop_request.unlink(missing_ok=True)
+    with ThreadPoolExecutor(1) as thread, connected(options):  # in a thread, Ray Train leaves the signals alone
+        handlers = {number: signal.signal(number, request_stop) for number in SIGNALS}
+        try:
+            thread.submit(run_on_workers, options, cli.config_init.trainer.accelerator != "cpu", job).result()
+        finally:
+            folder.stop_request.unlink(missing_ok=True)
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+
+def work(config: str, folder: Path, path: Path | None, **settings: Any) -> None:
+    """A worker's part. `settings` tell its Trainer where it is."""
+    from lit_llm.cli.run import train
+
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml", encoding="utf-8") as file:
+        file.write(config)
+        file.flush()
+        cli = CommandLine("fit", ["--config", file.name])
+    train(cli, RunFolder(folder), path, on_ray=True, **settings)
+
+
+def _written_at(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if path.exists() else None

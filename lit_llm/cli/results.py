@@ -1,0 +1,29 @@
+"""What a finished run leaves in its folder."""
+
+from typing import Any
+
+from lit_llm import checkpoint as checkpoints
+from lit_llm import terminal
+from lit_llm.callbacks.history import History
+from lit_llm.cli.run_folder import RunFolder
+from lit_llm.errors import require
+from lit_llm.export.exporting import export_adapter, export_model, publish
+from lit_llm.export.options import ExportOptions
+from lit_llm.objectives.sft import SFTModule
+from lit_llm.policy import Policy
+
+
+def best_of(folder: RunFolder) -> tuple[Policy, Any]:
+    """The policy with the lowest validation loss, and its history."""
+    require(folder.best.exists(), "export.checkpoint is best, but no validation gave a finite loss")
+    checkpoint = checkpoints.read(folder.best)
+    terminal.note(f"The best checkpoint, which is exported, is that of step {checkpoint['global_step']:,}")
+    return SFTModule.load_from_checkpoint(folder.best).policy.unpacked(), History.saved_in(checkpoint)
+
+
+def write_results(policy: Policy, history: Any, folder: RunFolder, options: ExportOptions) -> None:
+    if policy.tuning.freezes_base:
+        export_adapter(policy, folder.adapter, options, history, overwrite=True)
+    if options.model:
+        export_model(policy, folder.model, options, history, overwrite=True)
+    publish(folder.model if options.model else folder.adapter, options)

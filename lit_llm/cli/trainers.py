@@ -1,0 +1,54 @@
+"""Makes the Trainer that a config asks for, with our defaults where it is silent."""
+
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import torch
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
+
+from lit_llm.callbacks.progress import StepProgress
+from lit_llm.cli.parsing import CommandLine
+from lit_llm.strategies.names import named
+
+
+def precision_for(given: Any, accelerator: str | None = None) -> str:
+    """`given` is the config's `trainer` group."""
+    if given.precision is not None:
+        short = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed", "64": "64-true"}
+        return short.get(str(given.precision), given.precision)
+    if (accelerator or given.accelerator) in ("auto", "gpu", "cuda") and torch.cuda.is_available():
+        return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
+    return "32-true"
+
+
+def max_epochs_for(given: Any) -> int | None:
+    if given.max_epochs is None and given.max_steps == -1:
+        return -1 if given.max_time else 1
+    return given.max_epochs
+
+
+def tensorboard(folder: Path, **options: Any) -> TensorBoardLogger:
+    # Flushed so often that a killed run loses no point from before its last checkpoint.
+    return TensorBoardLogger(folder, name="", version="", default_hp_metric=False, flush_secs=0, **options)
+
+
+def make_trainer(cli: CommandLine, callbacks: list[L.Callback], loggers: list[Logger], **settings: Any) -> L.Trainer:
+    """The config's Trainer, with these `loggers` beside its own, and our progress bar unless it has one."""
+    given = cli.config_init.trainer
+    has_bar = any(isinstance(one, ProgressBar) for one in _listed(given.callbacks))
+    if given.enable_progress_bar is not False and not has_bar:
+        callbacks = [*callbacks[:1], StepProgress(), *callbacks[1:]]
+    ours = {
+        "logger": given.logger is not False and ([*loggers, *_listed(given.logger)] or False),
+        "enable_model_summary": bool(given.enable_model_summary),
+        "strategy": named(given.strategy),
+        "precision": precision_for(given, settings.get("accelerator")),
+        "plugins": [*_listed(given.plugins), *settings.pop("plugins", [])],
+    }
+    return cli.make_trainer(callbacks, **ours | settings)
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None or value is True else list(value) if isinstance(value, list | tuple) else [value]

@@ -1,0 +1,48 @@
+"""The facts of a Trainer that decide what can run and what fits. `check` knows them without making one."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import lightning as L
+
+
+@dataclass(frozen=True)
+class Launch:
+    device: str  # its type
+    ranks: int
+    precision: str
+    clip: float
+    clips_by_value: bool
+
+    @classmethod
+    def of(cls, trainer: L.Trainer) -> Self:
+        clipping = trainer.gradient_clip_val or 0.0, trainer.gradient_clip_algorithm == "value"
+        return cls(trainer.strategy.root_device.type, trainer.world_size, trainer.precision, *clipping)
+
+
+@dataclass(frozen=True)
+class Division:
+    """Into how many parts a strategy divides each thing. What it keeps in host memory has infinitely many.
+
+    Attributes:
+        data: The ranks that get different examples.
+        gathers: The parts of a layer's weights are joined while it computes, into one in so many of the whole.
+        masters: The optimizer has its own fp32 copy of the weights, and those that compute are bf16 if they can be.
+        casts: Under mixed precision, each product makes its own bf16 copy of an fp32 weight.
+    """
+
+    data: int
+    weights: float = 1
+    gradients: float = 1
+    optimizer: float = 1
+    activations: float = 1
+    gathers: float = math.inf
+    masters: bool = False
+    casts: bool = True
+
+
+def total_steps(max_steps: int, max_epochs: int | None, steps_per_epoch: int) -> float:
+    """The length of a run, which is infinite if only time or a callback ends it."""
+    by_epochs = math.inf if max_epochs is None or max_epochs == -1 else max_epochs * steps_per_epoch
+    return min(math.inf if max_steps == -1 else max_steps, by_epochs)

@@ -1,0 +1,68 @@
+"""A model's stack of layers, and ways to work with a model that does not fit on the device."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+Settle = Callable[[nn.Parameter, torch.device], None]  # moves a weight to a device, in the dtype that it computes in
+
+
+def layers_of(model: nn.Module) -> nn.ModuleList:
+    """The list of modules that holds the most weights, which is the stack whatever a model calls it."""
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return max(lists, key=lambda one: sum(weight.numel() for weight in one.parameters()), default=nn.ModuleList())
+
+
+def weights_outside(model: nn.Module) -> list[nn.Parameter]:
+    """The weights that belong to no layer: embeddings, head and final norm."""
+    inside = set(layers_of(model).parameters())
+    return [weight for weight in model.parameters() if weight not in inside]
+
+
+def move_buffers(model: nn.Module, device: torch.device) -> None:
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))
+
+
+@contextmanager
+def visiting(weights: list[nn.Parameter], device: torch.device, settle: Settle) -> Iterator[None]:
+    at_home = [weight.data for weight in weights]
+    for weight in weights:
+        settle(weight, device)
+    try:
+        yield
+    finally:
+        for weight, data in zip(weights, at_home, strict=True):
+            weight.data = data
+
+
+@contextmanager
+def streamed(model: nn.Module, device: torch.device, settle: Settle) -> Iterator[None]:
+    """Lets a model on the host run forward on `device`, where only one layer is at a time."""
+    with ExitStack() as stack, ExitStack() as present:
+
+        def arrive(layer: nn.Module, _: Any) -> None:
+            present.close()
+            present.enter_context(visiting(list(layer.parameters()), device, settle))
+
+        move_buffers(model, device)
+        stack.enter_context(visiting(weights_outside(model), device, settle))
+        for layer in layers_of(model):
+            stack.enter_context(layer.register_forward_pre_hook(arrive))
+        yield
+
+
+def excerpt(model: PreTrainedModel) -> PreTrainedModel:
+    """A model of the same weights, with only as many of the first layers as it takes to have one of each kind."""
+    layers = layers_of(model)
+    kinds = list(getattr(model.config.get_text_config(), "layer_types", None) or [None])
+    shared = {id(weight): weight for weight in model.parameters()}
+    shorter = copy.deepcopy(model, shared)
+    del layers_of(shorter)[min(max(2, *(kinds.index(kind) + 1 for kind in kinds)), len(layers)) :]
+    return shorter

@@ -1,0 +1,46 @@
+"""The reference's log-probs by pair, in memory, in a checkpoint and in the cache."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from filelock import FileLock
+from torch import Tensor
+
+from lit_llm import terminal
+from lit_llm.storage import atomically, cache_folder
+
+# A pair is known by the digest of its tokens, so an entry holds whichever file or split the pair turns up in.
+Table = dict[int, tuple[float, float]]
+
+
+def to_tensors(table: Table) -> dict[str, Tensor]:
+    digests = np.fromiter(table, np.uint64, len(table)).view(np.int64)
+    return {"digests": torch.from_numpy(digests), "log_probs": torch.tensor(list(table.values()))}
+
+
+def from_tensors(saved: dict[str, Tensor]) -> Table:
+    digests = saved["digests"].cpu().numpy().view(np.uint64).tolist()
+    return dict(zip(digests, map(tuple, saved["log_probs"].tolist()), strict=True))
+
+
+def cache_file(facts: Any) -> Path:
+    """Where the log-probs go that depend on these `facts`."""
+    key = xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True, default=str).encode())
+    return cache_folder("reference") / f"{key}.pt"
+
+
+def read_cache(file: Path) -> Table:
+    try:
+        return from_tensors(torch.load(file, weights_only=True)) if file.exists() else {}
+    except Exception:  # a damaged archive fails in many ways
+        terminal.note("The reference's cached log-probs were damaged, and are computed again")
+        return {}
+
+
+def add_to_cache(file: Path, table: Table) -> None:
+    with FileLock(file.with_suffix(".lock")), atomically(file) as partial:
+        torch.save(to_tensors(table | read_cache(file)), partial)

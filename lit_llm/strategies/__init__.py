@@ -1,0 +1,1 @@
+"""Lightning strategy plugins, and the ways in which their processes are started."""

@@ -1,0 +1,79 @@
+"""An error on one rank ends all ranks at once, with that rank's message and no other."""
+
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from typing import NoReturn
+
+import lightning as L
+import torch.distributed as dist
+
+from lit_llm import terminal
+from lit_llm.errors import Interrupted, UserError
+
+_KEY = "lit_llm/failure"
+_SECONDS_BETWEEN_LOOKS, _SECONDS_TO_BE_HEARD = 0.2, 3.0
+
+
+class FailureWatch(L.Callback):
+    """The first rank to fail leaves its message in the process group's store, where a thread on each rank looks.
+
+    The others are by then waiting in a collective, from which only ending the process frees them.
+    """
+
+    def __init__(self) -> None:
+        self._store: dist.Store | None = None
+        self._ending, self._over = threading.Lock(), threading.Event()
+
+    def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        if trainer.world_size > 1 and self._store is None:
+            self._rank, self._parent = trainer.global_rank, os.getppid()
+            self._children = getattr(trainer.strategy.launcher, "procs", [])
+            self._is_child = trainer.local_rank > 0
+            self._store = dist.distributed_c10d._get_default_store().clone()
+            threading.Thread(target=self._watch, daemon=True).start()
+
+    def close(self) -> None:
+        """The ranks have no more need of each other."""
+        self._over.set()
+
+    def fail(self, error: BaseException) -> None:
+        """End every rank, if there are several."""
+        if self._store is None or self._over.is_set() or isinstance(error, Interrupted):
+            return
+        is_mendable = isinstance(error, UserError | OSError)
+        text = str(error) if is_mendable else "".join(traceback.format_exception(error))
+        if not is_mendable:  # it may be only the echo of another rank's end
+            time.sleep(2 * _SECONDS_BETWEEN_LOOKS)
+        message = f"on rank {self._rank}: {text}"
+        with suppress(RuntimeError):  # the store goes with the first rank
+            message = self._store.compare_set(_KEY, "", message).decode()
+        self._end(message)
+
+    def _watch(self) -> None:
+        assert self._store is not None
+        while not self._over.wait(_SECONDS_BETWEEN_LOOKS):
+            if self._is_child and os.getppid() != self._parent:
+                os._exit(1)
+            with suppress(RuntimeError):
+                if self._store.check([_KEY]):
+                    self._end(self._store.get(_KEY).decode())
+            for rank, child in enumerate(self._children, start=self._rank + 1):
+                if (code := child.poll()) and code < 0:
+                    self._end(f"rank {rank} was killed by {signal.Signals(-code).name}; was the host out of memory?")
+
+    def _end(self, message: str) -> NoReturn:
+        with self._ending:
+            if self._rank == 0:
+                terminal.fail(message)
+                for child in self._children:
+                    child.kill()
+                    child.wait()
+            sys.stdout.flush()
+            # The first rank keeps the store up for other nodes; the others stay until it has spoken.
+            time.sleep(2 * _SECONDS_BETWEEN_LOOKS if self._rank == 0 else _SECONDS_TO_BE_HEARD)
+            os._exit(1)

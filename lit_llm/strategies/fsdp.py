@@ -1,0 +1,160 @@
+"""Fully sharded data parallelism, by FSDP2."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import lightning as L
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.optim import Optimizer
+
+from lit_llm.errors import require
+from lit_llm.launch import Division, Launch
+from lit_llm.model.layers import layers_of, move_buffers
+from lit_llm.policy import Policy
+from lit_llm.strategies.engine import Result
+from lit_llm.strategies.sharded import Sharded, fresh_state
+
+
+class FSDP(Sharded):
+    """Weights, gradients and optimizer state are all sharded. A layer is whole only while it computes."""
+
+    name = "fsdp"
+
+    def __init__(
+        self,
+        shard_size: int | None = None,
+        cpu_offload: bool = False,
+        reshard_after_forward: bool = True,
+        timeout_minutes: float = 30,
+    ) -> None:
+        """Shard each layer over the ranks.
+
+        Args:
+            shard_size: Hybrid sharding: shard within groups of so many ranks, such as a node's, and replicate across.
+            cpu_offload: Keep the shards and the optimizer in host memory.
+            reshard_after_forward: If false, layers stay whole until their backward pass: less traffic, more memory.
+            timeout_minutes: How long a rank waits for the others.
+        """
+        super().__init__(timeout_minutes)
+        require(shard_size is None or shard_size > 0, f"FSDP's shard_size must be at least 1, not {shard_size}")
+        self.shard_size, self.cpu_offload, self.reshard_after_forward = shard_size, cpu_offload, reshard_after_forward
+        self._sharded: Policy | None = None
+
+    def check(self, module: Any, launch: Launch) -> None:
+        sizes = [size for size in range(1, launch.ranks + 1) if launch.ranks % size == 0]
+        divides = self.shard_size in (None, *sizes)
+        require(divides, f"shard_size {self.shard_size} does not divide {launch.ranks} ranks; these do: {sizes}")
+
+    def division(self, launch: Launch) -> Division:
+        parts = math.inf if self.cpu_offload and launch.device != "cpu" else self.shard_size or launch.ranks
+        return Division(launch.ranks, parts, parts, parts, gathers=1, casts=False)
+
+    def shard(self, trainer: L.Trainer) -> None:
+        if self._sharded is not self.policy:
+            require(not isinstance(self.policy.model, FSDPModule), "the module is sharded by another Trainer already")
+            self._shard_model()
+            self._sharded = self.policy
+        if trainer.state.fn == "fit":
+            self.setup_optimizers(trainer)
+
+    def _mesh(self) -> DeviceMesh:
+        size = self.shard_size or self.world_size
+        if size == self.world_size:
+            return init_device_mesh(self.root_device.type, (size,))
+        shape = self.world_size // size, size
+        return init_device_mesh(self.root_device.type, shape, mesh_dim_names=("replicate", "shard"))
+
+    def _divide(self, part: nn.Module) -> None:
+        """Lets other kinds of parallelism cut a layer up first, and last of all the rest of the model."""
+
+    def _shard_model(self) -> None:
+        policy, model, device = self.policy, self.policy.model, self.root_device
+        options: dict[str, Any] = {"mesh": self._mesh()}
+        if self.precision_plugin.precision == "bf16-mixed":
+            options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+        if self.cpu_offload:
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
+        move_buffers(model, device)
+        for part in [*layers_of(model), model]:
+            for weight in part.parameters():
+                if not isinstance(weight, DTensor):
+                    policy.settle(weight, device)
+            self._divide(part)
+            # The head is used after the model's forward pass, so what no layer holds stays whole until the backward.
+            fully_shard(part, reshard_after_forward=self.reshard_after_forward and part is not model, **options)
+        policy.release()
+        register_fsdp_forward_method(model, "generate")
+        # The optimizer gets each shard as a plain tensor, which every fused kernel takes, on any mesh.
+        self._weights_by_name: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
+        trained = [name for name in self._trained() if name in self._weights_by_name]
+        self._shards = {name: nn.Parameter(self._local(name)) for name in trained}
+
+    def _local(self, name: str) -> Tensor:
+        return self._weights_by_name[name].detach().to_local()
+
+    def to_optimize(self, policy: Policy) -> list[tuple[list[Any], bool]]:
+        lists = [[self._shards[name] for name in names if name in self._shards] for names in policy.groups]
+        return list(zip(lists, (True, False), strict=True))
+
+    def run_passes(self, one_pass: Callable[[], Result], count: int) -> Result:
+        """Each pass reduces its gradients, or every rank would hold them whole."""
+        results = [one_pass() for _ in range(count)]
+        self._hand_over_gradients()
+        return results[-1]
+
+    def _hand_over_gradients(self) -> None:
+        for name, shard in self._shards.items():
+            weight = self._weights_by_name[name]
+            shard.data = self._local(name)
+            shard.grad = torch.zeros_like(shard) if weight.grad is None else weight.grad.to_local()
+            weight.grad = None
+
+    def gradient_norm(self, optimizer: Optimizer) -> Tensor:
+        gradients = {name: shard.grad for name, shard in self._shards.items() if shard.grad is not None}
+        squares = [one.float().norm().square() / self._copies(name) for name, one in gradients.items()]
+        total = torch.stack(squares).sum().to(self.root_device)
+        dist.all_reduce(total)
+        return total.sqrt()
+
+    def _copies(self, name: str) -> int:
+        """How many ranks have the same shard of a weight as this one."""
+        weight, pieces = self._weights_by_name[name], 1
+        for axis, placement in enumerate(weight.placements):
+            pieces *= 1 if isinstance(placement, Replicate) else weight.device_mesh.size(axis)
+        return self.world_size // pieces
+
+    def gather(self, name: str, moment: str | None = None) -> Tensor:
+        weight = self._weights_by_name[name]
+        local = self._part(name, moment).to(self.root_device)
+        layout = weight.device_mesh, weight.placements
+        return DTensor.from_local(local, *layout, shape=weight.shape, stride=weight.stride()).full_tensor()
+
+    def scatter(self, name: str, whole: Tensor, moment: str | None = None) -> None:
+        self.policy.model.reshard()  # or the weights that stayed whole after a validation would go stale
+        weight = self._weights_by_name[name]
+        layout = weight.device_mesh, weight.placements
+        self._part(name, moment).copy_(distribute_tensor(whole, *layout, src_data_rank=None).to_local())
+
+    def _part(self, name: str, moment: str | None) -> Tensor:
+        return self._local(name) if moment is None else self.optimizers[0].state[self._shards[name]][moment]
+
+    def local_optimizer(self) -> Optimizer:
+        return self.optimizers[0]
+
+    def prepare_state(self, counters: dict[str, Any]) -> None:
+        optimizer = self.optimizers[0]
+        shards = [shard for group in optimizer.param_groups for shard in group["params"]]
+        state = {number: fresh_state(counters, shard) for number, shard in enumerate(shards)}
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})

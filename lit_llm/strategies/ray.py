@@ -1,0 +1,143 @@
+"""Runs one function on each of some Ray Train workers, and again on new ones if a worker dies."""
+
+import logging
+import os
+import site
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from lit_llm import terminal
+from lit_llm.errors import Interrupted, UserError, first_line, require
+from lit_llm.extras import require_package
+
+
+@dataclass(frozen=True)
+class RayOptions:
+    """Training on Ray Train's workers, with one device each, instead of in this process.
+
+    Attributes:
+        num_workers: How many. Ray is used only if this is set.
+        cpus_per_worker: Cores for each. By default 1 on a cluster, and an equal share on a local Ray.
+        use_gpu: Give each a GPU. By default, if the cluster has any and `trainer.accelerator` is not `cpu`.
+        resources_per_worker: Any further resources of Ray's that each needs.
+        address: A running cluster's, or `auto`. By default, a local Ray is started for the run.
+        storage_path: A folder that all nodes share. A relative run folder is within it, and so are Ray's own files.
+        max_restarts: How often to go on from the last checkpoint when a worker dies.
+    """
+
+    num_workers: int | None = None
+    cpus_per_worker: float | None = None
+    use_gpu: bool | None = None
+    resources_per_worker: dict[str, float] | None = None
+    address: str | None = None
+    storage_path: str | None = None
+    max_restarts: int = 3
+
+    def __post_init__(self) -> None:
+        if self.num_workers is None:
+            changed = [name for name, value in vars(self).items() if value != getattr(RayOptions, name)]
+            require(not changed, f"ray.{''.join(changed[:1])} needs ray.num_workers")
+            return
+        require(self.num_workers > 0, f"ray.num_workers must be at least 1, not {self.num_workers}")
+        require(self.max_restarts >= 0, "ray.max_restarts cannot be negative")
+        require("://" not in (self.storage_path or ""), "ray.storage_path must be a folder that every node has mounted")
+        require_package("ray", "ray.num_workers")
+
+
+@contextmanager
+def connected(options: RayOptions) -> Iterator[None]:
+    quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0", "RAY_COLOR_PREFIX": "0"}
+    with tempfile.TemporaryDirectory() as home:
+        if options.address is None:
+            # Without this file in its home, Ray asks the clouds' metadata addresses where it runs. Without the
+            # second variable, it asks a public address to learn its own.
+            Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+            quiet |= {"HOME": home, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "PYTHONUSERBASE": site.getuserbase()}
+            quiet |= {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", _loopback())}
+        with mock.patch.dict(os.environ, quiet):
+            import ray
+
+            # A local Ray counts a core for each worker, even if they must share them.
+            cores = max(os.cpu_count() or 1, int((options.num_workers or 1) * (options.cpus_per_worker or 1)))
+            local = {"address": "local", "include_dashboard": False, "num_cpus": cores, "object_store_memory": 10**8}
+            try:
+                ray.init(logging_level=logging.ERROR, **{"address": options.address} if options.address else local)
+            except (ConnectionError, ValueError) as error:
+                raise UserError(f"cannot reach Ray at {options.address or 'home'}: {first_line(error)}") from error
+            try:
+                yield
+            finally:
+                ray.shutdown()
+
+
+def run_on_workers(options: RayOptions, wants_gpu: bool, job: Callable[[int], dict[str, Any]]) -> None:
+    """Have each worker `_work` on `job(attempt)`. A user's error is not worth another attempt, and is raised."""
+    import ray.train
+    from ray.train.torch import TorchTrainer
+
+    assert options.num_workers
+    cluster = ray.cluster_resources()
+    use_gpu = wants_gpu and "GPU" in cluster if options.use_gpu is None else options.use_gpu
+    share = 1 if options.address else max(cluster["CPU"] // options.num_workers, 1)
+    each = {"CPU": options.cpus_per_worker or share, **({"GPU": 1} if use_gpu else {})}
+    each |= options.resources_per_worker or {}
+    for resource, amount in each.items():
+        needed, present = amount * options.num_workers, cluster.get(resource, 0)
+        problem = f"the workers need {needed:g} of {resource}, and Ray has {present:g}"
+        require(needed <= present or options.address, problem)
+        if needed > present:
+            terminal.warn(f"{problem}; waiting for the cluster to grow")
+    scaling = ray.train.ScalingConfig(num_workers=options.num_workers, use_gpu=use_gpu, resources_per_worker=each)
+    for attempt in range(options.max_restarts + 1):
+        given = job(attempt)
+        run = ray.train.RunConfig(f"attempt-{attempt + 1}", given["ray_folder"], logging_config=_quiet_logs())
+        try:
+            TorchTrainer(_work, train_loop_config=given, scaling_config=scaling, run_config=run).fit()
+            return
+        except ray.train.WorkerGroupError as failure:
+            errors = [getattr(error, "_base_exc", error) for error in failure.worker_failures.values()]
+            for error in errors:
+                if isinstance(error, UserError | Interrupted):
+                    raise error from None
+            if attempt == options.max_restarts:
+                raise UserError(f"a worker failed, and ray.max_restarts allows no more attempts:\n{failure}") from None
+            terminal.warn(f"a worker failed ({first_line(errors[0])}); going on from the last checkpoint")
+
+
+def _work(job: dict[str, Any]) -> None:
+    """On a worker: take the driver's surroundings, before any library has read its own."""
+    os.environ.update(job["environment"])
+    if Path(job["folder"]).is_dir():
+        os.chdir(job["folder"])
+    import pkgutil
+
+    import ray.train
+    import torch.distributed as dist
+    from ray.train.lightning import RayLightningEnvironment
+
+    context, device = ray.train.get_context(), ray.train.torch.get_device()
+    places: list[Any] = [None] * context.get_world_size()
+    dist.all_gather_object(places, (context.get_node_rank(), context.get_local_rank(), device.index))
+    here = [index for node, _, index in sorted(places) if node == context.get_node_rank()]
+    pkgutil.resolve_name(job["function"])(
+        *job["arguments"],
+        accelerator=device.type,
+        devices=len(here) if device.type == "cpu" else here,
+        num_nodes=len({node for node, *_ in places}),
+        plugins=[RayLightningEnvironment()],
+    )
+
+
+def _quiet_logs() -> Any:
+    import ray.train
+
+    return ray.train.LoggingConfig(log_level="ERROR")
+
+
+def _loopback() -> str:
+    return "lo0" if os.uname().sysname == "Darwin" else "lo"

@@ -1,0 +1,163 @@
+"""What the strategies that shard the model share: above all, checkpoints that fit any layout."""
+
+import copy
+import heapq
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, cast
+
+import lightning as L
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lit_llm import checkpoint_files
+from lit_llm.policy import Policy
+from lit_llm.strategies.engine import Engine
+
+
+class Sharded(DDPStrategy, Engine):
+    """Takes from DDP only how processes start and talk.
+
+    To save, the ranks gather one tensor at a time, and each keeps its share of the tensors in host memory. So a
+    checkpoint has a part from each rank, but whole tensors, which any other layout can map and slice.
+    """
+
+    shards = True
+
+    def __init__(self, timeout_minutes: float) -> None:
+        DDPStrategy.__init__(self, timeout=timedelta(minutes=timeout_minutes))
+        Engine.__init__(self, self)
+
+    @abstractmethod
+    def shard(self, trainer: L.Trainer) -> None:
+        """Move the model from the host to the devices, a layer at a time, and if fitting make its optimizer."""
+
+    @abstractmethod
+    def gather(self, name: str, moment: str | None = None) -> Tensor:
+        """A whole weight, or the `moment` that the optimizer has for it. Every rank must call this."""
+
+    @abstractmethod
+    def scatter(self, name: str, whole: Tensor, moment: str | None = None) -> None:
+        """The reverse of `gather`. Every rank has `whole`, mapped from a file."""
+
+    @abstractmethod
+    def local_optimizer(self) -> Optimizer:
+        """The torch optimizer that has this rank's shards."""
+
+    @abstractmethod
+    def prepare_state(self, counters: dict[str, Any]) -> None:
+        """Give it a state with these `counters`, and room for the moments."""
+
+    @property
+    def policy(self) -> Policy:
+        return cast(Any, self.lightning_module).policy
+
+    def setup(self, trainer: L.Trainer) -> None:
+        assert self.accelerator is not None
+        self.accelerator.setup(trainer)
+        self.shard(trainer)
+        self.setup_precision_plugin()
+
+    def tensor_init_context(self, empty_init: bool | None = None) -> AbstractContextManager:  # type: ignore[override]
+        return nullcontext()  # Lightning would build the model on the device
+
+    def teardown(self) -> None:
+        """The shards stay where they are, for the export."""
+        for part in (self.cluster_environment, self.precision_plugin, self.accelerator):
+            cast(Any, part).teardown()
+
+    def follow(self, module: L.LightningModule) -> None:
+        pass
+
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        return True
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return {f"model.{name}": tensor for name, tensor in self._weights(self._dealer()).items()}
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        counters, is_mine = _counters(next(iter(self.local_optimizer().state.values()), {})), self._dealer()
+        state: dict[int, dict[str, Any]] = {}
+        for number, name in enumerate(self._trained() if counters else []):
+            mine = is_mine(name)
+            for key, value in counters.items():
+                whole = self.gather(name, key) if value is None else value
+                if mine:
+                    state.setdefault(number, {})[key] = whole.to("cpu", copy=True) if torch.is_tensor(whole) else whole
+        numbers = iter(range(len(self._trained())))
+        groups = [{"params": [next(numbers) for _ in names]} for names in self.policy.groups if names]
+        return {"state": state, "param_groups": groups}
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        checkpoint_files.write_part(checkpoint, Path(self.broadcast(filepath)), self.global_rank, self)
+
+    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
+        return checkpoint_files.read(checkpoint_path)
+
+    @torch.no_grad()
+    def load_weights(self, policy: Policy, weights: dict[str, Tensor]) -> None:
+        for name, buffer in policy.buffers().items():
+            buffer.copy_(weights[name])
+        for name, *_ in policy.aliases:
+            if name in weights:
+                self.scatter(name, weights[name])
+
+    @torch.no_grad()
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        state = checkpoint["optimizer_states"][0]["state"]
+        for number, name in enumerate(self._trained() if state else []):
+            counters = _counters(state[number])
+            if number == 0:
+                self.prepare_state(counters)
+            for key in (key for key, value in counters.items() if value is None):
+                self.scatter(name, state[number][key], key)
+
+    def whole(self, policy: Policy) -> Policy | None:
+        weights = self._weights(lambda _: self.is_global_zero)
+        if not self.is_global_zero:
+            return None
+        description = policy.describe()
+        whole = Policy.from_description(description)
+        whole.accept(weights, description)
+        whole.model.load_state_dict(weights, strict=False)
+        return whole
+
+    def _trained(self) -> list[str]:
+        return [name for names in self.policy.groups for name in names]
+
+    @torch.no_grad()
+    def _weights(self, is_mine: Callable[[str], bool]) -> dict[str, Tensor]:
+        weights = {name: buffer.cpu() for name, buffer in self.policy.buffers().items() if self.is_global_zero}
+        for names in self.policy.aliases:
+            if names[0] not in self.policy.unsaved:
+                whole = self.gather(names[0])
+                if is_mine(names[0]):
+                    weights |= dict.fromkeys(names, whole.to("cpu", copy=True))
+        return weights
+
+    def _dealer(self) -> Callable[[str], bool]:
+        """Deals each weight in turn to the rank that has the least so far, and says whether that is this one."""
+        loads = [(0, rank) for rank in range(self.world_size)]
+
+        def is_mine(name: str) -> bool:
+            load, rank = loads[0]
+            heapq.heapreplace(loads, (load + self.policy.shapes[name].numel(), rank))
+            return rank == self.global_rank
+
+        return is_mine
+
+
+def _counters(state: dict[str, Any]) -> dict[str, Any]:
+    """An optimizer's state for one weight, with None for its moments. The rest is the same for every weight."""
+    return {key: None if torch.is_tensor(value) and value.ndim else value for key, value in state.items()}
+
+
+def fresh_state(counters: dict[str, Any], like: Tensor) -> dict[str, Any]:
+    """An optimizer's state for the weight `like`, with moments of zero."""
+    return {key: torch.zeros_like(like) if value is None else copy.deepcopy(value) for key, value in counters.items()}

@@ -1,0 +1,24 @@
+"""The combinations that cannot work, each with its reason. The docs' table is tested against this."""
+
+from lit_llm.optim import ADAMW_8BIT
+from lit_llm.tuning import Rotation, Tuning
+
+# These treat every number by itself, so a shard of a weight takes the update that it would as part of the whole.
+_ELEMENTWISE = ("adamw", "adam", "sgd", "rmsprop", "adamax", "nadam", "radam", "adadelta")
+
+
+def obstacle(strategy: str, tuning: Tuning, optimizer: str, precision: str) -> str | None:
+    """Why the `strategy` of this name cannot train in this way, if it cannot."""
+    if strategy == "ddp":
+        return None
+    if isinstance(tuning, Rotation):
+        return f"Rotation cannot run under {strategy}, which fixes what trains when it shards the model; use ddp"
+    if tuning.quantizes:
+        return f"a quantised base cannot run under {strategy}, which cannot shard its codes; use ddp"
+    if optimizer.lower() == ADAMW_8BIT:
+        return f"{ADAMW_8BIT} cannot run under {strategy}: its blocks would depend on the shards; use adamw, or ddp"
+    if optimizer.lower().removeprefix("torch.optim.") not in _ELEMENTWISE:
+        return f"the optimizer {optimizer} may need whole weights, and {strategy} gives it shards; use adamw, or ddp"
+    if precision == "16-mixed":
+        return f"16-mixed cannot run under {strategy}, as ranks would scale their losses apart; use bf16-mixed"
+    return None

@@ -1,0 +1,250 @@
+"""DeepSpeed's ZeRO, on CUDA devices or on CPU ranks."""
+
+import argparse
+import contextlib
+import logging
+import math
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, Literal, cast
+
+import lightning as L
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lit_llm.errors import UserError, first_line, require
+from lit_llm.extras import require_package
+from lit_llm.launch import Division, Launch
+from lit_llm.model.layers import layers_of, move_buffers
+from lit_llm.strategies import zero_config
+from lit_llm.strategies.engine import Result
+from lit_llm.strategies.sharded import Sharded, fresh_state
+
+
+class ZeRO(Sharded):
+    """Shards the optimizer's state (stage 1), the gradients too (2), or also the weights (3)."""
+
+    def __init__(
+        self,
+        stage: Literal[1, 2, 3] | None = None,
+        offload_optimizer: bool = False,
+        offload_parameters: bool = False,
+        config: str | dict[str, Any] | None = None,
+        timeout_minutes: float = 30,
+    ) -> None:
+        """Choose a stage, or bring a config.
+
+        Args:
+            stage: By default the config's, or 2.
+            offload_optimizer: Keep the optimizer's state in host memory, and update the weights there.
+            offload_parameters: In stage 3, keep the weights' shards there too.
+            config: A DeepSpeed JSON file. Its `auto` values are filled in, and a conflict with the run is refused.
+            timeout_minutes: How long a rank waits for the others.
+        """
+        require_package("deepspeed", "ZeRO")
+        super().__init__(timeout_minutes)
+        self._config_name = config if isinstance(config, str) else "the DeepSpeed config"
+        given = zero_config.read(config) if config else {}
+        zero = dict(given.get("zero_optimization", {}))
+        written = zero.get("stage", zero_config.AUTO)
+        self.stage = (stage or 2) if written == zero_config.AUTO else written
+        require(stage in (None, self.stage), f"{self._config_name} has stage {written}, but the strategy's is {stage}")
+        require(self.stage == 3 or not offload_parameters, "offload_parameters needs stage 3")
+        for key, wanted in (("offload_optimizer", offload_optimizer), ("offload_param", offload_parameters)):
+            if wanted:
+                zero.setdefault(key, {"device": "cpu", "pin_memory": torch.cuda.is_available()})
+        self._given = given | {"zero_optimization": zero | {"stage": self.stage}}
+        self.name = f"zero{self.stage}"
+        self._deepspeed: Any = None
+
+    def setup_distributed(self) -> None:
+        super().setup_distributed()
+        places = {"RANK": self.global_rank, "LOCAL_RANK": self.local_rank, "WORLD_SIZE": self.world_size}
+        os.environ.update({name: str(place) for name, place in places.items()})
+        if self.root_device.type == "cuda":
+            os.environ["LOCAL_RANK"] = str(self.root_device.index)  # which is how DeepSpeed chooses its device
+        with _quietly():
+            _import_deepspeed(self.root_device).init_distributed(self.process_group_backend)
+        os.environ["LOCAL_RANK"] = str(self.local_rank)
+
+    def check(self, module: Any, launch: Launch) -> None:
+        require(not launch.clips_by_value, f"{self.name} clips by norm only")
+        width = module.origin.config.get_text_config().hidden_size
+        run = zero_config.Run(launch.precision, launch.clip, module.optimizer_options, module.lr, width)
+        self.config = zero_config.completed(self._given, run, self._config_name)
+
+    def division(self, launch: Launch) -> Division:
+        def parts(stage: int, offload: str) -> float:
+            place = self._given["zero_optimization"].get(offload, {}).get("device", "none")
+            return 1 if self.stage < stage else launch.ranks if "none" in place or launch.device == "cpu" else math.inf
+
+        state = parts(3, "offload_param"), parts(2, "offload_optimizer"), parts(1, "offload_optimizer")
+        return Division(launch.ranks, *state, gathers=1 if self.stage == 3 else math.inf, masters=True)
+
+    def shard(self, trainer: L.Trainer) -> None:
+        import deepspeed
+
+        module, is_fitting = cast(Any, self.lightning_module), trainer.state.fn == "fit"
+        if self._deepspeed is not None and self._deepspeed.module is module and not is_fitting:
+            self.model = self._deepspeed
+            return
+        if self._deepspeed is not None:
+            self._deepspeed.destroy()
+        self._weights_by_name = dict(self.policy.model.named_parameters(remove_duplicate=False))
+        unrounded = self._place_weights()
+        optimizer = module.configure_optimizers() if is_fitting else None
+        config = self.config
+        if not is_fitting and self.stage < 3:  # these stages shard nothing that scoring needs
+            config = config | {"zero_optimization": {"stage": 0}, "data_types": {}}
+        arguments = argparse.Namespace(device_rank=self.root_device.index or 0)
+        try:
+            with _quietly():
+                self._deepspeed, *_ = deepspeed.initialize(arguments, module, optimizer, config=config)
+        except (ValueError, AssertionError) as error:
+            raise UserError(f"DeepSpeed refuses {self._config_name}: {_gist(error)}") from error
+        self.model = self._deepspeed
+        if is_fitting:
+            self.optimizers = [self._deepspeed.optimizer]
+            for name, whole in unrounded.items():
+                self._scatter_to_optimizer(name, whole, None)
+
+    def _place_weights(self) -> dict[str, Tensor]:
+        """Gives, on the host, the trained weights that bf16 rounds. DeepSpeed would make its masters from the rounded."""
+        import deepspeed
+
+        model = self.policy.model
+        dtype = torch.bfloat16 if self.config["bf16"]["enabled"] else torch.float32
+        fresh = {name: self._weights_by_name[name] for name in self._trained()}
+        unrounded = {name: one.data for name, one in fresh.items() if one.itemsize > dtype.itemsize}
+        move_buffers(model, self.root_device)
+        for part in [*layers_of(model), model]:
+            for weight in part.parameters():
+                if not hasattr(weight, "ds_id"):
+                    weight.data = weight.data.to(self.root_device, dtype)
+            if self.stage == 3:
+                remote = self.config["zero_optimization"].get("offload_param", {}).get("device")
+                with _quietly():
+                    deepspeed.zero.Init(part, config_dict_or_path=self.config, dtype=dtype, remote_device=remote)
+        if self.stage == 3:
+            # Scoring uses the head outside its forward pass.
+            head = model.get_output_embeddings()
+            deepspeed.utils.set_z3_leaf_module(head, True)
+            for weight in head.parameters():
+                deepspeed.zero.register_external_parameter(self.lightning_module, weight)
+        return unrounded
+
+    # A step.
+
+    def run_passes(self, one_pass: Callable[[], Result], count: int) -> Result:
+        self._deepspeed.set_gradient_accumulation_boundary(False)
+        for _ in range(count - 1):
+            one_pass()
+            self._deepspeed.step()  # off the boundary, this only counts the pass
+        self._deepspeed.set_gradient_accumulation_boundary(True)
+        return one_pass()
+
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        module = cast(Any, self.lightning_module)
+        self._deepspeed.backward(self.precision_plugin.pre_backward(closure_loss, module))
+        return self.precision_plugin.post_backward(closure_loss, module)
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        loss = self.precision_plugin._wrap_closure(cast(Any, self.lightning_module), optimizer, closure)
+        self._deepspeed.step()
+        return loss
+
+    def training_step(self, *args: Any) -> Any:  # type: ignore[override]
+        return self.call(lambda: cast(Any, self.lightning_module).training_step(*args))
+
+    def validation_step(self, *args: Any) -> Any:  # type: ignore[override]
+        return self.call(lambda: cast(Any, self.lightning_module).validation_step(*args))
+
+    test_step = validation_step
+
+    def call(self, work: Callable[[], Result]) -> Result:
+        """Within the engine's forward pass, and with no autocast: in bf16 the engine's weights are bf16."""
+        module = cast(Any, self.lightning_module)
+        module.forward = work
+        try:
+            with torch.autocast(self.root_device.type, enabled=False):
+                return self._deepspeed()
+        finally:
+            del module.forward
+
+    def gradient_norm(self, optimizer: Optimizer) -> None:
+        return None
+
+    def applied_norm(self) -> float:
+        return math.inf if self._deepspeed.optimizer.overflow else float(self._deepspeed.get_global_grad_norm())
+
+    # Checkpoints.
+
+    def gather(self, name: str, moment: str | None = None) -> Tensor:
+        import deepspeed
+
+        weight = self._weights_by_name[name]
+        if moment is not None:
+            return deepspeed.utils.safe_get_full_optimizer_state(weight, moment)
+        if self._is_optimized(weight):
+            return deepspeed.utils.safe_get_full_fp32_param(weight)
+        with deepspeed.zero.GatheredParameters([weight]):
+            return weight.detach().to(self.policy.dtype_of(weight), copy=True)
+
+    def scatter(self, name: str, whole: Tensor, moment: str | None = None) -> None:
+        import deepspeed
+
+        weight = self._weights_by_name[name]
+        if moment is None:
+            with deepspeed.zero.GatheredParameters([weight], modifier_rank=0):
+                weight.data.copy_(whole)
+        if self._is_optimized(weight):
+            self._scatter_to_optimizer(name, whole, moment)
+
+    def _scatter_to_optimizer(self, name: str, whole: Tensor, moment: str | None) -> None:
+        weight = cast(Any, self._weights_by_name[name])
+        if self.stage < 3:
+            weight.set_full_hp_param(whole, moment)
+            return
+        # DeepSpeed's own setter for whole tensors overlooks the padding of the last shard.
+        size = weight.ds_tensor.numel()
+        local = whole.flatten()[self.global_rank * size :][:size]
+        self._deepspeed.optimizer.set_local_hp_param(F.pad(local, (0, size - len(local))), weight, moment)
+
+    def _is_optimized(self, weight: nn.Parameter) -> bool:
+        return weight.requires_grad and self._deepspeed.basic_optimizer is not None
+
+    def local_optimizer(self) -> Optimizer:
+        return self._deepspeed.basic_optimizer
+
+    def prepare_state(self, counters: dict[str, Any]) -> None:
+        zero = self._deepspeed.optimizer
+        for flat in zero.fp32_partitioned_groups_flat if self.stage == 3 else zero.single_partition_of_fp32_groups:
+            state = fresh_state(counters, flat)
+            zero.optimizer.state[flat] = {
+                key: value.to(flat.device) if torch.is_tensor(value) else value for key, value in state.items()
+            }
+        if self.stage < 3:
+            zero._lazy_init_hp_params_optimizer_state()
+
+
+def _import_deepspeed(device: torch.device) -> Any:
+    os.environ.setdefault("DS_ACCELERATOR", device.type)
+    import deepspeed
+
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # On a CPU it would first compile, for a minute and with g++, a way to reduce that only inference uses.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+def _quietly() -> contextlib.AbstractContextManager:
+    """DeepSpeed prints to standard output, where our results go."""
+    return contextlib.redirect_stdout(sys.stderr)
+
+
+def _gist(error: Exception) -> str:
+    """pydantic's first line only counts the errors."""
+    return " ".join(line.strip() for line in str(error).splitlines()[1:3]) if hasattr(error, "errors") else first_line(error)

@@ -1,0 +1,62 @@
+"""Divides a model's weights into the groups that rotation trains in turn."""
+
+from dataclasses import dataclass, field
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from lit_llm.model.layers import layers_of
+
+
+@dataclass
+class Group:
+    name: str
+    weights: list[nn.Parameter] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return sum(weight.numel() for weight in self.weights)
+
+
+def groups_of(model: PreTrainedModel, non_linear: bool) -> list[Group]:
+    """From the bottom up: the embeddings, each layer's attention and its MLP, and the head.
+
+    A norm joins a group that it feeds. A tied weight is in the first group that has it. Without `non_linear`, only the
+    layers' matrices and their biases are in any.
+    """
+    names = {module: name for name, module in model.named_modules()}
+    stack = [group for layer in layers_of(model) for group in _of_layer(layer, names[layer], non_linear)]
+    if non_linear:
+        in_stack = {weight for group in stack for weight in group.weights}
+        embeddings = [one for one in model.modules() if isinstance(one, nn.Embedding) and one.weight not in in_stack]
+        rest = [weight for weight in model.parameters() if weight not in in_stack]
+        stack = [Group("embeddings", [module.weight for module in embeddings]), *stack, Group("head", rest)]
+    seen: set[nn.Parameter] = set()
+    for group in stack:
+        group.weights = [weight for weight in dict.fromkeys(group.weights) if weight.requires_grad]
+        group.weights = [weight for weight in group.weights if weight not in seen]
+        seen.update(group.weights)
+    if non_linear and len(stack) > 2 and all(weight.ndim < 2 for weight in stack[-1].weights):
+        stack[-2].weights += stack.pop().weights  # of a tied head, only the final norm is left
+    return [group for group in stack if group.weights]
+
+
+def _of_layer(layer: nn.Module, prefix: str, non_linear: bool) -> list[Group]:
+    parts = {name: part for name, part in layer.named_children() if _has_matrix(part)} or {"": layer}
+    groups = [Group(f"{prefix}.{name}".rstrip("."), _weights(part, non_linear)) for name, part in parts.items()]
+    if non_linear:
+        grouped = {weight for group in groups for weight in group.weights}
+        for name, weight in layer.named_parameters():
+            if weight not in grouped:
+                feeds_mlp = any(word in name for word in ("post", "ln_2", "ffn", "feedforward", "final"))
+                groups[-1 if feeds_mlp else 0].weights.append(weight)
+    return groups
+
+
+def _weights(part: nn.Module, non_linear: bool) -> list[nn.Parameter]:
+    owners = [module for module in part.modules() if non_linear or _has_matrix(module, recurse=False)]
+    return [weight for module in owners for weight in module.parameters(recurse=False)]
+
+
+def _has_matrix(module: nn.Module, recurse: bool = True) -> bool:
+    return any(weight.ndim > 1 for weight in module.parameters(recurse))

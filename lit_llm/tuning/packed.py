@@ -1,0 +1,130 @@
+"""Frozen weights in 8 or 4 bits, by bitsandbytes, behind the face of an ordinary tensor.
+
+A `Packed` weight is unpacked for each operation that reads it, and autograd keeps it packed for the backward pass. So
+it serves in any module as that is: linear layers, embeddings, stacked experts and peft's wrappers.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+Bits = Literal[4, 8]
+View = Callable[[Tensor], Tensor]
+
+aten = torch.ops.aten
+
+
+class Codes:
+    """A weight's codes and scales on the device, and its `master` elsewhere if it has one."""
+
+    def __init__(self, weight: Tensor, bits: Bits, device: torch.device, keep_master: bool) -> None:
+        self.bits, self.shape, self.device = bits, weight.shape, device
+        self.master = weight if keep_master else None
+        self.pack(weight)
+
+    def pack(self, weight: Tensor) -> None:
+        from bitsandbytes import functional as bnb
+
+        rows = weight.detach().to(self.device).flatten(0, -2).contiguous()
+        if self.bits == 8:  # the CUDA kernel reads fp16, and every device is to give the same codes
+            self.codes, self.scales, _ = bnb.int8_vectorwise_quant(rows.half())
+        else:
+            self.codes, self.scales = bnb.quantize_4bit(rows, quant_type="nf4", compress_statistics=True)
+
+    def unpack(self) -> Tensor:
+        from bitsandbytes import functional as bnb
+
+        unpack = bnb.int8_vectorwise_dequant if self.bits == 8 else bnb.dequantize_4bit
+        return unpack(self.codes, self.scales).reshape(self.shape)
+
+    def move(self, device: torch.device) -> None:
+        # bitsandbytes' 4-bit scales move in place, and return nothing.
+        moved = self.scales.to(device)
+        self.device, self.codes, self.scales = device, self.codes.to(device), self.scales if moved is None else moved
+
+
+class Packed(Tensor):
+    """The weight that `codes` stand for, seen through `views` such as a transpose."""
+
+    codes: Codes
+    views: tuple[View, ...]
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, codes: Codes, like: Tensor, views: tuple[View, ...] = ()) -> Self:
+        packed = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=codes.device)
+        packed.codes, packed.views = codes, views
+        return packed
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Packed({self.codes.bits} bits, shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    def unpacked(self) -> Tensor:
+        weight = self.codes.unpack().to(self.dtype)
+        for view in self.views:
+            weight = view(weight)
+        return weight
+
+    @classmethod
+    def __torch_dispatch__(cls, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first, rest, kwargs = args[0], args[1:], kwargs or {}
+        if isinstance(first, Packed):
+            like = torch.empty_strided(first.shape, first.stride(), dtype=first.dtype, device="meta")
+            if operation is aten._to_copy.default:
+                first.codes.move(kwargs.get("device") or first.codes.device)
+                return cls(first.codes, like.to(kwargs.get("dtype") or first.dtype), first.views)
+            if operation is aten.copy_.default:
+                return first._replaced_by(rest[0])
+            if operation.is_view and not torch.is_inference_mode_enabled():
+                if isinstance(seen := operation(like, *rest, **kwargs), Tensor):
+                    return cls(first.codes, seen, (*first.views, lambda weight: operation(weight, *rest, **kwargs)))
+        args, kwargs = tree_map_only(Packed, Packed.unpacked, (args, kwargs))
+        with torch.inference_mode(torch.is_inference_mode_enabled() and not operation.is_view), torch.no_grad():
+            return operation(*args, **kwargs)
+
+    def _replaced_by(self, weight: Tensor) -> Self:
+        """What loading a checkpoint does."""
+        if not (isinstance(weight, Packed) and weight.codes is self.codes):
+            if (master := self.codes.master) is not None:
+                master.data = master.data.copy_(weight) if master.dtype == weight.dtype else weight.to("cpu", copy=True)
+            self.codes.pack(weight)
+        return self
+
+
+def packed(weight: nn.Parameter, bits: Bits, device: torch.device, dtype: torch.dtype, keep_master: bool) -> Tensor:
+    like = torch.empty(weight.shape, dtype=dtype, device="meta")
+    return nn.Parameter(Packed(Codes(weight, bits, device, keep_master), like), requires_grad=False)
+
+
+def exact(weight: Tensor) -> Tensor:
+    """The best that there is of a weight: itself, its master, or what its codes stand for."""
+    if not isinstance(weight, Packed):
+        return weight.detach()
+    return weight.unpacked() if weight.codes.master is None else weight.codes.master.detach()
+
+
+def host_copy(model: nn.Module) -> Any:
+    """A copy with plain fp32 weights, which go straight to the host."""
+    on_host = {
+        id(weight): nn.Parameter(exact(weight).to("cpu", torch.float32, copy=True), weight.requires_grad)
+        for weight in model.parameters()
+    }
+    return copy.deepcopy(model, on_host).cpu()
+
+
+class Slots:
+    """Where a model's weights hang, so that a stand-in can take one's place. A tied weight hangs in several."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._places: dict[Tensor, list[tuple[nn.Module, str]]] = {}
+        for module in model.modules():
+            for name, weight in module.named_parameters(recurse=False):
+                self._places.setdefault(weight, []).append((module, name))
+
+    def hang(self, weight: Tensor, stand_in: Tensor) -> None:
+        for module, name in self._places[weight]:
+            setattr(module, name, stand_in)

@@ -1,0 +1,59 @@
+"""What the ranks of some tests run. Each asserts on every rank."""
+
+import lightning as L
+import torch
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.tensor import DTensor
+
+import lit_llm
+from lit_llm import DPOModule, PreferenceData, Rotation, SFTData, SFTModule
+from tests.running import trainer
+
+
+def held(model):
+    """The numbers of a model's weights that this rank has now."""
+    return sum(
+        one.to_local().numel() if isinstance(one, DTensor) else one.numel() or getattr(one, "ds_tensor", one).numel()
+        for one in model.parameters()
+    )
+
+
+def never_whole(name, folder):
+    strategy, most = lit_llm.FSDP() if name == "FSDP" else lit_llm.ZeRO(3), []
+    module, data = DPOModule(folder), PreferenceData("pairs.jsonl", global_batch_size=4, holdout=2)
+
+    class Look(L.Callback):
+        def on_fit_start(self, trainer, module):
+            for layer in module.model.model.layers:
+                layer.mlp.down_proj.register_forward_pre_hook(lambda *_: most.append(held(module.model)))
+
+    stock = trainer(devices=2, strategy=strategy, callbacks=[Look()])
+    stock.fit(module, datamodule=data)
+    (again,) = stock.validate(module, datamodule=data, verbose=False)
+    module.export("exported")
+
+    assert max(most) < 0.7 * module.policy.census.total
+    assert not stock.is_global_zero or again["val/loss"] == stock.logger["val/loss"][0]
+
+
+def reduces_once(folder, rotating):
+    reduced, hooked = [], []
+
+    def count(_, bucket):
+        reduced.append(bucket.buffer().numel())
+        return allreduce_hook(torch.distributed.group.WORLD, bucket)
+
+    class Count(L.Callback):
+        def on_before_backward(self, trainer, *_):
+            if not hooked or hooked[-1] is not trainer.strategy.model:
+                trainer.strategy.model.register_comm_hook(None, count)
+                hooked.append(trainer.strategy.model)
+
+        def on_train_batch_end(self, trainer, module, *_):
+            assert sum(reduced) == sum(one.numel() for one in module.parameters() if one.requires_grad)
+            assert sum(reduced) <= 9000 or not rotating
+            reduced.clear()
+
+    module = SFTModule(folder, tuning=Rotation(9000, 1) if rotating else None)
+    data = SFTData("chats.jsonl", global_batch_size=5, micro_batch_tokens=1)
+    trainer(devices=2, strategy="ddp", max_epochs=2, callbacks=[Count()]).fit(module, datamodule=data)

@@ -1,0 +1,202 @@
+import copy
+import gc
+import math
+import random
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from transformers import AutoModelForCausalLM
+
+from lit_llm import DPOModule, PreferenceData, Rotation, RotationModule, SFTData, SFTModule, UserError
+from lit_llm.tuning.packed import Packed
+from lit_llm.tuning.turns import Turns
+from tests import plain, tiny
+from tests.running import SGD, assert_same_run, fit
+
+BUDGET = 9000  # of the tiny Llama's 24,000 weights, its tied embeddings have 8,448
+CONSTANT = {"schedule": {"name": "constant"}}
+
+
+def in_order(size=4):
+    return SFTData("chats.jsonl", global_batch_size=size, shuffle=False)
+
+
+class Watch(L.Callback):
+    """At each step: the names with a gradient, and the numbers in the optimizer's state."""
+
+    def __init__(self):
+        self.trained, self.state = [], []
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.trained.append({name for name, one in module.model.named_parameters() if one.grad is not None})
+
+    def on_train_batch_end(self, trainer, *_):
+        self.state.append(sum(weight.numel() for weight in trainer.optimizers[0].state))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_turns_keep_the_budget_and_visit_every_group_once_a_cycle(seed):
+    draw = random.Random(seed)
+    sizes = [draw.randint(1, 30) for _ in range(draw.randint(2, 20))]
+    budget, churn = draw.randint(max(sizes), sum(sizes) - 1), draw.choice([0.01, 0.3, 0.5, 1.0])
+    turns = Turns(sizes, budget, churn, seed)
+    active = [turns.active(turn) for turn in range(3 * len(sizes))]
+
+    assert all(0 < sum(sizes[group] for group in groups) <= budget for groups in active)
+    assert len(set().union(*active[: turns.in_a_cycle])) == len(sizes) > len(set().union(*active[: turns.in_a_cycle - 1]))
+    for start in range(2 * len(sizes)):
+        assert len(set().union(*active[start : start + len(sizes)])) == len(sizes)
+
+
+def test_the_seed_decides_the_order_and_churn_how_much_stays():
+    assert len({frozenset(Turns([1] * 50, 10, 1.0, seed).active(0)) for seed in range(5)}) > 2
+    for churn, staying in ((0, 10), (0.25, 7), (0.5, 5), (1, 0)):
+        turns = Turns([1] * 50, 10, churn, 0)
+        assert len(turns.active(3) & turns.active(4)) == staying
+
+
+@pytest.mark.parametrize("quantize", [False, True])
+def test_with_a_budget_that_holds_everything_the_run_is_a_full_one(quantize, llama, rows):
+    module = RotationModule(llama, tuning=Rotation("1M", every_n_steps=1, quantize_inactive=quantize), **SGD)
+    expected = AutoModelForCausalLM.from_pretrained(llama)
+
+    assert_same_run(fit(module, in_order()), module.model, plain.train(expected, rows, 4), expected)
+
+
+@pytest.mark.parametrize("churn", [0.3, 1.0])
+def test_a_group_that_stays_keeps_its_moments_and_a_new_one_starts_afresh(churn, llama, rows):
+    options = {"lr": 1e-2, "eps": 1e-4}
+    module, watch = RotationModule(llama, tuning=Rotation(13_000, 1, churn), optimizer=options, **CONSTANT), Watch()
+
+    curves = fit(module, in_order(1), callbacks=[watch], gradient_clip_val=None)
+
+    expected, optimizers = AutoModelForCausalLM.from_pretrained(llama), {}
+    weights = dict(expected.named_parameters())
+    for row, names, loss in zip(rows, watch.trained, curves["train/loss"], strict=True):
+        optimizers = {name: optimizers.get(name) or torch.optim.Adam([weights[name]], **options) for name in names}
+        expected.zero_grad()
+        (own := plain.sft_loss(expected, [row])).backward()
+        assert own.item() == pytest.approx(loss, abs=2e-5)
+        for optimizer in optimizers.values():
+            optimizer.step()
+    torch.testing.assert_close(module.model.state_dict(), expected.state_dict(), rtol=0, atol=2e-5)
+    assert churn == 1 or any(one & other for one, other in zip(watch.trained, watch.trained[1:], strict=False))
+
+
+@pytest.mark.parametrize("quantize", [False, True])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "qwen3_moe", "bamba"])
+def test_a_cycle_changes_every_tensor_within_the_budget(family, quantize, rows):
+    folder, watch = tiny.saved("model", family), Watch()
+    budget = {"gpt2": 25_000, "bamba": 10_000}.get(family, BUDGET)
+    tuning = Rotation(budget, every_n_steps=1, quantize_inactive=quantize)
+    module = RotationModule(folder, tuning=tuning, optimizer={"lr": 0.01}, gradient_checkpointing=True, **CONSTANT)
+
+    curves = fit(module, in_order(1), callbacks=[watch], max_steps=6)
+    module.export("out")
+
+    before, after = (AutoModelForCausalLM.from_pretrained(one).state_dict() for one in (folder, "out"))
+    assert [name for name in before if before[name].equal(after[name])] == []
+    assert curves["rotation/coverage"][0] < curves["rotation/coverage"][-1] == 1
+    assert curves["rotation/active_params"] == watch.state
+    assert max(watch.state) <= budget
+
+
+@pytest.mark.parametrize("folder", [None, "masters"])
+def test_rounding_never_reaches_a_master(folder, llama, rows):
+    tuning = Rotation(BUDGET, every_n_steps=1, quantize_inactive=True, masters_folder=folder)
+    module = RotationModule(llama, tuning=tuning, optimizer={"lr": 0})
+
+    curves = fit(module, SFTData("chats.jsonl"), max_epochs=8)
+    module.trainer.save_checkpoint("last.ckpt")
+    module.export("out")
+
+    original = AutoModelForCausalLM.from_pretrained(llama).state_dict()
+    saved = {name.removeprefix("model."): one for name, one in torch.load("last.ckpt")["state_dict"].items()}
+    for found in (saved, AutoModelForCausalLM.from_pretrained("out").state_dict()):
+        torch.testing.assert_close(found, original, rtol=0, atol=0)
+    assert all(isinstance(one, Packed) != one.requires_grad for one in module.parameters() if one.ndim > 1)
+    exact = plain.sft_loss(AutoModelForCausalLM.from_pretrained(llama), rows).item()
+    assert all(1e-7 < abs(loss - exact) < 0.01 for loss in curves["train/loss"])
+
+
+@pytest.mark.parametrize("quantize", [False, True])
+def test_memory_is_flat_over_twenty_exchanges(quantize, llama, rows):
+    held = []
+
+    class Count(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step in (1, 2, 3, 21, 22, 23):
+                gc.collect()
+                tensors = [one for one in gc.get_objects() if type(one) in (torch.Tensor, torch.nn.Parameter)]
+                held.append(sum({one.data_ptr(): one.nbytes for one in tensors if not one.is_meta}.values()))
+
+    tuning = Rotation(BUDGET, every_n_steps=1, quantize_inactive=quantize)
+    fit(RotationModule(llama, tuning=tuning), SFTData("chats.jsonl"), max_epochs=23, callbacks=[Count()])
+
+    assert max(held[3:]) <= max(held[:3]) + 4 * BUDGET
+
+
+def test_the_backward_pass_stops_below_the_lowest_active_layer(rows):
+    model, watch, reached = tiny.model(tie_word_embeddings=False, num_hidden_layers=4), Watch(), []
+    for number, layer in enumerate(model.model.layers):
+        layer.register_forward_hook(lambda _, __, out, number=number: reached.append(number) if out.requires_grad else None)
+    module = RotationModule(model, tokenizer=tiny.tokenizer(), tuning=Rotation(BUDGET, 1), gradient_checkpointing=True)
+
+    fit(module, in_order(1), callbacks=[watch], max_steps=6)
+
+    lowest = [min(0 if "embed" in name else int(name.split(".")[2]) if "layers" in name else 4 for name in names) for names in watch.trained]
+    assert reached == [number for start in lowest for number in range(start, 4)]
+    assert max(lowest) == 4
+
+
+def test_without_train_non_linear_only_the_layers_matrices_move(llama, rows):
+    module = RotationModule(llama, tuning=Rotation(5000, 1, train_non_linear=False), optimizer={"lr": 0.01})
+
+    fit(module, in_order(1))
+
+    before = AutoModelForCausalLM.from_pretrained(llama).state_dict()
+    assert all(before[name].equal(one) != ("_proj" in name) for name, one in module.model.state_dict().items())
+
+
+@pytest.mark.parametrize("quantize", [False, True])
+@pytest.mark.parametrize("optimizer", ["adamw", "adamw_8bit"])
+def test_resuming_at_or_between_exchanges_is_exact(optimizer, quantize, llama, pairs):
+    def run(**settings):
+        tuning = Rotation(13_000, 2, churn=0.3, quantize_inactive=quantize)
+        module = DPOModule(llama, tuning=tuning, optimizer={"name": optimizer, "lr": 0.01})
+        losses = fit(module, PreferenceData("pairs.jsonl", global_batch_size=2), max_epochs=2, **settings)["train/loss"]
+        return losses, copy.deepcopy(module.whole_policy().model.state_dict())
+
+    saver = ModelCheckpoint("saved", "{step}", save_top_k=-1, auto_insert_metric_name=False, every_n_train_steps=1)
+    losses, weights = run(callbacks=[saver], enable_checkpointing=True)
+
+    assert losses[0] == pytest.approx(math.log(2), abs=1e-6)
+    for step in (3, 4):
+        rest, resumed = run(ckpt_path=f"saved/{step}.ckpt")
+        assert rest == losses[step:]
+        torch.testing.assert_close(resumed, weights, rtol=0, atol=0)
+
+
+def test_a_run_that_is_too_short_for_a_cycle_is_warned_of(llama, rows, capsys):
+    fit(SFTModule(llama, tuning=Rotation(BUDGET, 2)), in_order())
+    assert "in this run's 3 steps only" in capsys.readouterr().err
+    fit(SFTModule(llama, tuning=Rotation(BUDGET, 1)), in_order(2))
+    assert "cycle" not in capsys.readouterr().err
+
+
+def test_a_budget_below_the_largest_group_names_the_least_that_works(llama, rows):
+    with pytest.raises(UserError, match=r"below the largest group \(embeddings\); the least budget that works is 8448"):
+        fit(SFTModule(llama, tuning=Rotation(8447)), in_order())
+
+
+@pytest.mark.parametrize(("written", "count"), [("400M", 4e8), ("1.5B", 15e8), ("1.2b", 12e8), (3e7, 3e7), ("30_000", 3e4)])
+def test_a_budget_may_be_abridged(written, count):
+    assert Rotation(written).max_active_params == count
+
+
+@pytest.mark.parametrize("settings", [{"max_active_params": "lots"}, {"churn": 1.5}, {"every_n_steps": 0}, {"masters_folder": "a"}])
+def test_bad_settings_are_named(settings):
+    with pytest.raises(UserError, match=next(iter(settings))):
+        Rotation(**settings)
