@@ -1,28 +1,93 @@
-"""`lit-llm export`."""
+"""`lit-llm export` and `lit-llm push`."""
 
 import argparse
 from pathlib import Path
+from typing import get_args
 
 from lit_llm import terminal
+from lit_llm.errors import require
+from lit_llm.export.options import Dtype, ExportOptions, Quantization
 
 
 def export(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser("lit-llm export", description="Write a checkpoint as a transformers model.")
-    parser.add_argument("checkpoint", type=Path, help="a checkpoint, or a run folder for its last one")
-    parser.add_argument("folder", type=Path, help="a new or empty folder")
-    parser.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone, for peft")
-    parser.add_argument("--pretrained", help="where a LoRA run's base model is now, if it has moved")
-    options = parser.parse_args(arguments)
+    given = _export_parser().parse_args(arguments)
+    require(
+        not (given.adapter and (given.dtype or given.quantize)),
+        "--dtype and --quantize are for a merged model; an adapter is written as it was trained",
+    )
+    names = ("dtype", "quantize", "compare", "license", "hub_repo", "metrics_repo", "public")
+    options = ExportOptions(**{name: getattr(given, name) for name in names})
 
+    from lit_llm import checkpoint as checkpoints
+    from lit_llm.callbacks.history import History
     from lit_llm.cli.quiet import quiet_libraries
     from lit_llm.cli.run_folder import RunFolder
+    from lit_llm.export.exporting import export_adapter, export_model
+    from lit_llm.export.hub import check_access, publish
     from lit_llm.export.writing import require_vacant
     from lit_llm.objectives.sft import SFTModule
 
     quiet_libraries()
-    require_vacant(options.folder)
-    checkpoint = RunFolder(options.checkpoint).last if options.checkpoint.is_dir() else options.checkpoint
-    moved = {"pretrained": options.pretrained} if options.pretrained else {}
-    module = SFTModule.load_from_checkpoint(checkpoint, **moved)  # the objective has no part in an export
-    (module.export_adapter if options.adapter else module.export)(options.folder)
-    terminal.out.print(f"The {'adapter' if options.adapter else 'model'} is in {options.folder}")
+    run = RunFolder(given.checkpoint)
+    path = run.last if run.checkpoints.is_dir() else given.checkpoint
+    require_vacant(given.folder, given.overwrite)
+    history = History.saved_in(checkpoints.read(path))
+    check_access(options)
+    moved = {"pretrained": given.pretrained} if given.pretrained else {}
+    policy = SFTModule.load_from_checkpoint(path, **moved).policy  # the objective has no part in an export
+    _require_replaceable(given.folder, needed=[path, policy.origin.name, *policy.origin.adapters])
+    (export_adapter if given.adapter else export_model)(policy, given.folder, options, history, given.overwrite)
+    terminal.out.print(terminal.visible(f"The {'adapter' if given.adapter else 'model'} is in {given.folder}"))
+    publish(given.folder, options)
+
+
+def push(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("lit-llm push", description="Upload an exported model or adapter to the hub.")
+    parser.add_argument("folder", type=_path, help="an export, or a run folder for its model")
+    parser.add_argument("hub_repo", help="the repository, as owner/name")
+    _add_upload_options(parser)
+    given = parser.parse_args(arguments)
+    options = ExportOptions(hub_repo=given.hub_repo, metrics_repo=given.metrics_repo, public=given.public)
+
+    from lit_llm.export.hub import is_export, publish
+
+    results = (given.folder, given.folder / "model", given.folder / "adapter")
+    publish(next(filter(is_export, results), given.folder), options)
+
+
+def _export_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("lit-llm export", description="Write a checkpoint as a transformers model.")
+    add = parser.add_argument
+    add("checkpoint", type=_path, help="a checkpoint, or a run folder for its last one")
+    add("folder", type=_path, help="a new or empty folder")
+    add("--dtype", choices=get_args(Dtype), help="default: as trained, or bfloat16 beside quantised weights")
+    add("--quantize", choices=get_args(Quantization), help="store the linear layers so, with bitsandbytes")
+    add("--adapter", action="store_true", help="write the LoRA adapter alone, for peft")
+    add("--pretrained", help="where a LoRA run's base model is now, if it has moved")
+    add("--overwrite", action="store_true", help="replace an earlier export in the folder")
+    add("--no_compare", dest="compare", action="store_false", help="do not load the export again to check it")
+    add("--license", help="the licence to name in the model card, such as apache-2.0")
+    add("--hub_repo", metavar="OWNER/NAME", help="upload the export to this hub repository")
+    _add_upload_options(parser)
+    return parser
+
+
+def _add_upload_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--metrics_repo", metavar="OWNER/NAME", help="also upload the run's metrics to this data set")
+    parser.add_argument("--public", action="store_true", help="make the repositories public; default: private")
+
+
+def _require_replaceable(folder: Path, needed: list[Path | str]) -> None:
+    """Overwriting deletes the whole folder, so it must be an export of ours, and hold nothing that the run needs."""
+    from lit_llm.export.reading import FORMAT_FILE
+
+    if not folder.is_dir() or not any(folder.iterdir()):
+        return
+    require((folder / FORMAT_FILE).is_file(), f"{folder} holds something other than an export; choose another folder")
+    for path in map(Path, needed):
+        is_inside = path.exists() and path.resolve().is_relative_to(folder.resolve())
+        require(not is_inside, f"overwriting {folder} would delete {path}, which this export is made from")
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()

@@ -1,41 +1,151 @@
 """`lit-llm generate`."""
 
 import argparse
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
 
 from lit_llm import terminal
-from lit_llm.errors import require
+from lit_llm.errors import UserError, first_line, require
+from lit_llm.export.options import Dtype
+
+if TYPE_CHECKING:
+    import torch
+
+    from lit_llm.export.conversation import Conversation
 
 
 def generate(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser("lit-llm generate", description="Answer a prompt with a trained model.")
-    parser.add_argument("model", help="an exported model's folder, or a hub name")
-    parser.add_argument("prompt")
-    parser.add_argument("--system", help="a system message")
-    parser.add_argument("--max_new_tokens", type=int, default=256, help="cut the answer there (default: 256)")
-    parser.add_argument("--trust_remote_code", action="store_true", help="allow code that comes with the model")
-    options = parser.parse_args(arguments)
-    require(options.max_new_tokens > 0, "--max_new_tokens must be at least 1")
+    given = _parser().parse_intermixed_args(arguments)
+    require(given.max_new_tokens > 0, "--max_new_tokens must be at least 1")
+    require(given.seed is None or given.temperature, "--seed needs a --temperature above 0")
+    prompt = sys.stdin.read().removesuffix("\n") if given.prompt == "-" else given.prompt
+    require(prompt is None or prompt.strip(), "the prompt is empty")
+    conversation = _start(given)
+    if prompt is not None:
+        _reply(conversation, prompt)
+    elif sys.stdin.isatty():
+        _converse(conversation)
+    else:
+        for line in sys.stdin:
+            _take(conversation, line.rstrip("\r\n"))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("lit-llm generate", description="Answer a prompt with a trained model, or chat.")
+    add = parser.add_argument
+    add("model", help="an exported model's folder, a run folder, or a hub name")
+    add("prompt", nargs="?", help="`-` for all of standard input; with none, each line is a turn of a chat")
+    add("--system", help="a system message")
+    add("--format", choices=("chat", "text"), help="use the chat template, or continue bare text; default: as trained")
+    add("--chat_template_kwargs", metavar="JSON", help="variables for the template; default: as trained")
+    add("--max_new_tokens", type=int, default=256, help="cut each answer there (default: 256)")
+    add("--temperature", type=float, default=0.0, help="above 0, sample (default: 0, the likeliest token)")
+    add("--top_p", type=float, help="sample from the likeliest tokens that together have this probability")
+    add("--top_k", type=int, help="sample from so many of the likeliest tokens")
+    add("--min_p", type=float, help="sample from tokens with this share of the likeliest one's probability")
+    add("--repetition_penalty", type=float, help="above 1, avoid tokens that have occurred; default: the model's")
+    add("--seed", type=int, help="makes sampling repeatable")
+    add("--device", help="such as cpu or cuda:1; default: CUDA if there is one")
+    add("--dtype", choices=get_args(Dtype), help="default: float32 on a CPU, and as saved elsewhere")
+    add("--trust_remote_code", action="store_true", help="allow code that comes with the model")
+    return parser
+
+
+def _start(given: argparse.Namespace) -> "Conversation":
+    source, variables = _model_source(given.model), _variables(given.chat_template_kwargs)
 
     import torch
 
     from lit_llm.cli.quiet import quiet_libraries
-    from lit_llm.model.generation import answer
+    from lit_llm.export.conversation import Conversation, Prompter
+    from lit_llm.export.reading import load_model, read_format
+    from lit_llm.model.generation import Sampling
     from lit_llm.model.loading import Origin
+    from lit_llm.objectives.preflight import max_positions
 
     quiet_libraries()
-    origin = Origin(options.model, trust_remote_code=options.trust_remote_code)
-    tokenizer = origin.tokenizer
-    if tokenizer.chat_template:
-        turns = [("system", options.system), ("user", options.prompt)]
-        messages = [{"role": role, "content": text} for role, text in turns if text is not None]
-        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    else:
-        require(options.system is None, f"{options.model} has no chat template, so it takes no system message")
-        prompt = tokenizer(options.prompt)["input_ids"]
-    require(prompt, "the prompt is empty")
-    on_gpu = torch.cuda.is_available()
-    model, _ = origin.load(torch.bfloat16 if on_gpu else torch.float32, seed=0)
-    text, stopped = answer(model.to("cuda" if on_gpu else "cpu"), tokenizer, prompt, options.max_new_tokens)
-    terminal.out.print(terminal.visible(text))
-    if not stopped:
-        terminal.note(f"The answer was cut at --max_new_tokens {options.max_new_tokens}")
+    sampling = Sampling(**{field.name: getattr(given, field.name) for field in fields(Sampling)})
+    device = _device(given.device)
+    origin = Origin(source, trust_remote_code=given.trust_remote_code)
+    prompter = Prompter(origin.tokenizer, given.format or read_format(source), given.system, variables)
+    dtype = given.dtype or ("float32" if device.type == "cpu" else None)
+    try:
+        model = load_model(source, device, dtype and getattr(torch, dtype), given.trust_remote_code)
+    except torch.OutOfMemoryError:
+        raise UserError(f"{source} does not fit on {device}; try --dtype bfloat16, or --device cpu") from None
+    if given.temperature:
+        torch.seed() if given.seed is None else torch.manual_seed(given.seed % 2**64)
+    return Conversation(model, prompter, sampling, given.max_new_tokens, max_positions(origin.config))
+
+
+def _model_source(name: str) -> str:
+    path = Path(name).expanduser()
+    if (path / "config.json").is_file():
+        return str(path)
+    if (path / "model" / "config.json").is_file():
+        return str(path / "model")
+    advice = "write one with `lit-llm export CHECKPOINT FOLDER`"
+    require(not (path / "checkpoints").is_dir(), f"the run in {name} has no model/; {advice}")
+    require(not (path / "adapter_config.json").is_file(), f"{name} holds an adapter, not a merged model; {advice}")
+    require(not path.is_file() and path.suffix != ".ckpt", f"{name} is not a model's folder; {advice}")
+    return name
+
+
+def _variables(text: str | None) -> dict[str, Any] | None:
+    if text is None:
+        return None
+    with suppress(ValueError):
+        if isinstance(variables := json.loads(text), dict):
+            return variables
+    raise UserError("--chat_template_kwargs takes a JSON object, such as '{\"enable_thinking\": true}'")
+
+
+def _device(name: str | None) -> "torch.device":
+    import torch
+
+    try:
+        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(f"--device {name} cannot be used: {first_line(error)}") from None
+
+
+def _converse(conversation: "Conversation") -> None:
+    """A chat at a terminal, which outlives an interrupted answer and a prompt that is refused."""
+    kind = "/reset starts afresh" if conversation.prompter.template else "Each line is continued on its own"
+    terminal.note(f"{kind}. Ctrl-C drops an answer, and Ctrl-D leaves.")
+    for line in _typed_lines():
+        try:
+            _take(conversation, line)
+        except KeyboardInterrupt:
+            terminal.note("\nThat turn is dropped")
+        except UserError as error:
+            terminal.warn(str(error))
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401 (gives `input` line editing and a history)
+    with suppress(EOFError):
+        while True:
+            yield input("> ")
+    terminal.err.print()
+
+
+def _take(conversation: "Conversation", line: str) -> None:
+    if line.strip() == "/reset":
+        conversation.reset()
+    elif line.strip():
+        _reply(conversation, line)
+
+
+def _reply(conversation: "Conversation", text: str) -> None:
+    require(text == text.encode(errors="replace").decode(), "the prompt is not valid UTF-8")
+    cut = conversation.reply(text, lambda piece: print(terminal.visible(piece), end="", flush=True))
+    print(flush=True)
+    if cut:
+        terminal.note(f"The answer was cut at {cut}")

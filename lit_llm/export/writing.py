@@ -2,13 +2,16 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+from safetensors import SafetensorError
+from torch import nn
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from lit_llm.errors import require
+from lit_llm.errors import UserError, first_line, require
 from lit_llm.model.config import listed_ids
 from lit_llm.storage import atomically
 
@@ -33,7 +36,11 @@ def vacant(folder: Path, overwrite: bool) -> Iterator[Path]:
     require_vacant(folder, overwrite)
     with atomically(folder) as place:
         place.mkdir()
-        yield place
+        try:
+            yield place
+        except SafetensorError as error:  # its name for a full disk, too
+            raise UserError(f"cannot write {folder}: {first_line(error)}") from error
+        _apply_umask(place)
 
 
 def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, chat: Chat | None, folder: Path) -> None:
@@ -54,3 +61,21 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerBase, chat: Chat | None, folder
         tokenizer = copy.deepcopy(tokenizer)
         tokenizer.chat_template = chat.template
     tokenizer.save_pretrained(folder)
+
+
+def cast(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
+    """A copy to save, since saving changes a model's config. It shares the weights that have `dtype` already."""
+    exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    weights = {}
+    for name, weight in model.named_parameters():
+        stays = weight.dtype == dtype or not weight.is_floating_point() or any(part in name for part in exact)
+        weights[id(weight)] = weight if stays else nn.Parameter(weight.detach().to("cpu", dtype))
+    return copy.deepcopy(model, weights)
+
+
+def _apply_umask(folder: Path) -> None:
+    """safetensors lets only the owner read its files. A new folder shows the umask, which has no getter."""
+    mode = folder.stat().st_mode
+    for path in folder.rglob("*"):
+        with suppress(PermissionError):  # some file systems have no modes
+            path.chmod(mode & (0o7777 if path.is_dir() else 0o666))

@@ -1,0 +1,164 @@
+"""Remembers what an export says about its run, and the rows that it is checked on."""
+
+import json
+import math
+import re
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, TypedDict
+
+import lightning as L
+
+from lit_llm.data.prepared import Prepared
+from lit_llm.data.reading.sources import is_hub_name
+
+MOST_POINTS = 500  # in one curve; even, so that they pair up
+_ROWS, _HEAD_TOKENS, _TAIL_TOKENS = 3, 32, 128
+
+
+@dataclass
+class Curve:
+    """A metric over any number of steps. Each point is the mean of `span` values, at the step of the last of them."""
+
+    steps: list[int] = field(default_factory=list)
+    means: list[float] = field(default_factory=list)
+    span: int = 1
+    count: int = 0
+
+    def add(self, step: int, value: float) -> None:
+        if self.count == MOST_POINTS * self.span:
+            self.means = [(one + other) / 2 for one, other in zip(self.means[::2], self.means[1::2], strict=True)]
+            self.steps, self.span = self.steps[1::2], 2 * self.span
+        if taken := self.count % self.span:
+            self.steps[-1] = step
+            self.means[-1] += (value - self.means[-1]) / (taken + 1)
+        else:
+            self.steps.append(step)
+            self.means.append(value)
+        self.count += 1
+
+
+class HistoryState(TypedDict, total=False):
+    """Plain data, whose size does not depend on the length of the run."""
+
+    step: int
+    curves: dict[str, dict[str, Any]]  # by tag, the fields of a `Curve`
+    last: dict[str, tuple[int, float]]  # by tag, the latest step and value
+    settings: dict[str, Any]
+    data: list[dict[str, Any]]  # name, split, format, rows and weight
+    hub_datasets: list[str]
+    dropped: dict[str, int]  # rows by reason
+    rows: list[list[int]]  # token ids
+
+
+class History(L.Callback):
+    """Keeps the curves, settings and data of a run in its checkpoints, for the model card and the export's check."""
+
+    def __init__(self) -> None:
+        self.load_state_dict({})
+
+    @staticmethod
+    def saved_in(checkpoint: dict[str, Any]) -> HistoryState:
+        """The state in `checkpoint`, which is empty if its run had no such callback."""
+        return checkpoint.get("callbacks", {}).get(History.__qualname__, {})
+
+    def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        if stage == "fit" and trainer.global_step == 0:  # a checkpoint is restored after this
+            self.load_state_dict({})
+
+    def on_fit_start(self, trainer: L.Trainer, pl_module: Any) -> None:
+        prepared = pl_module.data.prepared
+        paths = [source["path"] for source in pl_module.data.sources["train"] if isinstance(source["path"], str)]
+        facts = {
+            "settings": _settings(trainer, pl_module),
+            "data": _parts(prepared),
+            "hub_datasets": sorted({path for path in paths if is_hub_name(path) and not Path(path).exists()}),
+            "dropped": prepared.account.dropped,
+            "rows": _sample_rows(prepared),
+        }
+        self._facts |= json.loads(json.dumps(facts, default=str))  # settings can hold any object
+
+    def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
+        self._facts["step"] = trainer.global_step
+        self._record(trainer, "train/")
+
+    def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        is_whole = not trainer.sanity_checking or trainer.num_sanity_val_steps == math.inf
+        if trainer.state.fn == "fit" and is_whole:
+            self._record(trainer, "val/")
+
+    def state_dict(self) -> dict[str, Any]:
+        curves = {tag: asdict(curve) for tag, curve in self._curves.items()}
+        return self._facts | {"curves": curves, "last": dict(self._last)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._facts = dict(state_dict)
+        self._curves = {tag: Curve(**curve) for tag, curve in self._facts.pop("curves", {}).items()}
+        self._last: dict[str, tuple[int, float]] = dict(self._facts.pop("last", {}))
+
+    def _record(self, trainer: L.Trainer, prefix: str) -> None:
+        for logged_as, logged in trainer.callback_metrics.items():
+            # fp16 skips steps whose gradient norm is infinite, and one of those would spoil a mean for good.
+            if logged_as.startswith(prefix) and math.isfinite(value := float(logged)):
+                tag = _without_folders(logged_as, self._facts["data"])
+                self._curves.setdefault(tag, Curve()).add(trainer.global_step, value)
+                self._last[tag] = trainer.global_step, value
+
+
+def _settings(trainer: L.Trainer, module: Any) -> dict[str, Any]:
+    """What decides the result. Each is named here, so that nothing private comes along."""
+    data, template = module.data, module.data.prepared.template
+    size = "global_batch_tokens" if data.global_batch_tokens else "global_batch_size"
+    return {
+        "module": type(module).__name__,
+        **module.objective_settings,
+        "optimizer": asdict(module.optimizer_options) | {"lr": module.lr},
+        "schedule": asdict(module.schedule),
+        size: getattr(data, size),
+        "steps_per_epoch": data.plan.steps_per_epoch,
+        "max_length": data.prepared.encoder.max_length,
+        "score": data.prepared.encoder.score,
+        "chat_template": template.name if template else None,
+        "chat_template_kwargs": data.chat_template_kwargs,
+        "gradient_clip_val": trainer.gradient_clip_val,
+        "precision": trainer.precision,
+        "devices": trainer.world_size,
+        "seed": data.seed,
+    }
+
+
+def _parts(prepared: Prepared) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": part.name,
+            "split": use,
+            "format": part.corpus.summary.format,
+            "rows": len(set(part.column("row").tolist())),
+            "weight": part.weight,
+        }
+        for use, split in prepared.splits.items()
+        for part in split.parts
+    ]
+
+
+def _sample_rows(prepared: Prepared) -> list[list[int]]:
+    """A few sequences from across the data. A long one loses its middle, since its answer is at the end."""
+    split = prepared.splits["validation"] or prepared.splits["train"]
+    indices = sorted({len(split) * number // _ROWS for number in range(_ROWS)})
+    rows = [split[index].sequences[0].ids.tolist() for index in indices]
+    return [ids[:_HEAD_TOKENS] + ids[_HEAD_TOKENS:][-_TAIL_TOKENS:] for ids in rows]
+
+
+def _without_folders(tag: str, parts: list[dict[str, Any]]) -> str:
+    """The tag of one source's loss spells its whole path. This gives its number and its file's name instead."""
+    if not tag.startswith("val/loss/"):
+        return tag
+    names = [part["name"] for part in parts if part["split"] == "validation"]
+    for number, name in enumerate(names, start=1):
+        if _words(name) == _words(tag.removeprefix("val/loss/")):
+            return f"val/loss/{number}-{'_'.join(_words(Path(name).name))}"
+    return tag
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"(?:[^\W_]|[.-])+", text)

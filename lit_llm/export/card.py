@@ -1,0 +1,178 @@
+"""The model card, with the loss plot and the metrics beside it."""
+
+import csv
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from lit_llm.export.options import ExportOptions, is_hub_id
+from lit_llm.export.plot import loss_plot
+from lit_llm.export.text import fenced, inline, public, table
+from lit_llm.terminal import counted
+
+if TYPE_CHECKING:
+    from lit_llm.callbacks.history import HistoryState
+    from lit_llm.export.checking import Check
+    from lit_llm.policy import Policy
+
+CARD, PLOT, METRICS = "README.md", "loss.svg", "metrics.csv"
+
+_QUANTIZATIONS = {"int8": "int8 (LLM.int8)", "int4": "4 bits (NF4)"}
+_CHAT_PROMPT = """\
+messages = [{"role": "user", "content": "Why is the sky blue?"}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")"""
+_TEXT_PROMPT = """\
+# Trained on bare text, with no chat template.
+inputs = tokenizer("The sky is blue because", return_tensors="pt")"""
+
+
+@dataclass(frozen=True)
+class Card:
+    """Describes an export of `policy`: a model in `dtype`, or with None its adapter."""
+
+    policy: "Policy"
+    history: "HistoryState"
+    options: ExportOptions
+    dtype: str | None
+
+    def write(self, folder: Path, check: "Check | None" = None) -> None:
+        curves = self.history.get("curves", {})
+        if plot := loss_plot(curves):
+            (folder / PLOT).write_text(plot, encoding="utf-8")
+        if curves:
+            _write_metrics(curves, folder / METRICS)
+        sections = {
+            "Use": fenced(self._usage(), "python"),
+            "Results": self._results(has_plot=bool(plot)),
+            "Data": self._data(),
+            "Settings": fenced(_as_yaml(self._settings()), "yaml"),
+            "Export check": _findings(check),
+        }
+        title = self.options.hub_repo.partition("/")[2] if self.options.hub_repo else f"{self._base}, fine-tuned"
+        parts = [f"---\n{_as_yaml(self._metadata())}---", f"# {inline(title)}", self._introduction()]
+        parts += [f"## {heading}\n\n{body}" for heading, body in sections.items() if body]
+        (folder / CARD).write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+
+    @property
+    def _base_is_on_hub(self) -> bool:
+        name = self.policy.origin.name
+        return is_hub_id(name) and not Path(name).exists()
+
+    @property
+    def _base(self) -> str:
+        name = self.policy.origin.name
+        return name if self._base_is_on_hub else public(Path(name).resolve().name)
+
+    def _metadata(self) -> dict[str, Any]:
+        objective = self.history.get("settings", {}).get("module", "").removesuffix("Module")
+        methods = [name.lower() for name in (objective, type(self.policy.tuning).__name__) if name not in ("", "Full")]
+        descends = self._base_is_on_hub and not self.policy.origin.random_init
+        return {
+            "library_name": "transformers" if self.dtype else "peft",
+            "pipeline_tag": "text-generation",
+            "license": self.options.license,
+            "base_model": self._base if descends else None,
+            "base_model_relation": ("finetune" if self.dtype else "adapter") if descends else None,
+            "datasets": self.history.get("hub_datasets"),
+            "tags": ["lit-llm", *dict.fromkeys(methods)],
+        }
+
+    def _introduction(self) -> str:
+        origin, base = self.policy.origin, inline(self._base)
+        if self._base_is_on_hub:
+            base = f"[{base}](https://huggingface.co/{self._base})"
+        start = f"random weights in the shape of {base}" if origin.random_init else base
+        length = f" for {counted(self.history['step'], 'step')}" if "step" in self.history else ""
+        if self.dtype is None:
+            files = "This is the adapter alone, for peft."
+        elif self.options.quantize:
+            layers = f"Its linear layers are in {_QUANTIZATIONS[self.options.quantize]}, which needs bitsandbytes"
+            files = f"{layers}, and its other weights in {self.dtype}."
+        else:
+            files = f"Its weights are in {self.dtype}."
+        return f"Trained from {start}{length}, with lit-llm {version('lit-llm')}. {files}"
+
+    def _usage(self) -> str:
+        lines = [
+            *([] if self.dtype else ["from peft import PeftModel"]),
+            "from transformers import AutoModelForCausalLM, AutoTokenizer",
+            "",
+            f"name = {self.options.hub_repo!r}" if self.options.hub_repo else 'name = "."  # this folder',
+            f"tokenizer = AutoTokenizer.from_pretrained(name{self._trust})",
+            *([f"model = AutoModelForCausalLM.from_pretrained(name{self._trust})"] if self.dtype else self._adapting()),
+            "",
+            _CHAT_PROMPT if self.policy.chat else _TEXT_PROMPT,
+        ]
+        # An adapter has no generation config of its own.
+        stops = f", eos_token_id={self.policy.chat.stop_token_ids}" if self.policy.chat and not self.dtype else ""
+        lines.append(f"output = model.generate(**inputs.to(model.device), max_new_tokens=64{stops})")
+        return "\n".join([*lines, "print(tokenizer.decode(output[0]))"])
+
+    @property
+    def _trust(self) -> str:
+        return ", trust_remote_code=True" if self.policy.origin.trust_remote_code else ""
+
+    def _adapting(self) -> list[str]:
+        origin = self.policy.origin
+        settings = {"revision": origin.revision} if origin.revision else {}
+        extra = "".join(f", {key}={value!r}" for key, value in settings.items()) + self._trust
+        lines = [f"model = AutoModelForCausalLM.from_pretrained({self._base!r}{extra})"]
+        if origin.config_overrides:
+            lines.insert(0, "# Give the base the config_overrides that are listed under Settings.")
+        rows = self.policy.model.get_input_embeddings().weight.shape[0]
+        if rows != origin.config.get_text_config().vocab_size:
+            lines.append(f"model.resize_token_embeddings({rows})")
+        for number in range(1, len(origin.adapters) + 1):
+            lines.append(f'model = PeftModel.from_pretrained(model, name, subfolder="earlier/{number}")')
+            lines.append("model = model.merge_and_unload()")
+        return [*lines, "model = PeftModel.from_pretrained(model, name)"]
+
+    def _results(self, has_plot: bool) -> str:
+        last = sorted(self.history.get("last", {}).items(), key=lambda entry: not entry[0].startswith("val/"))
+        rows = [
+            [tag, f"{value:.4g}", f"{step:,}"]
+            for tag, (step, value) in last
+            if tag not in ("train/lr", "train/grad_norm")
+        ]
+        if not rows:
+            return ""
+        parts = [table(["metric", "last value", "at step"], rows), f"![Loss by step]({PLOT})" if has_plot else ""]
+        return "\n\n".join(filter(None, [*parts, f"The curves are in [{METRICS}]({METRICS})."]))
+
+    def _data(self) -> str:
+        rows = [
+            [part["name"], part["split"], part["format"], f"{part['rows']:,}", f"{part['weight']:g}"]
+            for part in self.history.get("data", [])
+        ]
+        dropped = ", ".join(f"{count:,} ({reason})" for reason, count in self.history.get("dropped", {}).items())
+        parts = [table(["source", "split", "format", "rows", "weight"], rows)] if rows else []
+        return "\n\n".join([*parts, f"Rows left out: {inline(dropped)}."] if dropped else parts)
+
+    def _settings(self) -> dict[str, Any]:
+        origin = self.policy.origin
+        names = ("revision", "config_overrides", "special_tokens", "added_tokens")
+        model = {name: getattr(origin, name) for name in names}
+        model["adapters"] = [Path(folder).resolve().name for folder in origin.adapters]
+        return self.history.get("settings", {}) | {"tuning": self.policy.tuning.describe()} | model
+
+
+def _findings(check: "Check | None") -> str:
+    if check is None:
+        return "Not compared with the trained model."
+    fault = check.fault and f"**This is not the trained model:** {inline(check.fault)}"
+    return "\n\n".join(filter(None, [check.summary, check.doubt and f"Warning: {check.doubt}", fault]))
+
+
+def _as_yaml(values: dict[str, Any]) -> str:
+    return yaml.safe_dump(public(values), sort_keys=False, allow_unicode=True, width=100)
+
+
+def _write_metrics(curves: dict[str, dict[str, Any]], path: Path) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["metric", "step", "value"])
+        for tag, curve in curves.items():
+            writer.writerows([tag, *point] for point in zip(curve["steps"], curve["means"], strict=True))

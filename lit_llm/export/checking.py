@@ -1,0 +1,121 @@
+"""Loads an export again, and says whether it is the model that was trained."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import psutil
+import torch
+from peft import PeftModel
+from transformers import AutoTokenizer, PreTrainedModel
+
+from lit_llm.errors import first_line, require
+from lit_llm.export.comparison import LIMITS, Difference, Reference, precision_of, probe_rows
+from lit_llm.export.options import Quantization
+from lit_llm.export.reading import load_model, roomy_device, weight_files
+from lit_llm.model.config import listed_ids
+
+if TYPE_CHECKING:
+    from lit_llm.policy import Policy
+
+_HEADROOM = 1.5  # a loaded model's memory with its activations and logits, over the size of its weights
+
+
+@dataclass
+class Check:
+    """The comparison of one export with `policy`. Its methods raise nothing, and leave what they find here.
+
+    Attributes:
+        rows: Token ids from the run's data, if they are known.
+        difference: Between the reloaded export and the trained model.
+        skipped: Why there is no difference.
+        doubt: Something that may spoil the export.
+        fault: Something that does.
+    """
+
+    policy: "Policy" = field(repr=False)
+    rows: list[list[int]] = field(repr=False)
+    difference: Difference | None = None
+    skipped: str | None = None
+    doubt: str | None = None
+    fault: str | None = None
+
+    @property
+    def summary(self) -> str:
+        if self.difference:
+            return f"Reloaded and compared with the trained model: {self.difference}."
+        return f"Not compared with the trained model: {self.skipped or 'the check failed before that'}."
+
+    def merge(self, merged: PreTrainedModel) -> None:
+        """Check a merge before it is rounded, which could hide a fault as large as all that an adapter has learned."""
+        with self._recording():
+            difference = self._reference.difference(merged)
+            is_sound = difference.error <= LIMITS[self._reference.coarsest(precision_of(merged))]
+            require(is_sound, f"merging changed the model: {difference}")
+
+    def model(self, folder: Path, quantization: Quantization | None) -> None:
+        with self._recording():
+            self._require_tokenizer(folder)
+            if device := self._room_for(sum(file.stat().st_size for file in weight_files(folder))):
+                model = load_model(str(folder), device, trust_remote_code=self.policy.origin.trust_remote_code)
+                stops = set(self.policy.chat.stop_token_ids if self.policy.chat else [])
+                require(stops <= set(listed_ids(model.generation_config.eos_token_id)), "it lacks the stop token")
+                self._judge(model, quantization)
+
+    def adapter(self, folder: Path) -> None:
+        origin, weights = self.policy.origin, list(self.policy.model.parameters())
+        with self._recording():
+            self._require_tokenizer(folder)
+            if not origin.can_be_reloaded:
+                self.skipped = "its base was built in memory, and cannot be loaded again"
+            # The base passes through the host, in fp32 if earlier adapters are merged into it.
+            elif self._host_holds(sum(4 * one.numel() if origin.adapters else one.nbytes for one in weights)):
+                base, _ = origin.load(min((one.dtype for one in weights), key=lambda dtype: dtype.itemsize), seed=0)
+                device = roomy_device(int(_HEADROOM * sum(one.nbytes for one in weights)), self.policy.model.device)
+                self._judge(PeftModel.from_pretrained(base, folder, torch_device="cpu").to(device), None)
+
+    @cached_property
+    def _reference(self) -> Reference:
+        origin = self.policy.origin
+        added = [*origin.special_tokens.values(), *origin.added_tokens]
+        return Reference(self.policy.model, probe_rows(origin.tokenizer, self.rows, added))
+
+    def _judge(self, model: PreTrainedModel, quantization: Quantization | None) -> None:
+        self.difference = self._reference.difference(model)
+        precision = self._reference.coarsest(quantization or precision_of(model))
+        advice = "; the range of float16 may be too small for it, so try bfloat16" if precision == "float16" else ""
+        require(math.isfinite(self.difference.error), f"its logits are not finite{advice}")
+        excess = f"its logits differ by {self.difference.error:.1e}, and {precision} explains {LIMITS[precision]:.1e}"
+        if self.difference.error > LIMITS[precision]:
+            require(quantization, excess)
+            self.doubt = f"the model takes quantising badly: {excess}. Try its answers before you rely on it."
+
+    def _require_tokenizer(self, folder: Path) -> None:
+        origin, chat = self.policy.origin, self.policy.chat
+        saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=origin.trust_remote_code)
+        require(saved.get_vocab() == origin.tokenizer.get_vocab(), "its tokenizer has other tokens")
+        template = chat.template if chat and chat.template is not None else origin.tokenizer.chat_template
+        require(saved.chat_template == template, "its chat template is another one")
+
+    def _room_for(self, size: int) -> torch.device | None:
+        device = roomy_device(int(_HEADROOM * size), self.policy.model.device)
+        return device if device.type == "cuda" or self._host_holds(size) else None
+
+    def _host_holds(self, size: int) -> bool:
+        needed, free = _HEADROOM * size, psutil.virtual_memory().available
+        if needed > free:
+            self.skipped = f"it is too large, as that takes {needed / 1e9:.3g} GB and {free / 1e9:.3g} GB are free"
+        return needed <= free
+
+    @contextmanager
+    def _recording(self) -> Iterator[None]:
+        try:
+            yield
+        except (torch.OutOfMemoryError, MemoryError):
+            self.skipped = "it is too large, and memory ran out"
+        except Exception as error:  # whatever stops the reload here would stop the export's users too
+            self.fault = self.fault or first_line(error)

@@ -1,0 +1,110 @@
+"""Measures how far a model is from the trained one, and judges whether rounding explains that."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from lit_llm.terminal import counted
+
+# The most `Difference.error` that each number format explains: several times what sound exports show.
+LIMITS = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1, "int8": 0.25, "int4": 0.5}
+
+_TEXT = "The river rose for three days. On the fourth, 27 boats left the harbour, and nobody asked why."
+_MOST_ADDED_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Between two models' predictions, as means over all positions of the rows.
+
+    Attributes:
+        error: The largest change of any logit, over the largest logit. Unlike a mean, it shows one token's fault.
+        divergence: KL divergence from the trained model, in nats.
+        agreement: How often the likeliest next token is the same.
+    """
+
+    rows: int
+    tokens: int
+    error: float
+    divergence: float
+    agreement: float
+
+    def __str__(self) -> str:
+        size = f"on {counted(self.rows, 'row')} ({counted(self.tokens, 'token')})"
+        if not math.isfinite(self.error):
+            return f"{size}, its logits are not finite"
+        return (
+            f"{size}, logits differ by {self.error:.1e} of their size, the KL divergence is {self.divergence:.1e}, "
+            f"and the likeliest token is the same at {self.agreement:.1%} of positions"
+        )
+
+
+class Reference:
+    """What the trained model predicts for a few rows."""
+
+    def __init__(self, model: PreTrainedModel, rows: Sequence[Sequence[int]]) -> None:
+        # Data can hold ids that stand for features, and a tokenizer ids that the model has no row for.
+        vocabulary = model.get_input_embeddings().weight.shape[0]
+        self.rows = [ids for row in rows if (ids := [one for one in row if 0 <= one < vocabulary])]
+        self.logits = _logits(model, self.rows)
+        self.precision = precision_of(model)
+
+    def difference(self, model: PreTrainedModel) -> Difference:
+        expected, found = self.logits, _logits(model, self.rows)
+        size = len(self.rows), len(expected)
+        if found.shape != expected.shape:
+            raise ValueError(f"it predicts {found.shape[-1]:,} tokens, and the trained model {expected.shape[-1]:,}")
+        # Some models rule a token out with an infinite logit, or with the lowest number that there is.
+        possible = ~(expected <= torch.finfo(torch.float16).min).all(0)
+        expected, found = expected[:, possible], found[:, possible]
+        error = (found - expected).abs().amax(-1).mean() / expected.abs().amax(-1).mean()
+        log_p, log_q = expected.log_softmax(-1), found.log_softmax(-1)
+        divergence = (log_p.exp() * (log_p - log_q)).sum(-1).mean().clamp(min=0)
+        agreement = (expected.argmax(-1) == found.argmax(-1)).float().mean()
+        return Difference(*size, error.item(), divergence.item(), agreement.item())
+
+    def coarsest(self, precision: str) -> str:
+        """The format that sets the limit, when a model in `precision` is compared with this one."""
+        return max(self.precision, precision, key=LIMITS.__getitem__)
+
+
+def precision_of(model: PreTrainedModel) -> str:
+    """The coarsest float format that `model` computes in."""
+    names = {str(weight.dtype).removeprefix("torch.") for weight in model.parameters()} & {"float16", "bfloat16"}
+    if model.device.type == "cuda" and torch.get_float32_matmul_precision() != "highest":
+        names.add("float16")  # TF32 has as many digits
+    return max(names, key=LIMITS.__getitem__, default="float32")
+
+
+def probe_rows(tokenizer: PreTrainedTokenizerBase, own: Sequence[Sequence[int]], added: list[str]) -> list[list[int]]:
+    """The run's `own` rows or else a fixed text, and a row of the tokens that were `added`, which data may lack."""
+    text = tokenizer(_TEXT)["input_ids"]
+    rows = [list(row) for row in own] or [text]
+    return [*rows, text[:4] + tokenizer.convert_tokens_to_ids(added[-_MOST_ADDED_TOKENS:])] if added else rows
+
+
+@torch.no_grad()
+def _logits(model: PreTrainedModel, rows: list[list[int]]) -> Tensor:
+    """[tokens, vocabulary], in fp32 on the host."""
+    device, dtypes = model.device, {weight.dtype for weight in model.parameters()}
+    # fp32 masters beside a bf16 base run only under autocast, as they did in training.
+    is_mixed = {torch.float32, torch.bfloat16} <= dtypes
+    with _evaluating(model), torch.autocast(device.type, torch.bfloat16, enabled=is_mixed):
+        outputs = (model(input_ids=torch.tensor([row], device=device), use_cache=False) for row in rows)
+        return torch.cat([output.logits[0].to("cpu", torch.float32) for output in outputs])
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode

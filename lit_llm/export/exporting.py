@@ -1,0 +1,110 @@
+"""Exports a policy: writes it, loads it again to compare, and describes it in a model card."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lit_llm import terminal
+from lit_llm.errors import UserError, first_line, require
+from lit_llm.export.card import Card
+from lit_llm.export.checking import Check
+from lit_llm.export.hub import check_access
+from lit_llm.export.hub import publish as publish
+from lit_llm.export.options import ExportOptions
+from lit_llm.export.quantizing import quantize
+from lit_llm.export.reading import write_format
+from lit_llm.export.writing import cast, require_vacant, save_model, save_tokenizer, vacant
+from lit_llm.model.adapters import copy_earlier
+from lit_llm.options import as_options
+from lit_llm.seeds import seeded
+from lit_llm.tuning import Tuning
+
+if TYPE_CHECKING:
+    from lit_llm.policy import Policy
+
+
+def check_ahead(options: ExportOptions, tuning: Tuning) -> None:
+    """Refuse at the start of a run what would fail at its end. With `hub_repo` set, this asks the hub."""
+    has_result = options.model or tuning.freezes_base
+    require(has_result or not options.hub_repo, "export.hub_repo has nothing to upload, as export.model is false")
+    check_access(options)
+
+
+def export_model(
+    policy: "Policy",
+    folder: str | Path,
+    options: ExportOptions | None = None,
+    history_state: Any = None,
+    overwrite: bool = False,
+) -> Check:
+    """Write `policy` for plain transformers, and leave it as it was. `history_state` is a `History`'s.
+
+    The files are in place before they are checked, and stay if the check fails: they may be the only copy.
+    """
+    folder, options, history = Path(folder).expanduser(), as_options(ExportOptions, options, "export"), history_state
+    require_vacant(folder, overwrite)
+    check, setback = Check(policy, (history or {}).get("rows", [])), None
+    with seeded(0, "export"):  # loading and merging draw random numbers
+        merged = policy.tuning.merged(policy.model)
+        name = options.dtype or ("bfloat16" if options.quantize else str(merged.dtype).removeprefix("torch."))
+        dtype = getattr(torch, name)
+        with vacant(folder, overwrite) as place:
+            save_model(cast(merged, dtype), policy.origin.tokenizer, policy.chat, place)
+            if options.quantize:
+                try:
+                    quantize(place, options.quantize, dtype, policy.model.device, policy.origin.trust_remote_code)
+                except Exception as error:  # the whole weights are worth keeping, whatever went wrong
+                    setback, options = first_line(error), replace(options, quantize=None)
+            card = Card(policy, history or {}, options, name)
+            _complete(policy, card, place)
+        require(not setback, f"quantising failed, so {folder} holds the model in {name}: {setback}")
+        if options.compare:
+            if merged is not policy.model and (options.quantize or dtype != merged.dtype):
+                check.merge(merged)
+            del merged
+            check.model(folder, options.quantize)
+            _conclude(check, card, folder)
+    return check
+
+
+def export_adapter(
+    policy: "Policy",
+    folder: str | Path,
+    options: ExportOptions | None = None,
+    history_state: Any = None,
+    overwrite: bool = False,
+) -> Check:
+    """As `export_model`, for the adapter alone. It stays as it was trained: `dtype` and `quantize` are the model's."""
+    folder, options, history = Path(folder).expanduser(), as_options(ExportOptions, options, "export"), history_state
+    check, card = Check(policy, (history or {}).get("rows", [])), Card(policy, history or {}, options, dtype=None)
+    with seeded(0, "export"):
+        with vacant(folder, overwrite) as place:
+            policy.tuning.save_adapter(policy.model, place)
+            save_tokenizer(policy.origin.tokenizer, policy.chat, place)
+            copy_earlier(policy.origin.adapters, place)
+            _complete(policy, card, place)
+        if options.compare:
+            check.adapter(folder)
+            _conclude(check, card, folder)
+    return check
+
+
+def _complete(policy: "Policy", card: Card, place: Path) -> None:
+    if hasattr(policy, "save_extras"):
+        policy.save_extras(place)
+    write_format("chat" if policy.chat else "text", place)
+    card.write(place)
+
+
+def _conclude(check: Check, card: Card, folder: Path) -> None:
+    card.write(folder, check)
+    if check.skipped:
+        terminal.warn(f"{folder}: {check.summary}")
+    elif check.difference:
+        terminal.out.print(terminal.visible(f"{folder}: {check.summary}"))
+    if check.doubt:
+        terminal.warn(check.doubt)
+    if check.fault:
+        raise UserError(f"{folder} is written, but it is not the trained model: {check.fault}")

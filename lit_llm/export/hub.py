@@ -1,0 +1,130 @@
+"""Uploads an export to the hub. The token is the hub client's own: from `HF_TOKEN`, or from `hf auth login`."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import HfApi, get_token, is_offline_mode
+from huggingface_hub.errors import RepositoryNotFoundError
+
+from lit_llm import terminal
+from lit_llm.errors import UserError, require
+from lit_llm.export.card import METRICS, PLOT
+from lit_llm.export.options import ExportOptions
+
+# What an earlier upload may have left, and loaders would take in place of the new files or beside them.
+_SUPERSEDED = [
+    "model*.safetensors*",
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "config.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "earlier/*",
+    METRICS,
+    PLOT,
+]
+
+
+def is_export(folder: Path) -> bool:
+    has_config = (folder / "config.json").is_file() or (folder / "adapter_config.json").is_file()
+    return has_config and any(folder.glob("*.safetensors"))
+
+
+def check_access(options: ExportOptions) -> None:
+    """See that the hub takes the token, and that nothing would be public by accident. It creates nothing."""
+    if not options.hub_repo:
+        return
+    require(not is_offline_mode(), f"HF_HUB_OFFLINE is set, so nothing can be uploaded to {options.hub_repo}")
+    require(get_token(), f"uploading to {options.hub_repo} needs a token: set HF_TOKEN, or run `hf auth login`")
+    with _explained("the hub cannot be reached, or refuses the token"):
+        api = HfApi()
+        role = api.whoami().get("auth", {}).get("accessToken", {}).get("role")
+        require(role != "read", "the hub token can only read; uploading needs one that can write")
+        for repo, kind in ((options.hub_repo, "model"), (options.metrics_repo, "dataset")):
+            if repo and not options.public:
+                require(
+                    _is_private(api, repo, kind) is not False,
+                    f"{repo} exists and is public. Set `public` to upload to it, or name another repository.",
+                )
+
+
+def publish(folder: str | Path, options: ExportOptions) -> str | None:
+    """Upload the export in `folder` if `options` name a repository, and give its address. `folder` never changes."""
+    folder, repo = Path(folder).expanduser(), options.hub_repo
+    if not repo:
+        return None
+    require(is_export(folder), f"{folder} holds no exported model or adapter")
+    has_metrics = (folder / METRICS).is_file()
+    try:
+        check_access(options)
+        with _explained(f"the upload to {repo} failed"):
+            api = HfApi()
+            address = _create(api, repo, "model", options.public)
+            api.upload_folder(
+                repo_id=repo,
+                folder_path=folder,
+                ignore_patterns=[".*"],
+                delete_patterns=_SUPERSEDED,
+                commit_message="Upload a model trained with lit-llm",
+            )
+        terminal.out.print(f"Uploaded to {address}")
+        if options.metrics_repo and has_metrics:
+            _publish_metrics(api, folder / METRICS, repo, options.metrics_repo, options.public)
+    except UserError as error:
+        retry = _retry_command(folder, options)
+        raise UserError(f"{error}\nThe export is safe in {folder}. To try again:\n  {retry}") from None
+    if options.metrics_repo and not has_metrics:
+        terminal.warn(f"{folder} has no {METRICS}, so nothing went to {options.metrics_repo}")
+    return address
+
+
+def _publish_metrics(api: HfApi, file: Path, model: str, repo: str, public: bool) -> None:
+    """Each model has one file, with its name in a column, so that many runs can share a data set."""
+    header, *rows = file.read_text(encoding="utf-8").splitlines()
+    lines = [f"model,{header}", *(f"{model},{row}" for row in rows)]
+    with _explained(f"the upload to {repo} failed"):
+        address = _create(api, repo, "dataset", public)
+        api.upload_file(
+            path_or_fileobj="".join(f"{line}\n" for line in lines).encode(),
+            path_in_repo=f"data/{model.replace('/', '--')}.csv",
+            repo_id=repo,
+            repo_type="dataset",
+            commit_message=f"Upload the metrics of {model}",
+        )
+    terminal.out.print(f"Uploaded the metrics to {address}")
+
+
+def _create(api: HfApi, repo: str, kind: str, public: bool) -> str:
+    address = api.create_repo(repo, repo_type=kind, private=not public, exist_ok=True)
+    if public and _is_private(api, repo, kind):
+        terminal.warn(f"{repo} exists and stays private, as its earlier files would be public too; see its settings")
+    return str(address)
+
+
+def _is_private(api: HfApi, repo: str, kind: str) -> bool | None:
+    """None if there is no such repository."""
+    try:
+        return bool(api.repo_info(repo, repo_type=kind).private)
+    except RepositoryNotFoundError:
+        return None
+
+
+def _retry_command(folder: Path, options: ExportOptions) -> str:
+    words = ["lit-llm", "push", str(folder), str(options.hub_repo)]
+    words += ["--metrics_repo", options.metrics_repo] if options.metrics_repo else []
+    return shlex.join([*words, "--public"] if options.public else words)
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # the hub client, HTTP and its storage backend share no narrower base
+        cause = " ".join(str(getattr(error, "server_message", None) or error).split()) or type(error).__name__
+        token = get_token()
+        # The original is dropped, because its text and traceback may show the token.
+        raise UserError(f"{what}: {cause.replace(token, '***') if token else cause}") from None

@@ -1,0 +1,64 @@
+"""The settings of an export."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from lit_llm.errors import require
+from lit_llm.extras import require_package
+
+Dtype = Literal["float32", "bfloat16", "float16"]
+Quantization = Literal["int8", "int4"]
+Which = Literal["last", "best"]
+
+_HUB_PART = r"\w(?:[\w.-]{0,94}\w)?"
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    """What a finished run writes, and where that is uploaded to.
+
+    Attributes:
+        model: Write `model/`, the result for plain transformers.
+        checkpoint: Export the last step, or the checkpoint with the lowest validation loss.
+        dtype: The dtype of the model's weights. By default the trained one, or bfloat16 beside quantised weights.
+        quantize: Store the linear layers in 8 or 4 bits, with bitsandbytes.
+        compare: Load the export again, and compare it with the trained model on a few rows.
+        license: The licence to name in the model card, as the hub spells it, such as apache-2.0.
+        hub_repo: Upload the model, or without one the adapter, to this hub repository, given as owner/name.
+        metrics_repo: Also upload the run's metrics to this data set repository, given as owner/name.
+        public: Make those repositories public. By default they are private, and a public one is refused.
+    """
+
+    model: bool = True
+    checkpoint: Which = "last"
+    dtype: Dtype | None = None
+    quantize: Quantization | None = None
+    compare: bool = True
+    license: str | None = None
+    hub_repo: str | None = None
+    metrics_repo: str | None = None
+    public: bool = False
+
+    def __post_init__(self) -> None:
+        for name, kind in (("checkpoint", Which), ("dtype", Dtype), ("quantize", Quantization)):
+            value, choices = getattr(self, name), get_args(kind)
+            is_unset = value is None and name != "checkpoint"
+            require(is_unset or value in choices, f"the export's {name} is one of {', '.join(choices)}, not {value}")
+        for name in ("dtype", "quantize"):
+            require(self.model or not getattr(self, name), f"export.{name} is set, but export.model is false")
+        for name in ("hub_repo", "metrics_repo"):
+            # The value is not repeated, since a token may have been pasted in its place.
+            require(getattr(self, name) is None or is_hub_id(getattr(self, name)), f"{name} is written as owner/name")
+        for name in ("metrics_repo", "public"):
+            require(self.hub_repo or not getattr(self, name), f"{name} is for an upload, so it needs hub_repo")
+        require(
+            self.license is None or re.fullmatch(r"[a-z0-9][a-z0-9.+-]*", self.license),
+            f'license is one of the hub\'s identifiers, such as mit, apache-2.0 or other, not "{self.license}"',
+        )
+        if self.quantize:
+            require_package("bitsandbytes", f"an export in {self.quantize}")
+
+
+def is_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(f"{_HUB_PART}/{_HUB_PART}", name, re.ASCII)) and not re.search(r"--|\.\.|\.git$", name)

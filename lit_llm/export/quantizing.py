@@ -1,0 +1,47 @@
+"""Turns a saved model into an int8 or int4 one, with bitsandbytes."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
+
+from lit_llm import terminal
+from lit_llm.export.options import Quantization
+from lit_llm.export.reading import roomy_device, weight_files
+
+
+def quantize(folder: Path, kind: Quantization, dtype: torch.dtype, device: torch.device, trust_code: bool) -> None:
+    """Replace the weights and config in `folder`. They stay as they are if quantising or saving fails."""
+    if kind == "int8":
+        settings = BitsAndBytesConfig(load_in_8bit=True)
+    else:
+        settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+    whole = weight_files(folder)
+    model = AutoModelForCausalLM.from_pretrained(
+        folder,
+        quantization_config=settings,
+        dtype=dtype,
+        device_map={"": roomy_device(sum(file.stat().st_size for file in whole), device)},
+        trust_remote_code=trust_code,
+    )
+    if (share := _quantized_share(model)) < 0.5:
+        terminal.warn(
+            f"only {share:.0%} of the weights outside the embeddings are quantised: "
+            "bitsandbytes takes linear layers, and not fused experts"
+        )
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        model.save_pretrained(scratch)
+        for file in whole:
+            file.unlink()
+        for file in [*weight_files(Path(scratch)), Path(scratch, "config.json")]:
+            file.replace(folder / file.name)
+
+
+def _quantized_share(model: PreTrainedModel) -> float:
+    ends = {id(end.weight) for end in (model.get_input_embeddings(), model.get_output_embeddings())}
+    inner = [weight for weight in model.parameters() if id(weight) not in ends]
+    left = sum(weight.numel() for weight in inner if weight.is_floating_point())
+    packing = 2 if getattr(model, "is_loaded_in_4bit", False) else 1
+    quantized = packing * sum(weight.numel() for weight in inner if not weight.is_floating_point())
+    return quantized / (quantized + left)
