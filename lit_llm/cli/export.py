@@ -60,7 +60,7 @@ def _export_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("checkpoint", type=_path, help="a checkpoint, or a run folder for its last one")
     add("folder", type=_path, help="a new or empty folder")
-    add("--dtype", choices=get_args(Dtype), help="default: as trained, or bfloat16 beside quantised weights")
+    add("--dtype", choices=get_args(Dtype), help="default: as trained; float16 beside int8, bfloat16 beside int4")
     add("--quantize", choices=get_args(Quantization), help="store the linear layers so, with bitsandbytes")
     add("--adapter", action="store_true", help="write the LoRA adapter alone, for peft")
     add("--pretrained", help="where a LoRA run's base model is now, if it has moved")

@@ -24,6 +24,9 @@ from lit_llm.tuning import Tuning
 if TYPE_CHECKING:
     from lit_llm.policy import Policy
 
+# The dtype of what is not quantised. The int8 kernels take float16, and warn about anything else.
+_BESIDE: dict[str | None, str] = {"int8": "float16", "int4": "bfloat16"}
+
 
 def check_ahead(options: ExportOptions, tuning: Tuning) -> None:
     """Refuse at the start of a run what would fail at its end. With `hub_repo` set, this asks the hub."""
@@ -48,7 +51,7 @@ def export_model(
     check, setback = Check(policy, (history or {}).get("rows", [])), None
     with seeded(0, "export"):  # loading and merging draw random numbers
         merged = policy.tuning.merged(policy.model)
-        name = options.dtype or ("bfloat16" if options.quantize else str(merged.dtype).removeprefix("torch."))
+        name = options.dtype or _BESIDE.get(options.quantize) or str(merged.dtype).removeprefix("torch.")
         dtype = getattr(torch, name)
         with vacant(folder, overwrite) as place:
             save_model(cast(merged, dtype), policy.origin.tokenizer, policy.chat, place)

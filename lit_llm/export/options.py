@@ -21,7 +21,7 @@ class ExportOptions:
     Attributes:
         model: Write `model/`, the result for plain transformers.
         checkpoint: Export the last step, or the checkpoint with the lowest validation loss.
-        dtype: The dtype of the model's weights. By default the trained one, or bfloat16 beside quantised weights.
+        dtype: The dtype of the model's weights. By default as trained; float16 beside int8, bfloat16 beside int4.
         quantize: Store the linear layers in 8 or 4 bits, with bitsandbytes.
         compare: Load the export again, and compare it with the trained model on a few rows.
         license: The licence to name in the model card, as the hub spells it, such as apache-2.0.

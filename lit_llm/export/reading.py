@@ -1,6 +1,7 @@
 """Loads an export as its users do, with plain transformers."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Literal
 
@@ -23,6 +24,7 @@ def load_model(
     config = AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
     if (getattr(config, "quantization_config", None) or {}).get("quant_method") == "bitsandbytes":
         require_package("bitsandbytes", f"the quantised model {source}")
+        logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_news)
     try:
         model, found = AutoModelForCausalLM.from_pretrained(
             source,
@@ -69,3 +71,8 @@ def read_format(source: str) -> PromptFormat | None:
         return json.loads(Path(file).read_bytes())["prompt_format"] if file else None
     except (ValueError, LookupError, TypeError):
         raise UserError(f"{file} is damaged; say how to prompt the model with --format") from None
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """bitsandbytes warns at every single int8 product that it casts the input to float16."""
+    return "inputs will be cast" not in str(record.msg)

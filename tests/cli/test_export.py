@@ -44,7 +44,10 @@ def test_the_options_reach_the_export_and_the_hub(run, capsys):
 
     model = AutoModelForCausalLM.from_pretrained("out")
     assert (model.is_loaded_in_4bit, model.dtype) == (True, torch.float16)
-    assert {name: repo.private for name, repo in hub.repos.items()} == {"models/me/tiny": False, "datasets/me/runs": False}
+    assert {name: repo.private for name, repo in hub.repos.items()} == {
+        "models/me/tiny": False,
+        "datasets/me/runs": False,
+    }
     assert b"license: mit" in hub.repos["models/me/tiny"].files["README.md"]
     assert "compared" not in capsys.readouterr().out
 

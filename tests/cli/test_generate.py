@@ -56,10 +56,11 @@ def piped(monkeypatch, text):
 
 
 @pytest.mark.parametrize("model", [".", "model", "int8", "int4"])
-def test_a_prompt_is_answered_in_the_trained_format(model, chat, prompts, capsys):
+def test_a_prompt_is_answered_in_the_trained_format(model, chat, prompts, capsys, caplog):
     assert command(f"generate {chat / model} hi") == 0
 
     assert capsys.readouterr() == ("héllo\n", "")
+    assert not caplog.records
     assert prompts == ["calm<|user|>hi<|end|>\n<|assistant|>"]
 
 
@@ -69,7 +70,9 @@ def test_the_system_message_and_template_variables_can_be_given(chat, prompts):
     assert prompts == ["wild<|system|>Be.<|end|>\n<|user|>hi<|end|>\n<|assistant|>"]
 
 
-def test_a_source_and_target_model_gets_bare_text_though_its_base_has_a_template(tmp_path, monkeypatch, prompts, capsys):
+def test_a_source_and_target_model_gets_bare_text_though_its_base_has_a_template(
+    tmp_path, monkeypatch, prompts, capsys
+):
     learn(tmp_path, [{"source": "un=", "target": "one"}, {"source": "deux=", "target": "two"}])
     capsys.readouterr()
     piped(monkeypatch, "un=\ndeux=\n")

@@ -93,7 +93,9 @@ def test_users_text_stays_text_and_no_path_or_token_shows(llama, tmp_path):
     tokens = parsed()
     assert f"{name} # two" in texts(tokens)
     assert "val/loss/2-more.jsonl" in texts(tokens)
-    assert yaml.safe_load(code(tokens, "yaml"))["chat_template_kwargs"] == {"mood": "\n```\n---\n# heading notes.txt ***"}
+    assert yaml.safe_load(code(tokens, "yaml"))["chat_template_kwargs"] == {
+        "mood": "\n```\n---\n# heading notes.txt ***"
+    }
     for file in ("README.md", "metrics.csv", "loss.svg"):
         assert not re.search(f"{secret}|{tmp_path.parent.name}", Path("out", file).read_text())
 

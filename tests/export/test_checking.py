@@ -46,7 +46,8 @@ def test_the_figures_are_those_of_plain_transformers(full):
     with torch.no_grad():
         models = full.module.model.eval(), AutoModelForCausalLM.from_pretrained("out")
         trained, exported = (
-            torch.cat([model(torch.tensor([row])).logits[0].float() for row in full.history["rows"]]) for model in models
+            torch.cat([model(torch.tensor([row])).logits[0].float() for row in full.history["rows"]])
+            for model in models
         )
     divergence = F.kl_div(exported.log_softmax(-1), trained.log_softmax(-1), log_target=True, reduction="batchmean")
     assert difference.divergence == pytest.approx(divergence.item(), rel=1e-3)

@@ -39,14 +39,14 @@ def test_a_chosen_dtype_is_the_trained_weights_rounded_once(name, full):
 
 
 @pytest.mark.parametrize(("kind", "stored", "most"), [("int8", torch.int8, 0.05), ("int4", torch.uint8, 0.3)])
-def test_a_quantised_export_is_small_and_close_in_plain_transformers(kind, stored, most, lora, capfd):
+def test_a_quantised_export_is_small_and_close_in_plain_transformers(kind, stored, most, lora):
     check = export_model(lora.policy, "out", ExportOptions(quantize=kind), lora.history)
 
     weight = load_file("out/model.safetensors")["model.layers.0.mlp.up_proj.weight"]
     assert (weight.dtype, weight.nbytes) == (stored, 64 * 128 * int(kind[3:]) // 8)
     expected = plain.logits(lora.module.model)
     assert (reloaded_logits("out") - expected).norm() / expected.norm() < most
-    assert (check.doubt, capfd.readouterr().err.count("cast")) == (None, 0)
+    assert check.doubt is None
     assert not [path for path in Path("out").iterdir() if path.is_dir()]
 
 
@@ -85,7 +85,9 @@ def test_full_tuning_has_no_adapter_and_leaves_no_folder(full):
     assert not list(Path().iterdir())
 
 
-@pytest.mark.parametrize(("tuning", "export"), [("full", export_model), ("lora", export_model), ("lora", export_adapter)])
+@pytest.mark.parametrize(
+    ("tuning", "export"), [("full", export_model), ("lora", export_model), ("lora", export_adapter)]
+)
 def test_an_export_leaves_the_policy_and_the_random_state_as_they_were(tuning, export, request):
     model = (policy := request.getfixturevalue(tuning).policy).model.train()
     model.get_input_embeddings().eval()
