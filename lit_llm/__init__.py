@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from lit_llm.optim import ScheduleOptions as ScheduleOptions
     from lit_llm.strategies.ddp import DDP as DDP
     from lit_llm.strategies.fsdp import FSDP as FSDP
+    from lit_llm.strategies.parallel.strategy import ModelParallel as ModelParallel
     from lit_llm.strategies.zero import ZeRO as ZeRO
     from lit_llm.tuning import Full as Full
     from lit_llm.tuning import LoRA as LoRA
@@ -30,6 +31,7 @@ _HOMES = {
     "Full": "tuning",
     "LoRA": "tuning",
     "LoaderOptions": "data.loader",
+    "ModelParallel": "strategies.parallel.strategy",
     "OptimizerOptions": "optim",
     "PreferenceData": "data.module",
     "Rotation": "tuning",

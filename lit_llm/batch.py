@@ -30,6 +30,7 @@ class Example:
 
     sequences: tuple[Tokens, ...]
     index: int = 0
+    frames: Tensor | None = None  # [frames, width] what the negative ids of its sequences stand for, in order
 
 
 class Segment(NamedTuple):
@@ -56,6 +57,9 @@ class Batch:
     owners: Tensor  # [scored] the example that each target belongs to, counted within the batch
     sides: Tensor  # [scored] CHOSEN or REJECTED
     indices: Tensor  # [examples] `Example.index`
+    leaves: tuple[tuple[int, int], ...] = ()  # for each sequence, its last segment and its example
+    frames: Tensor | None = None  # [frames, width] feature rows, each of which takes one token's place
+    frame_places: Tensor | None = None  # [frames] those tokens
     filler: bool = False  # keeps an idle rank in time with the others, and counts for nothing
     spare_rows: int = 0  # likewise, on the plain path: how many more sequences the busiest rank has in this pass
 

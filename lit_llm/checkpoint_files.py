@@ -80,7 +80,7 @@ def link(checkpoint: Path, name: Path) -> None:
 
 
 class CheckpointFiles(TorchCheckpointIO):
-    """Writes straight to disk, where Lightning first makes a whole copy in memory, and reads sharded checkpoints too."""
+    """Writes straight to disk, where Lightning first makes a copy in memory, and reads sharded checkpoints too."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
         if "://" in str(path):

@@ -29,6 +29,7 @@ class Census:
         packed: Those that are on the device in `bits` bits while that many train.
         layer: Those of the largest layer.
         outside: Those of no layer.
+        experts: Those of routed experts.
     """
 
     total: int
@@ -38,6 +39,7 @@ class Census:
     bits: int
     layer: int
     outside: int
+    experts: int
 
     @classmethod
     def of(cls, model: PreTrainedModel, active: ActiveSet) -> Self:
@@ -49,6 +51,7 @@ class Census:
             *active.packing(),
             max(layers, default=0),
             sum(weight.numel() for weight in weights_outside(model)),
+            sum(weight.numel() for name, weight in model.named_parameters() if ".experts." in name),
         )
 
 
@@ -89,7 +92,9 @@ class Footprint:
             saved = now["activations"] - replace(self, checkpointing=True).parts(tokens)["activations"]
             changes.append(f"set model.gradient_checkpointing, which saves {gigabytes(saved)}")
         saved = tokens * self._per_token() / 2
-        changes.append(f"lower data.micro_batch_tokens and max_length to {tokens // 2:,}, which saves {gigabytes(saved)}")
+        changes.append(
+            f"lower data.micro_batch_tokens and max_length to {tokens // 2:,}, which saves {gigabytes(saved)}"
+        )
         state = gigabytes(now["weights"] + now["gradients"] + now["optimizer"])
         if self.division.weights == 1 and not self.tuning.quantizes:
             changes.append(f"shard {state} of weights and their state over several devices, with fsdp or zero3")
@@ -129,12 +134,19 @@ class Footprint:
         resting = census.total - census.active - census.packed
         active_bytes = self._computing_bytes if division.masters else self._trained_bytes
         weights = census.active * active_bytes + resting * self._resting_bytes + census.packed * census.bits / 8
+        gradients = census.active * self._trained_bytes
+        moments = census.active * (self._moment_bytes + 4 * division.masters)
+        # Every stage has the embeddings, and every holder of experts all that is no expert.
+        stack = census.total - census.outside
+        in_stack = census.experts + (stack - census.experts) * division.expert
+        copies = (in_stack + census.outside * division.expert * division.stages) / census.total
         # A layer computes while the next arrives, and the embeddings stay throughout; each with its gradient.
-        gathered = (2 * census.layer + census.outside) * self._computing_bytes / division.gathers
+        layer = census.layer * in_stack / max(stack, 1) / division.expert
+        gathered = (2 * layer + census.outside) / division.tensor * self._computing_bytes * division.gathers
         return {
-            "weights": weights / division.weights + gathered,
-            "gradients": census.active * self._trained_bytes / division.gradients + gathered * census.active / census.total,
-            "optimizer": census.active * (self._moment_bytes + 4 * division.masters) / division.optimizer,
+            "weights": weights * copies / division.weights + gathered,
+            "gradients": gradients * copies / division.gradients + gathered * census.active / census.total,
+            "optimizer": moments * copies / division.optimizer,
         }
 
     def _per_token(self) -> float:
@@ -150,9 +162,11 @@ class Footprint:
         # Norms work in fp32 in any precision. A product keeps its input only if its weight, or an adapter, trains.
         norms, inputs = 4 * width * 4, 2 * width + heads * head + max(experts, 1) * inner
         keeping = 1 if self.tuning.freezes_base else self.census.active / self.census.total
-        layer = norms + (attention + mlp - max(experts, 1) * inner + keeping * inputs) * self._computing_bytes
+        products = attention + mlp - max(experts, 1) * inner + keeping * inputs
+        layer = norms + products * self._computing_bytes / (1 if experts else self.division.tensor)
+        # A pipeline's first stage has a share of the layers, but as many passes under way as there are stages.
         kept = layers * width * 4 + 2 * layer if self.checkpointing else layers * layer
-        return kept / self.division.activations * _SLACK.get(self.launch.device, _SLACK["cpu"])
+        return kept / self.division.context * _SLACK.get(self.launch.device, _SLACK["cpu"])
 
     def _casts(self) -> float:
         if self._resting_bytes == self._computing_bytes or not self.division.casts:

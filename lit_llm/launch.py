@@ -27,7 +27,7 @@ class Division:
 
     Attributes:
         data: The ranks that get different examples.
-        gathers: The parts of a layer's weights are joined while it computes, into one in so many of the whole.
+        gathers: The parts of a layer's weights are joined while it computes.
         masters: The optimizer has its own fp32 copy of the weights, and those that compute are bf16 if they can be.
         casts: Under mixed precision, each product makes its own bf16 copy of an fp32 weight.
     """
@@ -36,10 +36,13 @@ class Division:
     weights: float = 1
     gradients: float = 1
     optimizer: float = 1
-    activations: float = 1
-    gathers: float = math.inf
+    gathers: bool = False
     masters: bool = False
     casts: bool = True
+    context: int = 1
+    tensor: int = 1
+    expert: int = 1
+    stages: int = 1
 
 
 def total_steps(max_steps: int, max_epochs: int | None, steps_per_epoch: int) -> float:

@@ -49,7 +49,9 @@ class OptimizerOptions:
 
     def group_settings(self, decaying: list[bool], lr: float, fused: bool = False) -> list[dict[str, Any]]:
         """All that the optimizer would keep for groups of weights that decay or do not, defaults included."""
-        groups = self.build([([nn.Parameter(torch.zeros(1, 1))], decays) for decays in decaying], lr, fused).param_groups
+        groups = self.build(
+            [([nn.Parameter(torch.zeros(1, 1))], decays) for decays in decaying], lr, fused
+        ).param_groups
         return [{key: value for key, value in group.items() if key != "params"} for group in groups]
 
     def build(self, weights: Sequence[tuple[list[Any], bool]], lr: float, fused: bool) -> torch.optim.Optimizer:

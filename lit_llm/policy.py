@@ -15,6 +15,8 @@ from lit_llm.errors import require
 from lit_llm.export.writing import Chat
 from lit_llm.footprint import Census
 from lit_llm.model.loading import Origin
+from lit_llm.model.projector import NAME as PROJECTOR
+from lit_llm.model.projector import Projector, ProjectorOptions, without_projector
 from lit_llm.optim import by_decay
 from lit_llm.seeds import seeded
 from lit_llm.tuning import Tuning
@@ -29,12 +31,14 @@ class Build:
         weights: The dtype of the weights that train.
         frozen: The dtype of a base that the tuning freezes.
         chat_tokens: Tokens of the chat template that the model may never have been trained on.
+        feature_width: That of the data's features, if it has any.
     """
 
     seed: int
     weights: str = "float32"
     frozen: str = "float32"
     chat_tokens: tuple[int, ...] = ()
+    feature_width: int | None = None
 
     def for_inference(self) -> Self:
         return replace(self, weights=self.frozen, chat_tokens=())
@@ -65,10 +69,16 @@ class Policy:
         # Adapters start from the dtype of their base, which therefore must not depend on the strategy.
         self._is_lazy = tuning.quantizes or (lazily and not tuning.freezes_base)
         base, new_tokens = origin.load(self._dtype, build.seed, self._is_lazy)
-        self.digest = _whole_digest(base) if with_digest else None
+        self.projector = self._projector_for(base) if build.feature_width else None
+        self.digest = _whole_digest(base, *filter(None, [self.projector])) if with_digest else None
         self.start = _sample_digest(list(base.parameters()))[:8] if origin.can_be_reloaded else None
         with seeded(build.seed, "tuning"):
             self.model: PreTrainedModel = tuning.apply(base, sorted({*new_tokens, *build.chat_tokens}))
+        if self.projector:
+            if (origin.projector or {}).get("alone"):
+                self.model.requires_grad_(False)
+            self.projector.attach(self.model, self.model.get_input_embeddings())
+        self._trains_projector = bool(self.projector and self.projector.weight.requires_grad)
         self.active = tuning.active_set(self.model, build.seed)
         self._trained = set(self.active.trainable.values())
         self.groups = by_decay(self.active.trainable)
@@ -82,8 +92,21 @@ class Policy:
         self.aliases = list(names.values())
         reloadable = tuning.freezes_base and (origin.can_be_reloaded or tuning.quantizes)
         require(not reloadable or isinstance(origin.pretrained, str), "quantize needs a model's name or folder")
-        self.unsaved = {name for name, weight in weights.items() if reloadable and not weight.requires_grad}
+        frozen = {name for name, weight in weights.items() if not weight.requires_grad}
+        self.unsaved = {name for name in frozen if reloadable and not name.startswith(PROJECTOR)}
         self._unsaved_digest = _sample_digest([weights[name] for name in sorted(self.unsaved)]) if reloadable else None
+
+    def _projector_for(self, base: PreTrainedModel) -> Projector:
+        options, saved = ProjectorOptions(**self.origin.projector or {}), self.origin.saved_projector()
+        with seeded(self.build.seed, "projector"):
+            projector = saved or Projector(self.build.feature_width or 0, base.get_input_embeddings().weight.shape[1])
+        by_default = saved is None or options.alone
+        return projector.requires_grad_(by_default if options.trainable is None else options.trainable)
+
+    @property
+    def can_be_switched_off(self) -> bool:
+        """Whether the tuning's `switched_off` gives the policy as it was at step 0."""
+        return self.tuning.can_be_switched_off and not self._trains_projector
 
     def dtype_of(self, weight: nn.Parameter) -> torch.dtype:
         if weight in self._trained:
@@ -121,6 +144,8 @@ class Policy:
         """What a checkpoint needs beside the weights to make this policy again. It is plain data."""
         origin = {field.name: getattr(self.origin, field.name) for field in fields(Origin)}
         origin["adapters"] = [_anchored(folder) for folder in self.origin.adapters]
+        if self.projector:  # its weights are in the checkpoint
+            origin["projector"] = (origin["projector"] or {}) | {"path": None, "trainable": self._trains_projector}
         files = {}
         for key, source in (("pretrained", self.origin.config), ("tokenizer_source", self.origin.tokenizer)):
             if not isinstance(origin[key], str | None) or not isinstance(self.origin.pretrained, str):
@@ -173,18 +198,22 @@ class Policy:
         self.is_untouched = False
 
     def unpacked(self) -> Self:
-        """This policy, or if it is quantised a copy on the host with plain weights: the masters, where it has them."""
-        if not self.tuning.quantizes:
-            return self
+        """With a model that transformers or peft can save: no projector in it, and masters for quantised weights."""
         plain = copy.copy(self)
-        plain.model = host_copy(self.model)
+        plain.model = without_projector(self.model) if self.projector else self.model
+        plain.model = host_copy(plain.model) if self.tuning.quantizes else plain.model
         return plain
 
+    def save_extras(self, folder: Path) -> None:
+        """What an export holds beside the model."""
+        if self.projector:
+            self.projector.save(folder)
 
-def _whole_digest(model: nn.Module) -> str:
+
+def _whole_digest(*parts: nn.Module) -> str:
     """Of the values alone, so that a weight gives the same before it is settled and after."""
     digest = xxhash.xxh3_128()
-    for tensor in model.state_dict().values():
+    for tensor in (one for part in parts for one in part.state_dict().values()):
         for piece in tensor.flatten().split(2**20):
             digest.update(piece.to("cpu", torch.float32).numpy().data)
     return digest.hexdigest()

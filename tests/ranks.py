@@ -2,26 +2,25 @@
 
 import multiprocessing
 import os
+import resource
 import shlex
 import socket
 import sys
+import time
 import traceback
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        *(f"lit_llm.cli.{name}" for name in ("run", "evaluate", "export")),
-        *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen3_moe", "gpt2")),
-        *("bitsandbytes", "deepspeed", "torch.utils.tensorboard", "torch.distributed.pipelining"),
-    ]
-)
+_CONTEXT.set_forkserver_preload(["tests.preload"])
 
 
 def _serve(work, environment, folder, log):
     os.environ.clear()
     os.environ.update(environment, OMP_NUM_THREADS="1")
     os.chdir(folder)
+    sys.path.insert(0, str(folder))
     with Path(log).open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
@@ -41,6 +40,8 @@ def _serve(work, environment, folder, log):
 
 def start(work, log="process.log", **variables):
     """A process that runs a command line, or calls a function."""
+    with mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parents[1]), DS_ACCELERATOR="cpu"):
+        forkserver.ensure_running()
     process = _CONTEXT.Process(target=_serve, args=(work, os.environ | variables, Path.cwd(), log))
     process.start()
     return process
@@ -79,3 +80,22 @@ def on_ranks(count, work):
     codes = finish(start_ranks(count, work))
     assert codes == [0] * count, output(count)
     return output(count)
+
+
+def with_small_files(line):
+    """Runs a command whose writes fail beyond 100 kB, as on a full disk."""
+    from lit_llm.cli.main import main
+
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+    return main(shlex.split(line))
+
+
+def wait_for(condition, processes, seconds=120):
+    """Poll until `condition()` holds. Says whether it did before a process ended."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        if not all(process.is_alive() for process in processes):
+            return False
+        time.sleep(0.002)
+    return True

@@ -1,8 +1,8 @@
 """Runs lit-llm as its users do, and reads back what it logged."""
 
 import shlex
-from pathlib import Path
 from collections import defaultdict
+from pathlib import Path
 
 import lightning as L
 import pytest

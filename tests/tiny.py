@@ -101,7 +101,9 @@ def pairs(count, seed=0):
     rows = []
     for number, chat in enumerate(chats(count, seed)):
         opening = "as far as I can tell, " * (number % 2)
-        sides = {side: [{"role": "assistant", "content": f"{opening}{side} {words(draw, 6)}"}] for side in ("yes", "no")}
+        sides = {
+            side: [{"role": "assistant", "content": f"{opening}{side} {words(draw, 6)}"}] for side in ("yes", "no")
+        }
         if number % 3 == 0:
             sides["yes"] += [{"role": "user", "content": "and?"}, {"role": "assistant", "content": words(draw, 3)}]
         rows.append({"prompt": chat["messages"][:-1], "chosen": sides["yes"], "rejected": sides["no"]})

@@ -40,7 +40,9 @@ class Interruption(L.Callback):
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, *_: Any) -> None:
         self._agreed = self._received or (signal.SIGTERM if self.request and self.request.exists() else 0)
         if trainer.world_size > 1:
-            self._agreed = int(trainer.strategy.reduce(torch.tensor(self._agreed, device=pl_module.device), reduce_op="max"))
+            self._agreed = int(
+                trainer.strategy.reduce(torch.tensor(self._agreed, device=pl_module.device), reduce_op="max")
+            )
         if trainer.should_stop:  # the run is over anyway
             self._agreed = 0
 

@@ -9,6 +9,7 @@ import lightning as L
 from lit_llm import terminal
 from lit_llm.callbacks.text import log_text
 from lit_llm.data.tokenizing import opening_ids, plain_ids
+from lit_llm.errors import require
 from lit_llm.model.generation import answer
 from lit_llm.seeds import seeded
 
@@ -18,6 +19,9 @@ class SampleAnswers(L.Callback):
 
     def __init__(self, prompts: Sequence[str], max_new_tokens: int = 128) -> None:
         self.prompts, self.max_new_tokens = prompts, max_new_tokens
+
+    def setup(self, trainer: L.Trainer, module: Any, stage: str) -> None:
+        require(module.engine.can_generate, "validation.prompts cannot be answered by a pipeline; remove them")
 
     def on_validation_end(self, trainer: L.Trainer, module: Any) -> None:
         if not (trainer.is_global_zero or module.is_sharded):  # a sharded model answers only with every rank's help

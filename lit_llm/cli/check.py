@@ -73,7 +73,8 @@ class Findings:
         with noted():
             forecast.require_devices()
         with noted():
-            preflight.check_launch(forecast.launch, forecast.engine, module, fitting=True)
+            preflight.check_launch(forecast.launch, forecast.engine, module)
+            preflight.warn_of_rounding(forecast.launch)
         if "Rows" in self.lines:
             with noted():
                 self._steps(cli, forecast)
@@ -100,7 +101,10 @@ class Findings:
         steps = forecast.steps
         self.lines["Tokens"] = report.tokens_line(cli.datamodule.prepared, forecast.plan)
         self.lines["Steps"] = report.steps_line(cli.model, forecast.plan, steps)
-        self.figures |= {"steps": steps if math.isfinite(steps) else None, "steps_per_epoch": forecast.plan.steps_per_epoch}
+        self.figures |= {
+            "steps": steps if math.isfinite(steps) else None,
+            "steps_per_epoch": forecast.plan.steps_per_epoch,
+        }
         preflight.check_schedule(cli.model.schedule, steps)
         if "Model" in self.lines and (caution := cli.model.outline[1].caution(steps)):
             terminal.warn(caution)
@@ -126,7 +130,10 @@ class Findings:
         self.figures["disk_gb"] = round(needed / 1e9, 3)
         advice = "lower checkpoint.keep, or choose another trainer.default_root_dir"
         # With a stand-in card, the run is for another machine and its disk.
-        require(needed <= free or forecast.stand_in, f"the run needs {gigabytes(needed)} of disk, and {folder} has {gigabytes(free)}; {advice}")
+        require(
+            needed <= free or forecast.stand_in,
+            f"the run needs {gigabytes(needed)} of disk, and {folder} has {gigabytes(free)}; {advice}",
+        )
 
 
 def _size(written: str | None) -> float | None:

@@ -128,7 +128,9 @@ class Forecast:
         needed, (_, free) = sum(self.parts.values()), self.memory
         advice = "; or ".join(self.footprint.advice(self.largest_pass, self.runtime))
         problem = f"the run will not fit in memory: a device needs {gigabytes(needed)} and has {gigabytes(free)}"
-        require(needed <= free or (self.cli.config_init.ray.address and not self.stand_in), f"{problem}. Either {advice}")
+        require(
+            needed <= free or (self.cli.config_init.ray.address and not self.stand_in), f"{problem}. Either {advice}"
+        )
 
     def _local_devices(self, device: str) -> int:
         devices = self.given.devices

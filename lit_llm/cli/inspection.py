@@ -5,12 +5,14 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from lit_llm.cli.forecast import Forecast
 from lit_llm.cli.parsing import CommandLine
 from lit_llm.data.chat import ChatTemplate
 from lit_llm.data.reading import open_source
 from lit_llm.errors import UserError, require
 from lit_llm.export.exporting import check_ahead
 from lit_llm.model.adapters import check_adapter
+from lit_llm.objectives import preflight
 
 
 class Problems(list[str]):
@@ -36,7 +38,12 @@ def cheap_problems(cli: CommandLine) -> Problems:
 
 
 def require_no_cheap_problem(cli: CommandLine) -> None:
-    problems = cheap_problems(cli)
+    """Before any other rank is started, too."""
+    problems, forecast = cheap_problems(cli), Forecast(cli)
+    with problems.noted():
+        forecast.require_devices()
+    if not problems:
+        preflight.check_launch(forecast.launch, forecast.engine, cli.model)
     require(not problems, str(problems))
 
 
@@ -48,12 +55,25 @@ def _checks(cli: CommandLine) -> Iterator[Callable[[], object]]:
     yield lambda: module.origin.config and ChatTemplate(module.tokenizer, data.chat_template, data.chat_template_kwargs)
     for place in range(len(module.origin.adapters)):
         yield partial(check_adapter, module.origin.adapters, place)
+    yield lambda: module.origin.projector_file
+    if data.features:
+        yield lambda: data.features and data.features.width
     for sources in data.sources.values():
         for source in sources:
             yield partial(open_source, source, cache_dir=data.cache_dir)
     if options.ckpt_path not in (None, "last", "best"):
-        yield partial(require, Path(options.ckpt_path).expanduser().exists(), f"there is no checkpoint {options.ckpt_path}")
+        yield partial(
+            require, Path(options.ckpt_path).expanduser().exists(), f"there is no checkpoint {options.ckpt_path}"
+        )
     yield partial(check_ahead, options.export, module.tuning)
     saves, wants_best = options.trainer.enable_checkpointing is not False, options.export.checkpoint == "best"
-    yield partial(require, saves or not options.checkpoint.every_n_steps, "checkpoint.every_n_steps is set, but checkpointing is disabled")
-    yield partial(require, (saves and options.checkpoint.best) or not wants_best, "export.checkpoint is best, but that checkpoint is switched off")
+    yield partial(
+        require,
+        saves or not options.checkpoint.every_n_steps,
+        "checkpoint.every_n_steps is set, but checkpointing is disabled",
+    )
+    yield partial(
+        require,
+        (saves and options.checkpoint.best) or not wants_best,
+        "export.checkpoint is best, but that checkpoint is switched off",
+    )

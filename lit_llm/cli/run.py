@@ -21,7 +21,7 @@ from lit_llm.cli.report import Report, print_ending
 from lit_llm.cli.results import best_of, write_results
 from lit_llm.cli.run_folder import RunFolder
 from lit_llm.cli.trainers import make_trainer, max_epochs_for, precision_for, tensorboard
-from lit_llm.errors import Interrupted
+from lit_llm.errors import Interrupted, require
 from lit_llm.storage import atomically
 from lit_llm.strategies.failure import FailureWatch
 
@@ -36,6 +36,7 @@ def fit(arguments: list[str]) -> None:
     folder = start.named_folder(cli) or start.new_folder(cli)
     if cli.config.dry_run:
         return dry_run(cli, _resolved(cli, folder))
+    require(cli.config.device_memory is None, "--device-memory is for `check` and `fit --dry-run`")
     require_no_cheap_problem(cli)
     with folder.claimed():
         path = start.resume_from(cli.config_init.ckpt_path, folder)
@@ -46,7 +47,9 @@ def fit(arguments: list[str]) -> None:
         except Interrupted as stop:
             if terminal.is_first_rank():
                 again = f"lit-llm fit --trainer.default_root_dir {shlex.quote(str(folder.path))} --ckpt_path last"
-                advice = f"To resume:\n  {again}" if folder.last.exists() else "Checkpoints are off, so nothing was saved."
+                advice = (
+                    f"To resume:\n  {again}" if folder.last.exists() else "Checkpoints are off, so nothing was saved."
+                )
                 terminal.err.print(terminal.visible(f"Stopped after step {stop.step:,}. {advice}"), style="yellow")
             raise
 

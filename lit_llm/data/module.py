@@ -3,6 +3,7 @@
 import datetime
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol, cast
 
 import lightning as L
@@ -12,8 +13,10 @@ from transformers import PreTrainedTokenizerBase
 from lit_llm.checkpoint import require_same
 from lit_llm.data.chat import ChatTemplate
 from lit_llm.data.encoding import Encoder
+from lit_llm.data.features import Features
 from lit_llm.data.loader import LoaderOptions, StepLoader, Steps, evaluation_steps, rest_of_epoch
 from lit_llm.data.packing import Packer
+from lit_llm.data.placeholder import Placeholder
 from lit_llm.data.plan import Plan
 from lit_llm.data.prepared import Prepared, prepare
 from lit_llm.data.source import Sources, listed
@@ -33,6 +36,7 @@ class Consumer(Protocol):
     takes_trees: bool
     fitting_tokens: int  # in one forward pass on its device
     is_sharded: bool
+    balancing_weight: float  # of a loss in which every token counts, even one that predicts nothing
 
     def accept(self, data: "PostTrainingData") -> None:
         """Refuse data of the wrong kind, before any is read."""
@@ -61,6 +65,9 @@ class PostTrainingData(L.LightningDataModule):
         max_source_length: int | None = None,
         max_target_length: int | None = None,
         score_source: bool = False,
+        features: str | Path | None = None,
+        feature_column: str | None = None,
+        placeholder: str = "<video>",
         global_batch_size: int | None = None,
         global_batch_tokens: int | None = None,
         micro_batch_tokens: int | None = None,
@@ -87,6 +94,9 @@ class PostTrainingData(L.LightningDataModule):
             max_source_length: Most tokens in the source of a source and target row.
             max_target_length: Most tokens in its target.
             score_source: Score that source too.
+            features: Rows of numbers by id, such as videos' frames: a .pth or safetensors file, or a folder of .npy.
+            feature_column: The column with each row's id. By default vid, video, video_id, feature_id, features or id.
+            placeholder: The text in a row whose place its features take.
             global_batch_size: Examples in an optimizer step, over all devices; 16 by default.
             global_batch_tokens: Instead of that, most tokens in a step, counted before sharing.
             micro_batch_tokens: Most tokens in a forward pass. It changes memory only, and by default suits the device.
@@ -129,6 +139,10 @@ class PostTrainingData(L.LightningDataModule):
             "max_target_length": max_target_length,
             "score_source": score_source,
         }
+        self.features = None if features is None else Features(features)
+        is_set = feature_column is not None or placeholder != "<video>"
+        require(features is not None or not is_set, "feature_column and placeholder need data.features")
+        self.feature_column, self.placeholder = feature_column, placeholder
         self.global_batch_size, self.global_batch_tokens = global_batch_size or DEFAULT_BATCH_SIZE, global_batch_tokens
         self.micro_batch_tokens, self.shuffle, self.share_prefixes = micro_batch_tokens, shuffle, share_prefixes
         self.loader, self.cache_dir = as_options(LoaderOptions, loader, "loader"), cache_dir
@@ -139,7 +153,8 @@ class PostTrainingData(L.LightningDataModule):
         """Read, tokenise and split the rows, and report on them. `setup` calls this."""
         template = ChatTemplate(tokenizer, self.chat_template, self.chat_template_kwargs, self.date)
         max_length = self.max_length or min(DEFAULT_MAX_LENGTH, max_positions or DEFAULT_MAX_LENGTH)
-        encoder = Encoder(template, max_length, **self.encoding)
+        placeholder = self.features and Placeholder(self.features, self.placeholder, self.feature_column, tokenizer)
+        encoder = Encoder(template, max_length, **self.encoding, placeholder=placeholder)
         self.seed = run_seed()
         if self._prepared_for != (wanted := (encoder.fingerprint(), self.seed)):
             self.prepared = prepare(self.sources, self.holdouts, encoder, self.pairs, self.seed, self.cache_dir)
@@ -179,7 +194,8 @@ class PostTrainingData(L.LightningDataModule):
         trainer, module = self._attached()
         trees = module.takes_trees if takes_trees is None else takes_trees
         # The plain path gives the model each sequence just as plain transformers would.
-        packer = Packer(share=self.share_prefixes and trees, trim=trees)
+        width = self.features.width if self.features else None
+        packer = Packer(self.share_prefixes and trees, trees and not module.balancing_weight, width)
         tokens = self.micro_batch_tokens or module.fitting_tokens
         return Splitter(packer, tokens, self._least_passes, _place(trainer)[1], module.is_sharded and not trees)
 
@@ -216,7 +232,7 @@ class PostTrainingData(L.LightningDataModule):
                 "shuffle": self.shuffle,
                 "the sources' weights": [part.weight for part in train.parts],
                 "the number of training examples": len(train),
-                "the digest of the training tokens (rows, template, tokenizer, max_length)": train.fingerprint,
+                "the digest of the training tokens (rows, features, template, tokenizer, max_length)": train.fingerprint,
             },
         }
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,10 +21,12 @@ class Packer:
     Attributes:
         share: Compute once the tokens that sequences have in common at their start.
         trim: Leave out the tokens at a sequence's end whose hidden states predict nothing scored.
+        feature_width: That of the run's features, if it has any. Then every batch has frames, though perhaps none.
     """
 
     share: bool = True
     trim: bool = True
+    feature_width: int | None = None
 
     def inputs(self, sequence: Tokens) -> np.ndarray:
         """The tokens of `sequence` that pass through the model."""
@@ -41,8 +44,11 @@ class Packer:
             scored = np.flatnonzero(sequence.scored)
             scoring.append(np.broadcast_arrays(sequence.ids[scored], place[scored - 1], owner, sequence.side))
         targets, predictors, owners, sides = torch.from_numpy(np.concatenate(scoring, axis=1)).long()
+        last_segments = np.searchsorted(
+            [one.end for one in segments], [place[-1] for place in places], "right"
+        ).tolist()
         return Batch(
-            input_ids=torch.from_numpy(input_ids),
+            input_ids=torch.from_numpy(np.maximum(input_ids, 0)),
             positions=torch.from_numpy(positions),
             segments=tuple(segments),
             targets=targets,
@@ -50,8 +56,22 @@ class Packer:
             owners=owners,
             sides=sides,
             indices=torch.tensor([example.index for example in examples]),
+            leaves=tuple(zip(last_segments, (owner for owner, _ in owned), strict=True)),
             filler=filler,
+            **self._frames([examples[owner] for owner, _ in owned], inputs, places),
         )
+
+    def _frames(self, examples: list[Example], inputs: list[np.ndarray], places: list[np.ndarray]) -> dict[str, Any]:
+        """Each frame of the row once, however many sequences share it."""
+        if self.feature_width is None:
+            return {}
+        frames, taken = [torch.zeros(0, self.feature_width)], [np.zeros(0, np.int64)]
+        for example, ids, place in zip(examples, inputs, places, strict=True):
+            if example.frames is not None:
+                (new,) = np.nonzero(~np.isin(own := place[ids < 0], np.concatenate(taken)))
+                frames.append(example.frames[new])
+                taken.append(own[new])
+        return {"frames": torch.cat(frames), "frame_places": torch.from_numpy(np.concatenate(taken))}
 
     def _lay_out(self, inputs: list[np.ndarray]) -> tuple[list[Segment], list[np.ndarray]]:
         """The tree's segments, depth first, and where in the row each sequence's tokens are."""

@@ -12,6 +12,8 @@ from safetensors import SafetensorError
 from transformers import PreTrainedModel
 
 from lit_llm.errors import UserError, first_line, require
+from lit_llm.model.projector import BESIDE_AN_ADAPTER, read_tensors
+from lit_llm.model.projector import NAME as PROJECTOR
 
 _EARLIER = "earlier"  # within an adapter's folder, copies of those that must be merged before it: 1, 2, ...
 _CONFIG, _WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
@@ -30,6 +32,8 @@ def check_adapter(folders: Sequence[str], place: int) -> None:
 
 def merge_adapters(model: PreTrainedModel, folders: Sequence[str]) -> PreTrainedModel:
     for folder in folders:
+        if (beside := Path(folder) / BESIDE_AN_ADAPTER).is_file():
+            _load_others(model, beside)
         try:
             model = merged(PeftModel.from_pretrained(model, folder, torch_device="cpu"))
         except (RuntimeError, ValueError, KeyError, UnpicklingError, SafetensorError) as error:
@@ -37,6 +41,16 @@ def merge_adapters(model: PreTrainedModel, folders: Sequence[str]) -> PreTrained
             raise UserError(f"adapters: {folder}, made for {base}, does not fit: {first_line(error)}") from error
         model.requires_grad_()
     return model
+
+
+def _load_others(model: PreTrainedModel, file: Path) -> None:
+    """Weights that were trained whole beside an adapter. A projector among them is read with the projector."""
+    tensors = read_tensors(file).items()
+    weights = {name.removeprefix("base_model.model."): one for name, one in tensors if PROJECTOR not in name}
+    own = model.state_dict()
+    unfit = [name for name, one in weights.items() if name not in own or own[name].shape != one.shape]
+    require(not unfit, f"adapters: {file} has weights that do not fit the model, such as {''.join(unfit[:1])}")
+    model.load_state_dict(weights, strict=False)
 
 
 def merged(adapted: PeftModel) -> PreTrainedModel:

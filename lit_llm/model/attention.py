@@ -47,6 +47,14 @@ class Tree:
             self._masks[shape] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
         return self._masks[shape]
 
+    def gathered(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> tuple:
+        """All of the row's tokens, for the heads that this rank attends with. Here it has all of both already."""
+        return query, key, value, sinks
+
+    def returned(self, output: Tensor) -> Tensor:
+        """The reverse, for the output."""
+        return output
+
     @cached_property
     def varlen_layout(self) -> tuple[Tensor | None, Tensor, Tensor]:
         """Which keys to gather (None where nothing is shared), and the bounds of each segment's queries and keys."""
@@ -97,10 +105,11 @@ def tree_attention(
     if torch.is_autocast_enabled(device := query.device.type):
         query, key, value = (part.to(torch.get_autocast_dtype(device)) for part in (query, key, value))
 
+    query, key, value, s_aux = prefix_tree.gathered(query, key, value, s_aux)
     is_ordinary = softcap is None and s_aux is None
     suits_flash = query.itemsize == 2 and not dropout and query.shape[-1] == value.shape[-1]
     if prefix_tree.kernel == "varlen" and is_ordinary and suits_flash:
-        return _all_segments(query, key, value, prefix_tree, window, scale), None
+        return prefix_tree.returned(_all_segments(query, key, value, prefix_tree, window, scale)), None
 
     # One split has one backward pass, where a slice for each segment would each fill a whole row with zeros.
     queries, keys, values = (part.split(prefix_tree.sizes, dim=2) for part in (query, key, value))
@@ -114,7 +123,7 @@ def tree_attention(
         else:
             output = _explicit(q, k, v, prefix_tree.mask(*shape), dropout, scale, softcap, s_aux)
         outputs.append(output.transpose(1, 2))
-    return _joined(outputs, dim=1).contiguous(), None
+    return prefix_tree.returned(_joined(outputs, dim=1)).contiguous(), None
 
 
 def _all_segments(query: Tensor, key: Tensor, value: Tensor, tree: Tree, window: int | None, scale: float) -> Tensor:

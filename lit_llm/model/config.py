@@ -53,6 +53,12 @@ def _rope_settings(key: str, value: Any) -> dict[str, Any]:
     return {"rope_type" if name == "type" else name: setting for name, setting in value.items()}
 
 
+def expert_count(config: PreTrainedConfig) -> int:
+    """The routed experts of a layer, or 0 for a dense model."""
+    counts = (getattr(config, name, None) for name in ("num_local_experts", "num_experts", "n_routed_experts"))
+    return next((count for count in counts if isinstance(count, int)), 0)
+
+
 def listed_ids(ids: int | list[int | None] | None) -> list[int]:
     """Configs give a token as one id, several or none."""
     return [one for one in (ids if isinstance(ids, list) else [ids]) if one is not None]

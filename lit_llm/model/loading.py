@@ -27,6 +27,7 @@ from lit_llm import terminal
 from lit_llm.errors import UserError, first_line, require
 from lit_llm.model.adapters import check_adapter, merge_adapters
 from lit_llm.model.config import overridden
+from lit_llm.model.projector import Projector, ProjectorOptions, projector_file, read_projector
 from lit_llm.seeds import seeded
 
 
@@ -45,6 +46,7 @@ class Origin:
     special_tokens: dict[str, str] = field(default_factory=dict)
     added_tokens: list[str] = field(default_factory=list)
     resize_embeddings: bool = True
+    projector: dict[str, Any] | None = None  # the fields of `ProjectorOptions`
 
     def __post_init__(self) -> None:
         if not isinstance(self.pretrained, str):
@@ -122,6 +124,16 @@ class Origin:
                 weight.data = weight.data.to(dtype)
         first_new = self._known_tokens if self.adapters else min(self._known_tokens, rows)
         return model, list(range(first_new, min(tokens, model.get_input_embeddings().weight.shape[0])))
+
+    @cached_property
+    def projector_file(self) -> Path | None:
+        return projector_file(ProjectorOptions(**self.projector or {}), self.name, self.adapters)
+
+    def saved_projector(self) -> Projector | None:
+        """The projector that the settings name or that comes with the model, if there is one."""
+        config = self.config.get_text_config()
+        width = getattr(config, "word_embed_proj_dim", None) or config.hidden_size
+        return self.projector_file and read_projector(self.projector_file, width)
 
     def require_weights(self) -> None:
         """See that the model is there, without fetching its weights."""

@@ -1,7 +1,7 @@
 """The ways from a batch to its scores: the fast path, and the plain one for models that it cannot serve."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,8 @@ from transformers import PreTrainedModel
 
 from lit_llm.batch import Batch
 from lit_llm.model.attention import TREE_ATTENTION, Kernel, Tree
+from lit_llm.model.projector import Projector
+from lit_llm.model.routers import Routers, members_of
 from lit_llm.model.scoring import LogitMap, Scores, from_hidden, from_logits
 
 
@@ -27,6 +29,8 @@ class Route:
     kernel: Kernel | None = None
     logit_map: LogitMap | None = None
     reason: str | None = None
+    routers: Routers | None = None
+    projector: Projector | None = None
 
     @property
     def takes_trees(self) -> bool:
@@ -45,18 +49,37 @@ class Route:
         finally:
             model.set_attn_implementation(own)
 
+    @contextmanager
+    def watching(self, batch: Batch, start: int = 0) -> Iterator[None]:
+        """Around the model's forward pass over a batch's tokens, from the one numbered `start` on."""
+        with ExitStack() as stack:
+            if self.routers:
+                stack.enter_context(self.routers.watching())
+            if self.projector:
+                stack.enter_context(self.projector.feeding(batch, start))
+            yield
+
     def score(self, model: PreTrainedModel, batch: Batch, summed: bool = False) -> Scores:
         """The log-prob of each of the batch's targets, or with `summed` their sum, which is cheaper to train on."""
+        with self.watching(batch):
+            outputs = self._outputs(model, batch).index_select(0, batch.predictors)
+        if self.routers:
+            members = members_of(batch)
+            routing = self.routers.routing(members, is_load=torch.is_grad_enabled() and not batch.filler)
+            self.routers.balance(batch, members, routing, summed=lambda totals: totals)
+        if self.logit_map is not None:
+            return from_hidden(outputs, batch.targets, model.get_output_embeddings(), self.logit_map, summed)
+        log_probs, correct = from_logits(outputs, batch.targets)
+        return Scores(log_probs.sum() if summed else log_probs, correct)
+
+    def _outputs(self, model: PreTrainedModel, batch: Batch) -> Tensor:
+        """For each token its hidden state, or with no `logit_map` its logits."""
         if self.logit_map is None:
-            return _by_own_logits(model, batch, summed)
+            return torch.cat([model(input_ids=row, use_cache=False).logits[0] for row in _rows(batch)])
         if self.kernel is None:
-            hidden = torch.cat([_hidden_states(model, input_ids=row) for row in _rows(batch)])
-        else:
-            tree = Tree(batch.segments, batch.input_ids.device, self.kernel)
-            inputs = {"input_ids": batch.input_ids[None], "position_ids": batch.positions[None]}
-            hidden = _hidden_states(model, prefix_tree=tree, **inputs)
-        hidden = hidden.index_select(0, batch.predictors)
-        return from_hidden(hidden, batch.targets, model.get_output_embeddings(), self.logit_map, summed)
+            return torch.cat([hidden_states(model, row) for row in _rows(batch)])
+        tree = Tree(batch.segments, batch.input_ids.device, self.kernel)
+        return hidden_states(model, batch.input_ids[None], position_ids=batch.positions[None], prefix_tree=tree)
 
 
 def _rows(batch: Batch) -> list[Tensor]:
@@ -65,7 +88,7 @@ def _rows(batch: Batch) -> list[Tensor]:
     return rows + [rows[0][:, :2]] * batch.spare_rows
 
 
-def _hidden_states(model: PreTrainedModel, **inputs: Any) -> Tensor:
+def hidden_states(model: PreTrainedModel, input_ids: Tensor, **inputs: Any) -> Tensor:
     """[tokens, width]: what the model hands to its head, whatever it does on the way there."""
     handed = []
 
@@ -73,13 +96,7 @@ def _hidden_states(model: PreTrainedModel, **inputs: Any) -> Tensor:
         handed.append(arguments[0])
         return arguments[0][:, :1].detach()  # the rest of the model's forward pass needs something to work on
 
-    with model.get_output_embeddings().register_forward_pre_hook(intercept):
-        model(**inputs, use_cache=False)
+    with model.get_output_embeddings().register_forward_pre_hook(intercept, prepend=True):
+        model(input_ids=input_ids, **inputs, use_cache=False)
     (hidden,) = handed
     return hidden[0]
-
-
-def _by_own_logits(model: PreTrainedModel, batch: Batch, summed: bool) -> Scores:
-    logits = torch.cat([model(input_ids=row, use_cache=False).logits[0] for row in _rows(batch)])
-    log_probs, correct = from_logits(logits[batch.predictors], batch.targets)
-    return Scores(log_probs.sum() if summed else log_probs, correct)

@@ -29,6 +29,10 @@ class LogitMap:
         return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
 
 
+def chunk_size(device: torch.device, vocabulary: int) -> int:
+    return max(CHUNK_LOGITS.get(device.type, CHUNK_LOGITS["cpu"]) // vocabulary, 1)
+
+
 def from_logits(logits: Tensor, targets: Tensor) -> Scores:
     """Score `targets` [scored] by `logits` [scored, vocabulary]."""
     log_probs = logits.float().log_softmax(-1).gather(1, targets[:, None])[:, 0]
@@ -37,7 +41,7 @@ def from_logits(logits: Tensor, targets: Tensor) -> Scores:
 
 def from_hidden(hidden: Tensor, targets: Tensor, head: nn.Module, logit_map: LogitMap, summed: bool) -> Scores:
     """Score `targets` [scored] by `hidden` [scored, width]. With `summed`, give only the log-probs' sum."""
-    size = max(CHUNK_LOGITS.get(hidden.device.type, CHUNK_LOGITS["cpu"]) // logit_map.vocabulary, 1)
+    size = chunk_size(hidden.device, logit_map.vocabulary)
     head_learns = torch.is_grad_enabled() and any(weight.requires_grad for weight in head.parameters())
     if type(head) is nn.Linear and (summed or not head_learns):
         settings = logit_map, size, summed, torch.is_grad_enabled()

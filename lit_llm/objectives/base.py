@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import fields
+from dataclasses import asdict, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -17,9 +17,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from lit_llm import checkpoint as checkpoints
 from lit_llm import terminal
 from lit_llm.batch import Batch, Step
-from lit_llm.callbacks.throughput import Throughput
 from lit_llm.callbacks.history import History
 from lit_llm.callbacks.text import log_text
+from lit_llm.callbacks.throughput import Throughput
 from lit_llm.checkpoint_files import CheckpointFiles
 from lit_llm.data.module import PostTrainingData
 from lit_llm.errors import UserError, require
@@ -29,11 +29,14 @@ from lit_llm.footprint import Census, Footprint
 from lit_llm.launch import Launch, total_steps
 from lit_llm.model.layers import excerpt, streamed
 from lit_llm.model.loading import Origin
+from lit_llm.model.projector import ProjectorOptions
 from lit_llm.model.route import Route
+from lit_llm.model.routers import Routers
 from lit_llm.model.scoring import Scores
 from lit_llm.model.self_check import choose_route
 from lit_llm.objectives import preflight, resuming
 from lit_llm.objectives.stepping import SteppingModule
+from lit_llm.objectives.sums import Sums
 from lit_llm.optim import OptimizerOptions, ScheduleOptions
 from lit_llm.options import as_options
 from lit_llm.policy import Policy
@@ -59,9 +62,11 @@ class PostTrainingModule(SteppingModule):
         schedule: ScheduleOptions | None = None,
         gradient_checkpointing: bool = False,
         tf32: bool = False,
+        router_aux_loss: float | None = None,
         config_overrides: dict[str, Any] | None = None,
         random_init: bool = False,
         adapters: str | list[str] | None = None,
+        projector: ProjectorOptions | None = None,
         tokenizer: str | Path | PreTrainedTokenizerBase | None = None,
         special_tokens: dict[str, str] | None = None,
         added_tokens: list[str] | None = None,
@@ -79,9 +84,12 @@ class PostTrainingModule(SteppingModule):
             schedule: How that rate changes over the run.
             gradient_checkpointing: Keep less in memory, and compute each layer again in the backward pass.
             tf32: Let a CUDA device round the inputs of fp32 matrix products, which is faster.
+            router_aux_loss: For a mixture of experts, the weight of the loss that evens out their load. By default
+                the config's `router_aux_loss_coef` if it has `output_router_logits`, and otherwise 0.
             config_overrides: Changes to the model's config, such as its rotary scaling.
             random_init: Take only the config and tokenizer from `pretrained`, and start from random weights.
             adapters: Folders of LoRA adapters to merge into the model first, in order.
+            projector: For data with features, the map from those to the model's embeddings.
             tokenizer: A tokenizer other than the model's own: a hub name, a folder, or one that is built already.
             special_tokens: Tokens to take a role, as in `{pad_token: <pad>}`. They are added if they are new.
             added_tokens: Further tokens to add to the vocabulary.
@@ -103,8 +111,11 @@ class PostTrainingModule(SteppingModule):
             special_tokens=special_tokens or {},
             added_tokens=added_tokens or [],
             resize_embeddings=resize_embeddings,
+            projector=None if projector is None else _plain(as_options(ProjectorOptions, projector, "projector")),
         )
         self.tuning = Tuning.from_description(tuning) if isinstance(tuning, dict) else tuning or Full()
+        is_alone = (self.origin.projector or {}).get("alone")
+        require(not is_alone or type(self.tuning) is Full, "projector.alone trains nothing else, so it takes no tuning")
         self.optimizer_options = as_options(OptimizerOptions, optimizer, "optimizer")
         self.optimizer_options.check()
         self.schedule = as_options(ScheduleOptions, schedule, "schedule")
@@ -112,6 +123,8 @@ class PostTrainingModule(SteppingModule):
         self.lr = self.default_lr * self.tuning.lr_factor if lr is None else lr
         require(self.schedule.min_lr <= self.lr, f"schedule.min_lr is above the peak rate of {self.lr:g}")
         self.gradient_checkpointing, self.tf32 = gradient_checkpointing, tf32
+        require((router_aux_loss or 0) >= 0, f"router_aux_loss cannot be negative, and is {router_aux_loss}")
+        self.router_aux_loss = router_aux_loss
         self.history = History()
         self._policy: Policy | None = None
         self._checked_for: tuple[Any, ...] | None = None
@@ -119,6 +132,12 @@ class PostTrainingModule(SteppingModule):
     def score(self, batch: Batch, summed: bool = False) -> Scores:
         """The log-probs of the batch's targets, or with `summed` their sum, which is cheaper to train on."""
         return self.route.score(self.model, batch, summed)
+
+    def side_losses(self) -> Sums:
+        if not (self.route.routers and self.balancing_weight):
+            return Sums()
+        imbalance = self.route.routers.imbalance
+        return Sums(over_examples={"loss": self.balancing_weight * imbalance, "router_loss": imbalance})
 
     def export(self, folder: str | Path, *, overwrite: bool = False, **options: Any) -> None:
         """Write the model for plain transformers, with adapters merged. `options` are a config's `export` group."""
@@ -168,6 +187,12 @@ class PostTrainingModule(SteppingModule):
     @property
     def takes_trees(self) -> bool:
         return self.route.takes_trees
+
+    @property
+    def balancing_weight(self) -> float:
+        config = self.origin.config.get_text_config()
+        own = getattr(config, "router_aux_loss_coef", 0.0) if getattr(config, "output_router_logits", False) else 0.0
+        return own if self.router_aux_loss is None else self.router_aux_loss
 
     @property
     def is_sharded(self) -> bool:
@@ -227,7 +252,7 @@ class PostTrainingModule(SteppingModule):
         return False
 
     def setup(self, stage: str) -> None:
-        preflight.check_launch(Launch.of(self.trainer), self.engine, self, self.is_fitting)
+        preflight.check_launch(Launch.of(self.trainer), self.engine, self)
         preflight.check_fit(self.origin, self.data.prepared)
         if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             self.trainer.strategy.checkpoint_io = CheckpointFiles()
@@ -241,6 +266,8 @@ class PostTrainingModule(SteppingModule):
             with torch.device("cpu"):  # Lightning would have it built on the device, whole
                 policy = Policy(self.origin, self.tuning, build, lazily=self.is_sharded, with_digest=self.needs_digest)
             self._adopt(policy)
+        is_fed = self.policy.build.feature_width == prepared.feature_width
+        require(is_fed, "the module was built for data with other features, or with none")
         if self.is_fitting:
             self.policy.chat = preflight.trained_chat(prepared) or self.policy.chat
             self.train()
@@ -251,7 +278,10 @@ class PostTrainingModule(SteppingModule):
         conditions = (device, self.trainer.precision, prepared.largest("longest"))
         if self._checked_for != conditions and (self._checked_for is None or not self.is_sharded):
             with torch.device("cpu"):
-                self.route = self.engine.adapt(self._checked_route(device, conditions[-1]))
+                route = self._checked_route(device, conditions[-1])
+            route = replace(route, routers=Routers.of(self.model), projector=self.policy.projector)
+            require(route.routers or not self.balancing_weight, f"router_aux_loss: {self.origin.name} shows no routers")
+            self.route = self.engine.adapt(route)
             self._checked_for = conditions
             if self.route.reason:
                 terminal.note(f"{self.origin.name} takes the plain path, one sequence at a time: {self.route.reason}")
@@ -302,6 +332,7 @@ class PostTrainingModule(SteppingModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         preflight.check_schedule(self.schedule, self.total_steps)
+        preflight.warn_of_rounding(Launch.of(self.trainer))
         if caution := self.policy.active.caution(self.total_steps):
             terminal.warn(caution)
         # A fused optimizer unscales fp16 gradients inside its step, which is too late to clip them.
@@ -316,6 +347,13 @@ class PostTrainingModule(SteppingModule):
             log_text(self.trainer, "rotation/active", description, self.global_step + 1)
         self._metrics |= active.metrics()
         self.policy.is_untouched = False
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if routers := self.route.routers:
+            load = self.trainer.strategy.reduce(routers.load, reduce_op="sum")
+            load = load / load.mean(1, keepdim=True)
+            self._metrics |= {"experts/most_load": load.amax(1).mean(), "experts/least_load": load.amin(1).mean()}
+            routers.load = torch.zeros_like(load)
 
     # Checkpoints.
 
@@ -339,6 +377,10 @@ class PostTrainingModule(SteppingModule):
         own = self.state_dict()
         frozen = {f"model.{name}": own[f"model.{name}"] for name in self.policy.unsaved}
         return super().load_state_dict(frozen | dict(state), strict, assign)
+
+
+def _plain(options: Any) -> dict[str, Any]:
+    return {name: _named(value) for name, value in asdict(options).items()}
 
 
 def _named(value: Any) -> Any:

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 
 from lit_llm import terminal
 from lit_llm.data.prepared import Prepared
-from lit_llm.errors import require
+from lit_llm.errors import UserError, require
 from lit_llm.export.writing import Chat
 from lit_llm.launch import Launch
 from lit_llm.model.config import listed_ids
@@ -28,12 +28,15 @@ _DTYPES = {
 }
 
 
-def check_launch(launch: Launch, engine: Engine, module: Any, fitting: bool) -> None:
+def check_launch(launch: Launch, engine: Engine, module: Any) -> None:
     require(launch.precision in _DTYPES, f"precision {launch.precision} is not supported; use {', '.join(_DTYPES)}")
     reason = obstacle(engine.name, module.tuning, module.optimizer_options.name, launch.precision)
     require(reason is None, reason or "")
     engine.check(module, launch)
-    if launch.precision == "bf16-true" and fitting:
+
+
+def warn_of_rounding(launch: Launch) -> None:
+    if launch.precision == "bf16-true":
         terminal.warn("bf16-true rounds small updates away; bf16-mixed keeps the trained weights in fp32")
 
 
@@ -64,6 +67,7 @@ def check_fit(origin: Origin, prepared: Prepared) -> None:
         require(
             False, f"the data has the token {token}, which the model has no row for, and resize_embeddings is false"
         )
+    _check_projector(origin, prepared)
     longest, limit = prepared.largest("longest"), max_positions(config)
     if limit and longest > limit:
         problem = f"the longest sequence has {longest:,} tokens, and {origin.name} was made for {limit:,}"
@@ -71,9 +75,17 @@ def check_fit(origin: Origin, prepared: Prepared) -> None:
         terminal.warn(f"{problem}; lower data.max_length, or scale its rotary positions with config_overrides")
 
 
+def _check_projector(origin: Origin, prepared: Prepared) -> None:
+    if prepared.feature_width is None:
+        require(origin.projector is None, "model.projector is set, but the data has no features: set data.features")
+    elif (projector := origin.saved_projector()) and projector.in_features != prepared.feature_width:
+        takes = f"the projector in {origin.projector_file} takes {projector.in_features}"
+        raise UserError(f"{prepared.first_features()} have the width {prepared.feature_width}, and {takes}")
+
+
 def plan_build(origin: Origin, prepared: Prepared, trainer: L.Trainer) -> Build:
     weights, frozen = _DTYPES[trainer.precision]
-    return Build(run_seed(), weights, frozen, _untrained_chat_tokens(origin, prepared))
+    return Build(run_seed(), weights, frozen, _untrained_chat_tokens(origin, prepared), prepared.feature_width)
 
 
 def trained_chat(prepared: Prepared) -> Chat | None:

@@ -4,6 +4,7 @@ import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -149,8 +150,8 @@ class Reference:
         """The cheapest way to the reference's log-probs: the policy itself if possible, and a second model if not."""
         policy = module.policy
         with ExitStack() as stack:
-            if other is None and (policy.tuning.can_be_switched_off or policy.is_untouched):
-                if policy.tuning.can_be_switched_off:
+            if other is None and (policy.can_be_switched_off or policy.is_untouched):
+                if policy.can_be_switched_off:
                     stack.enter_context(policy.tuning.switched_off(policy.model))
                 stack.enter_context(module.engaged())
                 yield (lambda batch: module.engine.call(partial(module.score, batch)).log_probs), module.route
@@ -162,6 +163,7 @@ class Reference:
                 other.place(module.device)
             precision = module.trainer.precision_plugin.forward_context
             route = choose_route(other.model, module.data.prepared.largest("longest"), precision, module.device)
+            route = replace(route, projector=other.projector)
             stack.enter_context(route.engaged(other.model))
             stack.enter_context(without_dropout(other.model))
             yield (lambda batch: route.score(other.model, batch).log_probs), route
@@ -180,7 +182,9 @@ class Reference:
     def origin(self, module: PostTrainingModule) -> Origin:
         assert self.name is not None
         own = module.origin
-        return Origin(self.name, cache_dir=own.cache_dir, trust_remote_code=own.trust_remote_code)
+        other = Origin(self.name, cache_dir=own.cache_dir, trust_remote_code=own.trust_remote_code)
+        # A model with no projector of its own sees the features as the policy did at step 0.
+        return replace(other, projector={"path": own.projector_file}) if other.projector_file is None else other
 
 
 def _steps(module: PostTrainingModule, split: str) -> list[np.ndarray]:

@@ -30,6 +30,7 @@ def complete(checkpoint: dict[str, Any], module: "PostTrainingModule") -> None:
             "schedule": asdict(module.schedule),
             "gradient_checkpointing": module.gradient_checkpointing,
             "tf32": module.tf32,
+            "router_aux_loss": module.router_aux_loss,
         },
         "objective_name": module.objective,
         "objective": module.objective_settings,

@@ -27,6 +27,10 @@ class SteppingModule(L.LightningModule, ABC):
     def measure(self, batch: Batch) -> Sums:
         """The batch's `loss` and other metrics."""
 
+    def side_losses(self) -> Sums:
+        """What the model itself adds to the batch that was just measured."""
+        return Sums()
+
     @abstractmethod
     def engaged(self) -> AbstractContextManager:
         """What must hold during `measure` and its backward pass."""
@@ -53,10 +57,13 @@ class SteppingModule(L.LightningModule, ABC):
         self._metrics: dict[str, Any] = {}
 
     def training_step(self, step: Step, index: int) -> Tensor:
-        sums = self._weighted(self._waiting.popleft())
+        return self.engine.next_pass(self._waiting, self._loss)
+
+    def _loss(self, batch: Batch) -> Tensor:
+        sums = self._weighted(batch)
         self._sums += sums.map(Tensor.detach)
         # Ranks average their gradients, and each one's share of the step must count in full.
-        return sums.means(step.scored, step.examples)["loss"] * self.engine.averaging_ranks
+        return sums.means(self._step.scored, self._step.examples)["loss"] * self.engine.averaging_ranks
 
     def optimizer_step(self, epoch: int, index: int, optimizer: Any, one_pass: Callable[[], Any] | None = None) -> None:
         assert one_pass is not None
@@ -82,11 +89,13 @@ class SteppingModule(L.LightningModule, ABC):
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         weights, norm = with_gradients(optimizer), self.engine.gradient_norm(optimizer)
-        means = self._over_ranks(self._sums).means(self._step.scored, self._step.examples)
+        means = self._over_ranks(self.engine.from_last_stage(self._sums)).means(self._step.scored, self._step.examples)
         figures = {**means, "grad_norm": norm, "lr": optimizer.param_groups[0]["lr"]}
         self._metrics |= {f"train/{name}": value for name, value in figures.items()}
         loss = means["loss"]
-        self._require_finite(*torch.stack([loss, loss if norm is None else norm.to(loss)]).tolist(), self.global_step + 1)
+        self._require_finite(
+            *torch.stack([loss, loss if norm is None else norm.to(loss)]).tolist(), self.global_step + 1
+        )
         if norm is None:
             return
         if gradient_clip_val and gradient_clip_algorithm == "value":
@@ -135,7 +144,7 @@ class SteppingModule(L.LightningModule, ABC):
             self.log(name, value, prog_bar=on_bar, batch_size=1, reduce_fx="max", sync_dist=not self.training)
 
     def _weighted(self, batch: Batch) -> Sums:
-        return self.measure(batch).map(lambda value: value.float() * (not batch.filler))
+        return (self.measure(batch) + self.side_losses()).map(lambda value: value.float() * (not batch.filler))
 
     def _over_ranks(self, sums: Sums) -> Sums:
         return sums.reduced(self.engine.summed)

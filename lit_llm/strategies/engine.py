@@ -1,6 +1,7 @@
 """What a module asks of whatever runs it, with the answers for one device and for DDP."""
 
 import gc
+from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, TypeVar, cast
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from lit_llm.batch import Batch
 from lit_llm.errors import require
 from lit_llm.launch import Division, Launch
 from lit_llm.model.route import Route
@@ -30,6 +32,7 @@ class Engine:
 
     name = "ddp"
     shards = False
+    can_generate = True
 
     def __init__(self, strategy: LightningStrategy) -> None:
         self.strategy = strategy
@@ -65,6 +68,14 @@ class Engine:
             for _ in range(count - 1):
                 one_pass()
         return one_pass()
+
+    def next_pass(self, waiting: deque[Batch], loss: Callable[[Batch], Tensor]) -> Tensor:
+        """What one of those passes is to go backward from."""
+        return loss(waiting.popleft())
+
+    def from_last_stage(self, sums: Result) -> Result:
+        """A step's metrics, which in a pipeline only the last stage has seen."""
+        return sums
 
     def call(self, work: Callable[[], Result]) -> Result:
         """Run the model outside Lightning's steps."""

@@ -50,7 +50,7 @@ class FailureWatch(L.Callback):
         if not is_mendable:  # it may be only the echo of another rank's end
             time.sleep(2 * _SECONDS_BETWEEN_LOOKS)
         message = f"on rank {self._rank}: {text}"
-        with suppress(RuntimeError):  # the store goes with the first rank
+        with self._ending, suppress(RuntimeError):  # the store goes with the first rank
             message = self._store.compare_set(_KEY, "", message).decode()
         self._end(message)
 

@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any, Literal, cast
 
@@ -82,7 +83,7 @@ class ZeRO(Sharded):
             return 1 if self.stage < stage else launch.ranks if "none" in place or launch.device == "cpu" else math.inf
 
         state = parts(3, "offload_param"), parts(2, "offload_optimizer"), parts(1, "offload_optimizer")
-        return Division(launch.ranks, *state, gathers=1 if self.stage == 3 else math.inf, masters=True)
+        return Division(launch.ranks, *state, gathers=self.stage == 3, masters=True)
 
     def shard(self, trainer: L.Trainer) -> None:
         import deepspeed
@@ -106,13 +107,15 @@ class ZeRO(Sharded):
         except (ValueError, AssertionError) as error:
             raise UserError(f"DeepSpeed refuses {self._config_name}: {_gist(error)}") from error
         self.model = self._deepspeed
+        if self.stage == 3:
+            self._keep_head_whole()
         if is_fitting:
             self.optimizers = [self._deepspeed.optimizer]
             for name, whole in unrounded.items():
                 self._scatter_to_optimizer(name, whole, None)
 
     def _place_weights(self) -> dict[str, Tensor]:
-        """Gives, on the host, the trained weights that bf16 rounds. DeepSpeed would make its masters from the rounded."""
+        """Gives, on the host, the trained weights that bf16 rounds. DeepSpeed's masters would start rounded."""
         import deepspeed
 
         model = self.policy.model
@@ -128,13 +131,18 @@ class ZeRO(Sharded):
                 remote = self.config["zero_optimization"].get("offload_param", {}).get("device")
                 with _quietly():
                     deepspeed.zero.Init(part, config_dict_or_path=self.config, dtype=dtype, remote_device=remote)
-        if self.stage == 3:
-            # Scoring uses the head outside its forward pass.
-            head = model.get_output_embeddings()
-            deepspeed.utils.set_z3_leaf_module(head, True)
-            for weight in head.parameters():
-                deepspeed.zero.register_external_parameter(self.lightning_module, weight)
         return unrounded
+
+    def _keep_head_whole(self) -> None:
+        """Scoring uses it outside its forward pass, in more chunks on some ranks than on others."""
+        import deepspeed
+
+        head = self.policy.model.get_output_embeddings()
+        for weight in head.parameters():
+            deepspeed.zero.register_external_parameter(self.lightning_module, weight)
+        for part in list(head.modules())[1:]:  # an adapter's
+            part._forward_pre_hooks.clear()
+            part._forward_hooks.clear()
 
     # A step.
 
@@ -217,7 +225,14 @@ class ZeRO(Sharded):
         return weight.requires_grad and self._deepspeed.basic_optimizer is not None
 
     def local_optimizer(self) -> Optimizer:
+        if self.stage < 3:
+            self._link_moments()
         return self._deepspeed.basic_optimizer
+
+    def _link_moments(self) -> None:
+        """DeepSpeed links weights to their moments once, after the first group's step, when the others have none."""
+        self._deepspeed.optimizer._hp_optimizer_states_linked = False
+        self._deepspeed.optimizer._lazy_init_hp_params_optimizer_state()
 
     def prepare_state(self, counters: dict[str, Any]) -> None:
         zero = self._deepspeed.optimizer
@@ -227,13 +242,14 @@ class ZeRO(Sharded):
                 key: value.to(flat.device) if torch.is_tensor(value) else value for key, value in state.items()
             }
         if self.stage < 3:
-            zero._lazy_init_hp_params_optimizer_state()
+            self._link_moments()
 
 
 def _import_deepspeed(device: torch.device) -> Any:
     os.environ.setdefault("DS_ACCELERATOR", device.type)
     import deepspeed
 
+    warnings.filterwarnings("ignore", r"`torch.distributed.\w+` is deprecated")  # its calls, and not the user's
     deepspeed.utils.logger.setLevel(logging.ERROR)
     # On a CPU it would first compile, for a minute and with g++, a way to reduce that only inference uses.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -247,4 +263,8 @@ def _quietly() -> contextlib.AbstractContextManager:
 
 def _gist(error: Exception) -> str:
     """pydantic's first line only counts the errors."""
-    return " ".join(line.strip() for line in str(error).splitlines()[1:3]) if hasattr(error, "errors") else first_line(error)
+    return (
+        " ".join(line.strip() for line in str(error).splitlines()[1:3])
+        if hasattr(error, "errors")
+        else first_line(error)
+    )

@@ -71,7 +71,10 @@ def completed(given: dict[str, Any], run: Run, name: str) -> dict[str, Any]:
     # transformers' sizes for `auto`, and ours where nothing is written: DeepSpeed's own take gigabytes for any model.
     sizes = {"reduce_bucket_size": run.width**2, "allgather_bucket_size": 8 * run.width**2}
     if zero["stage"] == 3:
-        sizes |= {"stage3_prefetch_bucket_size": int(0.9 * run.width**2), "stage3_param_persistence_threshold": 10 * run.width}
+        sizes |= {
+            "stage3_prefetch_bucket_size": int(0.9 * run.width**2),
+            "stage3_param_persistence_threshold": 10 * run.width,
+        }
     zero |= {key: size for key, size in sizes.items() if zero.get(key, AUTO) == AUTO}
     if is_bf16:
         config.setdefault("data_types", {"grad_accum_dtype": "fp32"} if zero["stage"] > 1 else {})

@@ -6,6 +6,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from lit_llm.model.layers import layers_of
+from lit_llm.model.projector import NAME as PROJECTOR
 
 
 @dataclass
@@ -31,6 +32,8 @@ def groups_of(model: PreTrainedModel, non_linear: bool) -> list[Group]:
         embeddings = [one for one in model.modules() if isinstance(one, nn.Embedding) and one.weight not in in_stack]
         rest = [weight for weight in model.parameters() if weight not in in_stack]
         stack = [Group("embeddings", [module.weight for module in embeddings]), *stack, Group("head", rest)]
+    if (projector := getattr(model, PROJECTOR, None)) is not None:
+        stack.insert(0, Group("projector", list(projector.parameters())))
     seen: set[nn.Parameter] = set()
     for group in stack:
         group.weights = [weight for weight in dict.fromkeys(group.weights) if weight.requires_grad]

@@ -79,9 +79,9 @@ class Packed(Tensor):
                 return cls(first.codes, like.to(kwargs.get("dtype") or first.dtype), first.views)
             if operation is aten.copy_.default:
                 return first._replaced_by(rest[0])
-            if operation.is_view and not torch.is_inference_mode_enabled():
-                if isinstance(seen := operation(like, *rest, **kwargs), Tensor):
-                    return cls(first.codes, seen, (*first.views, lambda weight: operation(weight, *rest, **kwargs)))
+            is_lazy = operation.is_view and not torch.is_inference_mode_enabled()
+            if is_lazy and isinstance(seen := operation(like, *rest, **kwargs), Tensor):
+                return cls(first.codes, seen, (*first.views, lambda weight: operation(weight, *rest, **kwargs)))
         args, kwargs = tree_map_only(Packed, Packed.unpacked, (args, kwargs))
         with torch.inference_mode(torch.is_inference_mode_enabled() and not operation.is_view), torch.no_grad():
             return operation(*args, **kwargs)

@@ -144,7 +144,9 @@ class Rotor(ActiveSet):
         if total_steps > (turns - 1) * every:
             return None
         covered = self.turns.coverage(max(int(total_steps) - 1, 0) // every)
-        shorter = f"every_n_steps of {int(total_steps // turns)}" if total_steps >= turns else "max_active_params larger"
+        shorter = (
+            f"every_n_steps of {int(total_steps // turns)}" if total_steps >= turns else "max_active_params larger"
+        )
         return (
             f"a cycle of rotation takes {turns * every:,} steps, and in this run's {counted(int(total_steps), 'step')} "
             f"only {covered:.0%} of the weights train. For a whole cycle, train longer or have {shorter}"

@@ -44,7 +44,9 @@ def test_other_models_and_no_sharing_give_that_too(family, share, pairs):
 
     curves = fit(module, in_order(share_prefixes=share))
 
-    assert_same_run(curves, module.model, plain.train(expected, pairs, 4, loss_of=plain.dpo_loss(loaded(folder))), expected)
+    assert_same_run(
+        curves, module.model, plain.train(expected, pairs, 4, loss_of=plain.dpo_loss(loaded(folder))), expected
+    )
 
 
 def test_a_pair_s_prompt_and_common_opening_pass_through_the_model_once(llama, pairs):
@@ -81,11 +83,15 @@ def test_rewards_and_log_probs_are_logged_for_training_and_validation(llama, pai
         "log_prob_rejected": sums[llama, "rejected"],
     }
     for name, values in expected.items():
-        assert [curves[f"{split}/{name}"][0] for split in ("train", "val")] == pytest.approx([values.mean()] * 2, abs=1e-4)
+        assert [curves[f"{split}/{name}"][0] for split in ("train", "val")] == pytest.approx(
+            [values.mean().item()] * 2, abs=1e-4
+        )
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize(("family", "rates"), [("gpt2", {"resid_pdrop": 0.5}), ("opt", {"dropout": 0.5, "pad_token_id": 1})])
+@pytest.mark.parametrize(
+    ("family", "rates"), [("gpt2", {"resid_pdrop": 0.5}), ("opt", {"dropout": 0.5, "pad_token_id": 1})]
+)
 def test_dropout_is_off_in_policy_and_reference(family, rates, checkpointing, pairs):
     folder = tiny.saved("model", family, **rates)
     module = DPOModule(folder, tuning=LoRA(dropout=0.5), optimizer={"lr": 0}, gradient_checkpointing=checkpointing)
@@ -157,13 +163,23 @@ def test_the_loss_is_trl_s_on_the_same_token_ids(name, llama, pairs):
     from trl import DPOConfig, DPOTrainer
 
     single, other = [row for row in pairs if len(row["chosen"]) == 1], tiny.saved("other", seed=1)
-    ids = [{"prompt_ids": plain.TOKENIZER.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"]} for row in single]
+    ids = [
+        {"prompt_ids": plain.TOKENIZER.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"]}
+        for row in single
+    ]
     for row, own in zip(single, ids, strict=True):
-        own |= {f"{side}_ids": plain.TOKENIZER.encode(row[side][0]["content"] + "<|end|>") for side in ("chosen", "rejected")}
+        own |= {
+            f"{side}_ids": plain.TOKENIZER.encode(row[side][0]["content"] + "<|end|>")
+            for side in ("chosen", "rejected")
+        }
     config = DPOConfig("trl", loss_type=name, beta=0.3, use_cpu=True, bf16=False, report_to="none")
-    theirs = DPOTrainer(loaded(llama), loaded(other), config, train_dataset=Dataset.from_list(single), processing_class=tiny.tokenizer())
+    theirs = DPOTrainer(
+        loaded(llama), loaded(other), config, train_dataset=Dataset.from_list(single), processing_class=tiny.tokenizer()
+    )
     data = PreferenceData(val_sources=tiny.write("single.jsonl", single))
 
     (ours,) = trainer().validate(DPOModule(llama, reference=other, loss=name, beta=0.3), datamodule=data, verbose=False)
 
-    assert ours["val/loss"] == pytest.approx(theirs.compute_loss(theirs.model, theirs.data_collator(ids)).item(), abs=2e-5)
+    assert ours["val/loss"] == pytest.approx(
+        theirs.compute_loss(theirs.model, theirs.data_collator(ids)).item(), abs=2e-5
+    )

@@ -71,14 +71,20 @@ def test_another_reference_gives_a_plain_loop_s_run_and_is_gone_before_the_first
 
     assert alive[0] == []
     expected, reference = (AutoModelForCausalLM.from_pretrained(one) for one in (llama, other))
-    assert_same_run(curves, module.model, plain.train(expected, pairs, 4, loss_of=plain.dpo_loss(reference, "hinge")), expected)
+    assert_same_run(
+        curves, module.model, plain.train(expected, pairs, 4, loss_of=plain.dpo_loss(reference, "hinge")), expected
+    )
 
 
-@pytest.mark.parametrize("tuning", [Full(), LoRA(), LoRA(bias="all", peft_options={"init_lora_weights": False})], ids=str)
+@pytest.mark.parametrize(
+    "tuning", [Full(), LoRA(), LoRA(bias="all", peft_options={"init_lora_weights": False})], ids=str
+)
 def test_a_resumed_run_keeps_the_original_reference_even_for_new_pairs_and_with_no_cache(tuning, pairs):
     def run(**settings):
         module = DPOModule(tiny.saved("model", "gpt_neox"), tuning=tuning, **SGD)
-        return module, fit(module, in_order(val_sources="pairs.jsonl" if "max_steps" not in settings else None), **settings)
+        return module, fit(
+            module, in_order(val_sources="pairs.jsonl" if "max_steps" not in settings else None), **settings
+        )
 
     unbroken = run()[1]
     shutil.rmtree("cache/reference")

@@ -2,6 +2,7 @@
 
 import lightning as L
 import torch
+from safetensors.torch import load_file
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.tensor import DTensor
 
@@ -57,3 +58,17 @@ def reduces_once(folder, rotating):
     module = SFTModule(folder, tuning=Rotation(9000, 1) if rotating else None)
     data = SFTData("chats.jsonl", global_batch_size=5, micro_batch_tokens=1)
     trainer(devices=2, strategy="ddp", max_epochs=2, callbacks=[Count()]).fit(module, datamodule=data)
+
+
+def holds_a_share(kind, folder):
+    module = SFTModule(folder)
+    trainer(devices=2, strategy=lit_llm.ModelParallel(**{kind: 2})).fit(module, datamodule=SFTData("chats.jsonl"))
+
+    sizes = {name: one.numel() for name, one in load_file(f"{folder}/model.safetensors").items()}
+    divided = {
+        "tensor": lambda name: "norm" not in name and "mlp.gate." not in name,
+        "expert": lambda name: ".experts." in name,
+        "context": lambda name: True,
+        "pipeline": lambda name: ".layers." in name,
+    }[kind]
+    assert held(module.model) == sum(size // 2 if divided(name) else size for name, size in sizes.items())

@@ -2,7 +2,9 @@
 
 from tests.running import CONFIGS, command
 
-SGD = "--model.optimizer.name sgd --model.optimizer.lr 0.1 --model.optimizer.momentum 0.9 --model.schedule.name constant"
+SGD = (
+    "--model.optimizer.name sgd --model.optimizer.lr 0.1 --model.optimizer.momentum 0.9 --model.schedule.name constant"
+)
 OBJECTIVES = {
     "sft": "--data.sources chats.jsonl --data.val_sources chats.jsonl",
     "dpo": "--model DPOModule --data PreferenceData --data.sources pairs.jsonl --data.val_sources pairs.jsonl",

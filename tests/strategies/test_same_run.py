@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("rows", "pairs")]
 
 STRATEGIES = ["ddp", "fsdp", "zero2", "zero3"]
 INTO = "--trainer.default_root_dir run"
-ADAMW = "--model.optimizer.lr 0.01 --model.optimizer.eps 1e-3 --model.optimizer.weight_decay 0.1 --model.schedule.name constant"
+ADAMW = "--model.optimizer '{lr: 0.01, eps: 0.001, weight_decay: 0.1}' --model.schedule.name constant"
 
 
 def assert_as_alone(arguments, strategy, ranks=2):
@@ -34,12 +34,17 @@ def test_two_ranks_give_one_process_s_run_and_speak_once(strategy, objective, tu
 
     assert printed.count("step 4/4") == 1
     assert Path("rank-1.log").read_text() == ""
-    assert "warn" not in printed.lower()
+    assert printed.lower().count("warn") == printed.count("also occur in training") == 1
 
 
 @pytest.mark.parametrize(
     ("objective", "tuning", "more"),
-    [("dpo", "full", ""), ("sft", "rotation", ""), ("dpo", "rotation", "--model.tuning.quantize_inactive true"), ("sft", "lora", "--model.tuning.quantize int4")],
+    [
+        ("dpo", "full", ""),
+        ("sft", "rotation", ""),
+        ("dpo", "rotation", "--model.tuning.quantize_inactive true"),
+        ("sft", "lora", "--model.tuning.quantize int4"),
+    ],
 )
 def test_so_do_three_under_ddp_with_any_tuning(objective, tuning, more, llama):
     assert_as_alone(f"{line(llama, objective, tuning)} {more}", "", ranks=3)
@@ -69,6 +74,11 @@ def test_so_do_bf16_files_experts_and_the_plain_path_with_another_reference(stra
     more = f"--model.reference {tiny.saved('other', seed=1)} --model.gradient_checkpointing true"
 
     assert_as_alone(f"{line('model', 'dpo')} {more}", overlay(strategy))
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "zero3", "tensor"])
+def test_so_do_added_tokens_under_lora(strategy, llama):
+    assert_as_alone(f"{line(llama, tuning='lora')} --model.added_tokens [red,sky,is,not,why]", overlay(strategy))
 
 
 @pytest.mark.parametrize("tuning", ["full", "lora"])
@@ -109,7 +119,9 @@ def test_a_sharded_checkpoint_is_validated_and_exported_by_one_process_or_by_sev
 
     here = capsys.readouterr().out
     for printed in (here, on_ranks(2, f"{validate} {overlay(strategy)}")):
-        assert float(printed.partition("val/loss")[2].split()[0]) == pytest.approx(board("run")["val/loss"][4], abs=2e-6)
+        assert float(printed.partition("val/loss")[2].split()[0]) == pytest.approx(
+            board("run")["val/loss"][4], abs=2e-6
+        )
     assert f"> why\n{answers}\n" in here
     torch.testing.assert_close(weights("again"), weights("run"), rtol=0, atol=0)
 

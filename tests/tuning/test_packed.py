@@ -11,14 +11,20 @@ from tests.running import fit, trainer
 
 def rounded(weight, kind):
     if kind == "int4":
-        return bnb.functional.dequantize_4bit(*bnb.functional.quantize_4bit(weight, quant_type="nf4", compress_statistics=True))
+        return bnb.functional.dequantize_4bit(
+            *bnb.functional.quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
+        )
     return bnb.functional.int8_vectorwise_dequant(*bnb.functional.int8_vectorwise_quant(weight.half())[:2])
 
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_the_backward_pass_keeps_no_unpacked_weight(bits):
     weight = torch.nn.Parameter(torch.randn(64, 128))
-    stand_in, inputs, kept = packed(weight, bits, weight.device, weight.dtype, False), torch.randn(3, 128).requires_grad_(), []
+    stand_in, inputs, kept = (
+        packed(weight, bits, weight.device, weight.dtype, False),
+        torch.randn(3, 128).requires_grad_(),
+        [],
+    )
 
     with torch.autograd.graph.saved_tensors_hooks(lambda one: kept.append(type(one).__name__) or one, lambda one: one):
         output = torch.nn.functional.linear(inputs, stand_in)
@@ -44,7 +50,9 @@ def test_qlora_trains_on_the_rounded_base_and_saves_only_its_adapters(kind, llam
     assert losses[-1] < losses[0] - 0.05
     assert all("lora_" in name for name in torch.load("last.ckpt")["state_dict"])
     (figures,) = trainer().validate(module, datamodule=SFTData(val_sources="chats.jsonl"), verbose=False)
-    assert figures["val/loss"] == pytest.approx(plain.sft_loss(AutoModelForCausalLM.from_pretrained("out"), rows).item(), abs=1e-5)
+    assert figures["val/loss"] == pytest.approx(
+        plain.sft_loss(AutoModelForCausalLM.from_pretrained("out"), rows).item(), abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("tuning", [Full(), LoRA(r=128), Rotation(9000, 10)], ids=["full", "lora", "rotation"])
@@ -59,14 +67,18 @@ def test_adamw_8bit_keeps_8_bit_moments_and_stays_near_adamw(tuning, llama, rows
     assert losses == pytest.approx(expected, abs=0.05 * (expected[0] - expected[-1]))
 
 
-@pytest.mark.parametrize("tuning", [LoRA(quantize="int4"), Rotation(9000, 1, quantize_inactive=True)], ids=["qlora", "rotation"])
+@pytest.mark.parametrize(
+    "tuning", [LoRA(quantize="int4"), Rotation(9000, 1, quantize_inactive=True)], ids=["qlora", "rotation"]
+)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_bf16_file_trains_quantised_under_mixed_precision(device, tuning, rows):
     tiny.saved("model")
     tiny.model().bfloat16().save_pretrained("model")
     module = SFTModule("model", tuning=tuning, optimizer={"lr": 0.02})
 
-    losses = fit(module, SFTData("chats.jsonl"), max_epochs=4, precision="bf16-mixed", accelerator=device, devices=1)["train/loss"]
+    losses = fit(module, SFTData("chats.jsonl"), max_epochs=4, precision="bf16-mixed", accelerator=device, devices=1)[
+        "train/loss"
+    ]
 
     assert losses[0] == pytest.approx(plain.sft_loss(tiny.model(), rows).item(), rel=0.02)
     assert losses[-1] < losses[0] - 0.05

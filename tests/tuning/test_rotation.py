@@ -45,7 +45,9 @@ def test_turns_keep_the_budget_and_visit_every_group_once_a_cycle(seed):
     active = [turns.active(turn) for turn in range(3 * len(sizes))]
 
     assert all(0 < sum(sizes[group] for group in groups) <= budget for groups in active)
-    assert len(set().union(*active[: turns.in_a_cycle])) == len(sizes) > len(set().union(*active[: turns.in_a_cycle - 1]))
+    assert (
+        len(set().union(*active[: turns.in_a_cycle])) == len(sizes) > len(set().union(*active[: turns.in_a_cycle - 1]))
+    )
     for start in range(2 * len(sizes)):
         assert len(set().union(*active[start : start + len(sizes)])) == len(sizes)
 
@@ -141,12 +143,17 @@ def test_memory_is_flat_over_twenty_exchanges(quantize, llama, rows):
 def test_the_backward_pass_stops_below_the_lowest_active_layer(rows):
     model, watch, reached = tiny.model(tie_word_embeddings=False, num_hidden_layers=4), Watch(), []
     for number, layer in enumerate(model.model.layers):
-        layer.register_forward_hook(lambda _, __, out, number=number: reached.append(number) if out.requires_grad else None)
+        layer.register_forward_hook(
+            lambda _, __, out, number=number: reached.append(number) if out.requires_grad else None
+        )
     module = RotationModule(model, tokenizer=tiny.tokenizer(), tuning=Rotation(BUDGET, 1), gradient_checkpointing=True)
 
     fit(module, in_order(1), callbacks=[watch], max_steps=6)
 
-    lowest = [min(0 if "embed" in name else int(name.split(".")[2]) if "layers" in name else 4 for name in names) for names in watch.trained]
+    lowest = [
+        min(0 if "embed" in name else int(name.split(".")[2]) if "layers" in name else 4 for name in names)
+        for names in watch.trained
+    ]
     assert reached == [number for start in lowest for number in range(start, 4)]
     assert max(lowest) == 4
 
@@ -191,12 +198,16 @@ def test_a_budget_below_the_largest_group_names_the_least_that_works(llama, rows
         fit(SFTModule(llama, tuning=Rotation(8447)), in_order())
 
 
-@pytest.mark.parametrize(("written", "count"), [("400M", 4e8), ("1.5B", 15e8), ("1.2b", 12e8), (3e7, 3e7), ("30_000", 3e4)])
+@pytest.mark.parametrize(
+    ("written", "count"), [("400M", 4e8), ("1.5B", 15e8), ("1.2b", 12e8), (3e7, 3e7), ("30_000", 3e4)]
+)
 def test_a_budget_may_be_abridged(written, count):
     assert Rotation(written).max_active_params == count
 
 
-@pytest.mark.parametrize("settings", [{"max_active_params": "lots"}, {"churn": 1.5}, {"every_n_steps": 0}, {"masters_folder": "a"}])
+@pytest.mark.parametrize(
+    "settings", [{"max_active_params": "lots"}, {"churn": 1.5}, {"every_n_steps": 0}, {"masters_folder": "a"}]
+)
 def test_bad_settings_are_named(settings):
     with pytest.raises(UserError, match=next(iter(settings))):
         Rotation(**settings)

@@ -1,0 +1,6 @@
+# Overlay: each layer's products and the vocabulary divided over two devices.
+trainer:
+  devices: 2  # with a multiple of that, the rest is data parallel
+  strategy:
+    class_path: lit_llm.ModelParallel
+    init_args: {tensor: 2}

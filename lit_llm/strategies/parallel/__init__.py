@@ -1,0 +1,1 @@
+"""Tensor, expert, context and pipeline parallelism, applied to a transformers model from outside."""

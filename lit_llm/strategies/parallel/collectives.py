@@ -1,0 +1,70 @@
+"""Collectives that autograd can go back through, for ranks that all go on to compute the same loss."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, group: ProcessGroup) -> Tensor:
+        dist.all_reduce(total := part.clone(memory_format=torch.contiguous_format), group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return gradients[0], None
+
+
+class _Fork(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, group: ProcessGroup) -> Tensor:
+        ctx.group = group
+        return whole.view_as(whole)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return joined(gradients[0], ctx.group), None
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pieces: Tensor, group: ProcessGroup) -> Tensor:
+        ctx.group, pieces = group, pieces.contiguous()
+        dist.all_to_all_single(received := torch.empty_like(pieces), pieces, group=group)
+        return received
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return _Exchange.apply(gradients[0], ctx.group), None
+
+
+def joined(part: Tensor, group: ProcessGroup) -> Tensor:
+    """The sum of the ranks' parts."""
+    return part if group.size() == 1 else _Join.apply(part, group)
+
+
+def forked(whole: Tensor, group: ProcessGroup) -> Tensor:
+    """What all ranks have, on its way into work that they divide. Going backward, their gradients are added up."""
+    return whole if group.size() == 1 else _Fork.apply(whole, group)
+
+
+def exchanged(tensor: Tensor, group: ProcessGroup, split: int, join: int) -> Tensor:
+    """Deal `tensor` out along the axis `split`, and line up what the ranks have dealt to this one along `join`."""
+    return torch.cat(_Exchange.apply(torch.stack(tensor.chunk(group.size(), split)), group).unbind(), join)
+
+
+@contextmanager
+def computing_with(module: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
+    """Lets a module's own code work on plain tensors, such as this rank's parts of its weights."""
+    own = {name: module._parameters[name] for name in weights}
+    module._parameters.update(weights)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        module._parameters.update(own)

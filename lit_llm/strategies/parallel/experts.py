@@ -1,0 +1,48 @@
+"""Expert parallelism: ranks that have the same tokens each hold some of the experts, and add up what those give."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners.lora.layer import ParamWrapper
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+from lit_llm.strategies.parallel.collectives import computing_with, forked, joined
+
+
+def divide(layer: nn.Module, mesh: DeviceMesh) -> Iterator[nn.Parameter]:
+    """Yields the weights that stay whole and get only a part of their gradient on each rank: the experts' adapters."""
+    for name, outermost in list(layer.named_modules()):
+        wrappers, experts = [], outermost
+        while isinstance(experts, ParamWrapper):
+            wrappers.append(experts)
+            experts = experts.base_layer
+        if name.endswith("base_layer") or not hasattr(experts, "_is_expert_parallel"):
+            continue
+        for own, weight in list(experts.named_parameters(recurse=False)):
+            part = distribute_tensor(weight.detach(), mesh, [Shard(0)], src_data_rank=None)
+            setattr(experts, own, nn.Parameter(part, weight.requires_grad))
+        # transformers' grouped products then pass over the tokens whose expert is numbered beyond these.
+        vars(experts).update(_is_expert_parallel=True, num_experts=len(part) // mesh.size())
+        outermost.forward = partial(_forward, experts, wrappers, mesh)
+        for wrapper in wrappers:
+            yield from (*wrapper.lora_A.parameters(), *wrapper.lora_B.parameters())
+
+
+def _forward(
+    experts: Any, wrappers: list[Any], mesh: DeviceMesh, hidden: Tensor, chosen: Tensor, shares: Tensor
+) -> Tensor:
+    count, group = experts.num_experts, mesh.get_group()
+    first = count * mesh.get_local_rank()
+    weights = {name: weight.to_local() for name, weight in experts.named_parameters(recurse=False)}
+    for wrapper in wrappers:
+        for adapter in [] if wrapper.disable_adapters else wrapper.active_adapters:
+            change = wrapper.get_delta_weight(adapter)[first : first + count]
+            weights[wrapper.parameter_name] = weights[wrapper.parameter_name] + change
+    is_here = (chosen >= first) & (chosen < first + count)
+    inputs = forked(hidden, group), torch.where(is_here, chosen - first, count), forked(shares, group) * is_here
+    with computing_with(experts, weights):
+        return joined(type(experts).forward(experts, *inputs), group)
