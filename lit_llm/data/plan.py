@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from lit_llm.seeds import permutation
+from lit_llm.seeds import derive, permutation
 
 
 @dataclass
@@ -45,32 +45,58 @@ class Plan:
         return self._latest[1]
 
     def _steps(self, epoch: int) -> list[np.ndarray]:
-        order = self._order(epoch)
+        order, _ = self._places(epoch, laid_out_for=epoch)
         return [order[start : start + self.batch_size] for start in range(0, len(order), self.batch_size)]
 
     def _steps_by_tokens(self, epoch: int, budget: int) -> list[np.ndarray]:
         # Lightning needs every epoch to have as many steps as the first, which a fresh shuffle would not give.
-        # So later epochs keep the first one's cuts, exchange examples of equal length, and reorder the steps.
-        order = self._order(0)
-        lengths = self.lengths[order]
+        # So later epochs keep the first one's cuts, exchange examples that take equal room, and reorder the steps.
+        order, room = self._places(epoch, laid_out_for=0)
         reshuffle = self.shuffle and epoch > 0
         if reshuffle:
             ties = permutation(len(order), self.seed, "exchange", epoch)
-            order[np.argsort(lengths, kind="stable")] = order[np.lexsort((ties, lengths))]
-        steps = [order[start:end] for start, end in pairwise(cuts_by_tokens(lengths, budget))]
+            order[np.argsort(room, kind="stable")] = order[np.lexsort((ties, room))]
+        steps = [order[start:end] for start, end in pairwise(cuts_by_tokens(room, budget))]
         return [steps[i] for i in permutation(len(steps), self.seed, "steps", epoch)] if reshuffle else steps
 
-    def _order(self, epoch: int) -> np.ndarray:
-        """The epoch's examples. Those that a fractional weight adds take turns from one epoch to the next."""
-        members, start = [], 0
+    def _places(self, epoch: int, laid_out_for: int) -> tuple[np.ndarray, np.ndarray]:
+        """The examples of `epoch` in the order of another, and the most tokens that each place holds in any epoch."""
+        members, longest, start = [], [], 0
         for source, (size, weight) in enumerate(self.mix):
             copies, extra = divmod(max(round(size * weight), 1), size)
-            turns = np.arange(epoch * extra, (epoch + 1) * extra) % size
-            added = np.sort(permutation(size, self.seed, "weight", source)[turns])
-            members += [start + np.tile(np.arange(size), copies), start + added]
+            whole = start + np.tile(np.arange(size), copies)
+            members.append(whole)
+            longest.append(whole)
+            if extra:
+                turns = _Turns(self.lengths[start : start + size], extra, derive(self.seed, "weight", source))
+                in_file_order = np.argsort(turns.taken(laid_out_for))
+                members.append(start + turns.taken(epoch)[in_file_order])
+                longest.append(start + turns.longest()[in_file_order])
             start += size
-        order = np.concatenate(members)
-        return order[permutation(len(order), self.seed, "shuffle", epoch)] if self.shuffle else order
+        order, room = np.concatenate(members), self.lengths[np.concatenate(longest)]
+        shuffled = permutation(len(order), self.seed, "shuffle", laid_out_for) if self.shuffle else slice(None)
+        return order[shuffled], room[shuffled]
+
+
+class _Turns:
+    """Shares the `places` that a fractional weight adds among a source's examples, which take turns by epoch.
+
+    The examples are ranked by length, and each place goes through its own stretch of that ranking. So it needs about
+    the same room in every epoch.
+    """
+
+    def __init__(self, lengths: np.ndarray, places: int, seed: int) -> None:
+        self.size, self.places, self.seed = len(lengths), places, seed
+        self.ranking = np.lexsort((permutation(self.size, seed), lengths))
+
+    def taken(self, epoch: int) -> np.ndarray:
+        return self._at((self.seed + epoch * self.places) % self.size)
+
+    def longest(self) -> np.ndarray:
+        return self._at(self.size - 1)
+
+    def _at(self, offset: int) -> np.ndarray:
+        return self.ranking[(np.arange(self.places) * self.size + offset) // self.places]
 
 
 def cuts_by_tokens(lengths: np.ndarray, budget: int) -> list[int]:
