@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
@@ -12,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import xxhash
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from lit_llm import terminal
 from lit_llm.batch import Example
@@ -20,7 +21,7 @@ from lit_llm.data.corpus import ENTRIES, SCHEMA, Corpus, Fate, Summary, to_arrow
 from lit_llm.data.encoding import Encoded, Encoder
 from lit_llm.data.formats import Format, choose_format, has_column, is_excluded
 from lit_llm.data.parallel import map_in_order
-from lit_llm.data.reading import Row, Table
+from lit_llm.data.reading import Note, Row, Table
 from lit_llm.data.records import Record
 from lit_llm.data.source import Source
 from lit_llm.errors import RowError, UserError, require
@@ -42,7 +43,7 @@ def tokenised(name: str, table: Table, source: Source, encoder: Encoder, pairs: 
     settings = {key: value for key, value in source.items() if key not in unkeyed}
     facts = [_code_fingerprint(), table.name, table.fingerprint(), settings, encoder.fingerprint(), pairs]
     folder = cache_folder("tokens") / xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode())
-    with FileLock(folder.with_suffix(".lock")):
+    with _locked(name, folder):
         if folder.exists():
             try:
                 return Corpus(name, folder)
@@ -55,12 +56,21 @@ def tokenised(name: str, table: Table, source: Source, encoder: Encoder, pairs: 
         return Corpus(name, folder)
 
 
+def _locked(name: str, folder: Path) -> AbstractContextManager:
+    lock = FileLock(folder.with_suffix(".lock"))
+    try:
+        return lock.acquire(blocking=False)
+    except Timeout:
+        terminal.note(f"{name}: waiting for another process that is tokenising it")
+        return lock.acquire()
+
+
 @cache
 def _code_fingerprint() -> list[str]:
     """The code that makes the ids is part of the key, so that an upgrade never meets stale tokens."""
     files = sorted(Path(__file__).parent.rglob("*.py"))
     ours = xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
-    return [ours, *map(version, ("transformers", "tokenizers", "jinja2"))]
+    return [ours, *map(version, ("transformers", "tokenizers", "jinja2", "charset-normalizer", "openpyxl"))]
 
 
 def build(folder: Path, name: str, table: Table, source: Source, encoder: Encoder, pairs: bool) -> None:
@@ -68,7 +78,7 @@ def build(folder: Path, name: str, table: Table, source: Source, encoder: Encode
     rows = table.rows(summary.guesses.append)
     first = list(islice(rows, _ROWS_TO_DETECT_BY))
     work = _Work(_format_of(name, first, source, pairs), encoder, source.get("skip_bad_rows", False))
-    chunks = _chunks(_selected(name, chain(first, rows), table, source))
+    chunks = _chunks(_selected(name, chain(first, rows), table, source, summary.guesses.append))
     notes: Counter[str] = Counter()
     with terminal.progress() as bar, pa.ipc.new_file(str(folder / ENTRIES), SCHEMA) as writer:
         task = bar.add_task(f"Tokenising {terminal.visible(name)}", total=table.size_hint())
@@ -92,13 +102,17 @@ def _format_of(name: str, first: list[Row], source: Source, pairs: bool) -> Form
         raise UserError(f"{name}: {error}") from error
 
 
-def _selected(name: str, rows: Iterator[Row], table: Table, source: Source) -> Iterator[tuple[Row, str | None]]:
+def _selected(
+    name: str, rows: Iterator[Row], table: Table, source: Source, note: Note
+) -> Iterator[tuple[Row, str | None]]:
     """Each row with the reason to leave it out, if any: first `exclude_if`, then `sample`."""
     screened = _screened(name, rows, source)
     if "sample" not in source:
         yield from screened
         return
     eligible = sum(not (reason or row.error) for row, reason in _screened(name, table.rows(lambda _: None), source))
+    if source["sample"] > eligible:
+        note(f"{name}: sample is {source['sample']:,}, but there are only {eligible:,} rows to draw from")
     drawn = np.zeros(eligible, bool)
     drawn[permutation(eligible, source["seed"], "sample")[: source["sample"]]] = True
     draws = iter(drawn)

@@ -4,9 +4,9 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from contextlib import suppress
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Required, TypeAlias, TypedDict, cast, get_origin, get_type_hints
+from typing import Any, Required, TypeAlias, TypedDict, cast, get_type_hints
 
 import yaml
 from datasets import Dataset, DatasetDict
@@ -55,15 +55,29 @@ class Source(TypedDict, total=False):
     skip_bad_rows: bool
 
 
-Sources: TypeAlias = str | Path | Source | Dataset | list[str | Path | Source | Dataset]
+# `Path` comes after the others, because jsonargparse saves anything as the text of one, a source's token included.
+Sources: TypeAlias = str | Source | list[str | Source | Path | Dataset] | Path | Dataset
+
+_WRITTEN_OUT = re.compile(r"\[.*\]|\{.*\}|[\[{].*: .*", re.DOTALL)
+_KINDS = {
+    str: "text",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    dict[str, str]: "a mapping of names to names",
+}
 
 
 def listed(sources: Sources | None, setting: str) -> list[Source]:
     """The value of `setting` as a list of checked sources."""
-    if isinstance(sources, str) and re.fullmatch(r"\[.*\]|\{.*\}", sources, re.DOTALL) and not Path(sources).exists():
+    # `Path.exists` would raise on text that is longer than a file's name may be.
+    if isinstance(sources, str) and _WRITTEN_OUT.fullmatch(sources) and not os.path.exists(sources):  # noqa: PTH110
         # The command line passes a list on as text if something in it is wrong, and that fault is what to report.
-        with suppress(yaml.YAMLError):
+        try:
             sources = yaml.safe_load(sources)
+        except yaml.YAMLError:
+            # Text with no keys may be a glob. Text with keys is not repeated, since it may hold a token.
+            require(": " not in sources, f"{setting} is not valid YAML; write it as in '[a.csv, {{path: b.csv}}]'")
     given: Sequence[Any] = [] if sources is None else sources if isinstance(sources, list | tuple) else [sources]
     return [_checked(one, setting) for one in given]
 
@@ -72,7 +86,9 @@ def _checked(given: Any, setting: str) -> Source:
     is_source = isinstance(given, dict) and not isinstance(given, DatasetDict)
     source = {key: value for key, value in given.items() if value is not None} if is_source else {"path": given}
     for key in source.keys() - Source.__annotations__:
-        raise UserError(f'{setting}: a source has no key "{key}"; its keys are {", ".join(Source.__annotations__)}')
+        close = get_close_matches(str(key), Source.__annotations__, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"its keys are {', '.join(Source.__annotations__)}"
+        raise UserError(f'{setting}: a source has no key "{key}"; {hint}')
     require("path" in source, f"{setting}: a source needs a path")
     if isinstance(source["path"], os.PathLike):
         source["path"] = os.fspath(source["path"])
@@ -81,11 +97,16 @@ def _checked(given: Any, setting: str) -> Source:
         f"{setting}: a source is a path, a hub name or a datasets.Dataset, not a {type(source['path']).__name__}",
     )
     for key, kind in get_type_hints(Source).items():
-        expected = int | float if kind is float else get_origin(kind) or kind
-        if key != "path" and key in source and not isinstance(source[key], expected):
-            raise UserError(f"{setting}: a source's {key} must be of type {kind.__name__}")
+        if key != "path" and key in source:
+            require(_is_a(kind, source[key]), f"{setting}: a source's {key} must be {_KINDS[kind]}")
     require(0 < source.get("weight", 1) < math.inf, f"{setting}: weight must be above 0")
     require(source.get("sample", 1) >= 1, f"{setting}: sample is a number of rows, at least 1")
     require("seed" not in source or "sample" in source, f"{setting}: a source's seed is for its sample, which is unset")
     require("weight" not in source or setting == "sources", f"{setting}: rows are scored once, so weight cannot apply")
     return cast(Source, source)
+
+
+def _is_a(kind: Any, value: Any) -> bool:
+    if kind == dict[str, str]:
+        return isinstance(value, dict) and all(isinstance(name, str) for pair in value.items() for name in pair)
+    return isinstance(value, int | float if kind is float else kind) and isinstance(value, bool) == (kind is bool)

@@ -66,8 +66,9 @@ class Split:
         return xxhash.xxh3_128_hexdigest(self.column("digest").tobytes())
 
     def rows_also_in(self, other: "Split") -> int:
-        theirs = other.column("digest")
-        return sum(len(np.unique(part.column("row")[np.isin(part.column("digest"), theirs)])) for part in self.parts)
+        """A document goes by its first window, since the last may hold no more than a full stop."""
+        firsts = [part.column("digest")[np.unique(part.column("row"), return_index=True)[1]] for part in self.parts]
+        return int(np.isin(np.concatenate(firsts), other.column("digest")).sum()) if firsts else 0
 
 
 def hold_out(parts: Sequence[Part], amounts: dict[str, float], seed: int) -> tuple[list[Part], list[list[Part]]]:

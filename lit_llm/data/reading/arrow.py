@@ -28,7 +28,7 @@ class DatasetTable(Table):
 
     def fingerprint(self) -> str:
         # A Dataset's own fingerprint follows its history, and outlives an edit to its files.
-        digest = xxhash.xxh3_128(self.name.encode())
+        digest = xxhash.xxh3_128(ascii([self.name, *self._notes]).encode())
         for batch in self._dataset.iter(10 * BATCH_ROWS):
             sink = pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, batch.schema) as writer:

@@ -80,7 +80,7 @@ class FileTable(Table):
         self._notes = notes
 
     def fingerprint(self) -> str:
-        digest = xxhash.xxh3_128()
+        digest = xxhash.xxh3_128(ascii(list(self._notes)).encode())
         for file in self._files:
             with file.stored() as stream:
                 while chunk := stream.read(CHUNK):

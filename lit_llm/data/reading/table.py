@@ -39,7 +39,7 @@ class Table(ABC):
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """A hash of the content and of the options that it is read with."""
+        """A hash of the content, of the options that it is read with, and of the notes on what was left out."""
 
     @abstractmethod
     def rows(self, note: Note) -> Iterator[Row]:
