@@ -4,53 +4,77 @@ import difflib
 from typing import Any
 
 from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from lit_llm.errors import UserError, first_line
+from lit_llm.errors import UserError, first_line, require
 
 _ROPE_NAMES = ("rope_parameters", "rope_scaling", "rope_theta")
+_OF_EVERY_ROPE_TYPE = ("rope_theta", "partial_rotary_factor")
 
 
 def overridden(config: PreTrainedConfig, written: dict[str, Any], overrides: dict[str, Any]) -> PreTrainedConfig:
     """A config made anew from what its file has `written`, so that derived values follow the `overrides`."""
-    values = dict(written)
-    known = config.to_dict()
-    for name, value in overrides.items():
-        key = config.attribute_map.get(name, name)
-        if key in _ROPE_NAMES and known.get("rope_parameters"):
-            rope = {**known["rope_parameters"], **(values.get("rope_parameters") or {})}
-            values = {other: kept for other, kept in values.items() if other not in _ROPE_NAMES}
-            values["rope_parameters"] = rope | _rope_settings(key, value)
-        elif key not in known:
-            close = difflib.get_close_matches(key, list(known), n=1)
-            hint = f'; did you mean "{close[0]}"?' if close else ""
-            raise UserError(f'config_overrides: {type(config).__name__} has no setting "{name}"{hint}')
-        elif isinstance(value, dict) and isinstance(values.get(key), dict):
-            values[key] = values[key] | value
-        else:
-            values[key] = value
-
-    if (layers := overrides.get("num_hidden_layers")) is not None:
-        for key, value in written.items():
-            per_layer = "layer" in key and isinstance(value, list) and len(value) == config.num_hidden_layers
-            if per_layer and key not in overrides:
-                values[key] = [value[layer % len(value)] for layer in range(layers)]
     try:
-        changed = type(config).from_dict(values)
+        changed = type(config).from_dict(_values(config, written, overrides))
     except Exception as error:  # configs validate themselves, with errors of many types
         raise UserError(f"config_overrides: {first_line(error.__cause__ or error)}") from error
     changed.name_or_path = config.name_or_path
     return changed
 
 
-def _rope_settings(key: str, value: Any) -> dict[str, Any]:
-    """Rotary settings in any of their spellings, as entries of `rope_parameters`."""
-    if key == "rope_theta":
-        return {key: value}
-    if value is None:
-        return {"rope_type": "default"}
-    if not isinstance(value, dict):
-        raise UserError(f"config_overrides: {key} takes settings, as in {{rope_type: yarn, factor: 2.0}}")
-    return {"rope_type" if name == "type" else name: setting for name, setting in value.items()}
+def _values(config: PreTrainedConfig, written: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    values, known = dict(written), config.to_dict()
+    rope = known.get("rope_parameters")
+    for name, value in overrides.items():
+        key = config.attribute_map.get(name, name)
+        if key in _ROPE_NAMES and rope:
+            rope = _changed_rope(rope, key, {key: value} if key == "rope_theta" else value)
+            values = {other: kept for other, kept in values.items() if other not in _ROPE_NAMES}
+            values["rope_parameters"] = rope
+        elif key not in known:
+            raise UserError(f'{type(config).__name__} has no setting "{name}"{_hint(key, known)}')
+        elif isinstance(value, dict) and isinstance(inner := getattr(config, key), PreTrainedConfig):
+            values[key] = _values(inner, values.get(key) or known[key], value)
+        elif isinstance(value, dict) and isinstance(values.get(key), dict):
+            values[key] = values[key] | value
+        else:
+            values[key] = value
+
+    if isinstance(layers := overrides.get("num_hidden_layers"), int):
+        for key, value in written.items():
+            per_layer = "layer" in key and isinstance(value, list) and len(value) == config.num_hidden_layers
+            if per_layer and key not in overrides:
+                values[key] = [value[layer % len(value)] for layer in range(layers)]
+    return values
+
+
+def _hint(key: str, known: dict[str, Any]) -> str:
+    if ("rope_parameters" if key in _ROPE_NAMES else key) in (known.get("text_config") or ()):
+        return "; put it under text_config"
+    close = difflib.get_close_matches(key, list(known), n=1)
+    return f'; did you mean "{close[0]}"?' if close else ""
+
+
+def _changed_rope(rope: dict[str, Any], key: str, change: Any) -> dict[str, Any]:
+    """`rope_parameters` after a `change`. transformers would pass over several of the faults that are refused here."""
+    require(isinstance(change, dict | None), f"{key} takes settings, as in {{rope_type: yarn, factor: 2.0}}")
+    if kinds := [kind for kind, settings in rope.items() if isinstance(settings, dict)]:
+        changes = dict.fromkeys(kinds) if change is None else change
+        require(
+            changes.keys() <= set(kinds),
+            f"this model has rotary settings for each layer type ({', '.join(kinds)}); "
+            f"name the type, as in rope_parameters: {{{kinds[0]}: {{rope_type: linear, factor: 2.0}}}}",
+        )
+        return rope | {kind: _changed_rope(rope[kind], key, settings) for kind, settings in changes.items()}
+
+    change = {"rope_type": "default"} if change is None else change
+    change = {"rope_type" if name == "type" else name: setting for name, setting in change.items()}
+    was, types = rope.get("rope_type"), ["default", *ROPE_INIT_FUNCTIONS]
+    if (now := change.get("rope_type", was)) != was:
+        require(now in types, f'there is no rope_type "{now}"; the types are {", ".join(types)}')
+        rope = {name: setting for name, setting in rope.items() if name in _OF_EVERY_ROPE_TYPE}
+    require(now != "default" or "factor" not in change, f"{key}: factor has no effect without a rope_type")
+    return rope | change
 
 
 def listed_ids(ids: int | list[int | None] | None) -> list[int]:
