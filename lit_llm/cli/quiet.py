@@ -1,6 +1,7 @@
 """Silences what libraries say in a correct run. Their real warnings still show."""
 
 import logging
+import re
 import warnings
 
 import datasets
@@ -13,6 +14,22 @@ _HARMLESS = (
     r"Total length of `list` across ranks is zero",  # a run with no validation rows
     r"The number of training batches .* is smaller than the logging interval",  # the last step is always logged
 )
+
+# By logger. transformers imports torchao wherever it is installed, and saving a model imports DeepSpeed.
+_HARMLESS_ON_IMPORT = {
+    "torchao": r"Failed to load .*\.so",  # its CUDA kernels, beside a torch that has no CUDA
+    "torch.utils._pytree": r".* is an Enum subclass",  # torchao's use of a torch function that is deprecated
+    "DeepSpeed": r"Setting accelerator to CPU",
+}
+
+
+def _drop(logger: str, message: str) -> None:
+    logging.getLogger(logger).addFilter(lambda record: not re.match(message, record.getMessage()))
+
+
+# This cannot wait for `quiet_libraries`, which is called once the imports are over.
+for _logger, _message in _HARMLESS_ON_IMPORT.items():
+    _drop(_logger, _message)
 
 
 def quiet_libraries() -> None:
