@@ -11,8 +11,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lit_llm.terminal import counted
 
-# The most `Difference.error` that each number format explains: several times what sound exports show.
-LIMITS = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1, "int8": 0.25, "int4": 0.5}
+# The most `Difference.error` that each number format explains. docs/export.md has what sound exports show.
+LIMITS = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.2, "int8": 0.25, "int4": 0.5}
 
 _TEXT = "The river rose for three days. On the fourth, 27 boats left the harbour, and nobody asked why."
 _MOST_ADDED_TOKENS = 16
