@@ -75,7 +75,7 @@ def _start(given: argparse.Namespace) -> "Conversation":
     prompter = Prompter(origin.tokenizer, given.format or read_format(source), given.system, variables)
     dtype = given.dtype or ("float32" if device.type == "cpu" else None)
     try:
-        model = load_model(source, device, dtype and getattr(torch, dtype), given.trust_remote_code)
+        model = load_model(source, device, getattr(torch, dtype) if dtype else None, given.trust_remote_code)
     except torch.OutOfMemoryError:
         raise UserError(f"{source} does not fit on {device}; try --dtype bfloat16, or --device cpu") from None
     if given.temperature:

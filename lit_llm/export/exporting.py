@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -22,6 +22,7 @@ from lit_llm.seeds import seeded
 from lit_llm.tuning import Tuning
 
 if TYPE_CHECKING:
+    from lit_llm.callbacks.history import HistoryState
     from lit_llm.policy import Policy
 
 # The dtype of what is not quantised. The int8 kernels take float16, and warn about anything else.
@@ -39,16 +40,17 @@ def export_model(
     policy: "Policy",
     folder: str | Path,
     options: ExportOptions | None = None,
-    history_state: Any = None,
+    history_state: "HistoryState | None" = None,
     overwrite: bool = False,
 ) -> Check:
     """Write `policy` for plain transformers, and leave it as it was. `history_state` is a `History`'s.
 
     The files are in place before they are checked, and stay if the check fails: they may be the only copy.
     """
-    folder, options, history = Path(folder).expanduser(), as_options(ExportOptions, options, "export"), history_state
+    folder, options = Path(folder).expanduser(), as_options(ExportOptions, options, "export")
+    history: HistoryState = history_state or {}
     require_vacant(folder, overwrite)
-    check, setback = Check(policy, (history or {}).get("rows", [])), None
+    check, setback = Check(policy, history.get("rows", [])), None
     with seeded(0, "export"):  # loading and merging draw random numbers
         merged = policy.tuning.merged(policy.model)
         name = options.dtype or _BESIDE.get(options.quantize) or str(merged.dtype).removeprefix("torch.")
@@ -60,7 +62,7 @@ def export_model(
                     quantize(place, options.quantize, dtype, policy.model.device, policy.origin.trust_remote_code)
                 except Exception as error:  # the whole weights are worth keeping, whatever went wrong
                     setback, options = first_line(error), replace(options, quantize=None)
-            card = Card(policy, history or {}, options, name)
+            card = Card(policy, history, options, name)
             _complete(policy, card, place)
         require(not setback, f"quantising failed, so {folder} holds the model in {name}: {setback}")
         if options.compare:
@@ -76,12 +78,13 @@ def export_adapter(
     policy: "Policy",
     folder: str | Path,
     options: ExportOptions | None = None,
-    history_state: Any = None,
+    history_state: "HistoryState | None" = None,
     overwrite: bool = False,
 ) -> Check:
     """As `export_model`, for the adapter alone. It stays as it was trained: `dtype` and `quantize` are the model's."""
-    folder, options, history = Path(folder).expanduser(), as_options(ExportOptions, options, "export"), history_state
-    check, card = Check(policy, (history or {}).get("rows", [])), Card(policy, history or {}, options, dtype=None)
+    folder, options = Path(folder).expanduser(), as_options(ExportOptions, options, "export")
+    history: HistoryState = history_state or {}
+    check, card = Check(policy, history.get("rows", [])), Card(policy, history, options, dtype=None)
     with seeded(0, "export"):
         with vacant(folder, overwrite) as place:
             policy.tuning.save_adapter(policy.model, place)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 _WIDTH, _HEIGHT = 720, 360
-_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 684, 44, 308
+_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 672, 44, 308
 _LINES = {"train/loss": ("training", "#0072b2"), "val/loss": ("validation", "#d55e00")}
 _MOST_DOTS = 40
 

@@ -41,6 +41,7 @@ def test_a_whole_validation_before_the_first_step_is_step_0_and_a_later_scoring_
     assert curve["means"][0] == pytest.approx(plain.sft_loss(tiny.model(), rows).item(), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_ends_with_the_history_of_the_unbroken_one(llama, rows):
     saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=4)
     run(llama, history := History(), saver, enable_checkpointing=True)
@@ -54,6 +55,7 @@ def test_a_resumed_run_ends_with_the_history_of_the_unbroken_one(llama, rows):
     assert history.state_dict()["curves"]["train/loss"]["steps"] == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_million_steps_are_a_few_kilobytes_of_exact_means():
     curve = Curve()
     for step in range(1, 1_000_001):

@@ -27,6 +27,7 @@ def test_a_run_folder_gives_its_last_checkpoint_with_the_comparison_and_the_card
     assert "| chats.jsonl | train |" in Path("out/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_with_no_history_and_a_moved_base_is_exported(run, capsys):
     torch.save(torch.load(LAST) | {"callbacks": {}}, "bare.ckpt")
     shutil.move("base", "moved")
@@ -37,6 +38,7 @@ def test_a_checkpoint_with_no_history_and_a_moved_base_is_exported(run, capsys):
     assert "on 1 row" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_options_reach_the_export_and_the_hub(run, capsys):
     options = "--quantize int4 --dtype float16 --no_compare --license mit --metrics_repo me/runs --public"
     with serving() as hub:
@@ -52,6 +54,7 @@ def test_the_options_reach_the_export_and_the_hub(run, capsys):
     assert "compared" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_an_upload_that_cannot_work_is_refused_before_the_export(run, capsys):
     with serving() as hub:
         hub.repos["models/me/tiny"] = Repo(private=False)
@@ -61,6 +64,7 @@ def test_an_upload_that_cannot_work_is_refused_before_the_export(run, capsys):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_overwriting_takes_the_flag_and_deletes_only_an_export_that_is_not_needed(run, capsys):
     assert command("export run out --no_compare") == 0
     shutil.copy(LAST, "out/mine.ckpt")

@@ -70,6 +70,7 @@ def test_the_system_message_and_template_variables_can_be_given(chat, prompts):
     assert prompts == ["wild<|system|>Be.<|end|>\n<|user|>hi<|end|>\n<|assistant|>"]
 
 
+@pytest.mark.slow
 def test_a_source_and_target_model_gets_bare_text_though_its_base_has_a_template(
     tmp_path, monkeypatch, prompts, capsys
 ):

@@ -116,6 +116,7 @@ def test_only_paths_lose_their_folders(text, shown):
 
 
 @pytest.mark.parametrize("export", [export_model, export_adapter])
+@pytest.mark.slow
 def test_the_code_in_the_card_loads_the_trained_model(export, llama):
     export_adapter(train(llama, tuning=LoRA()).policy, "first", UNCHECKED)
     run = train(llama, tuning=LoRA(), adapters="first", added_tokens=[f"<{number}>" for number in range(6)])

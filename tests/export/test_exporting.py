@@ -50,6 +50,7 @@ def test_a_quantised_export_is_small_and_close_in_plain_transformers(kind, store
     assert not [path for path in Path("out").iterdir() if path.is_dir()]
 
 
+@pytest.mark.slow
 def test_experts_that_stay_unquantised_are_told(capsys):
     run = train(tiny.saved("base", "qwen3_moe", **WIDE, moe_intermediate_size=64), settings={"max_steps": 1})
 
@@ -137,6 +138,7 @@ def test_the_export_carries_the_template_and_stop_token_that_were_trained(llama)
     assert said == "calm user:hi<|system|>calm assistant:yo<|system|>"
 
 
+@pytest.mark.slow
 def test_a_bf16_base_with_fp32_modules_is_compared_as_it_was_trained():
     base = tiny.saved("base", tie_word_embeddings=False)
     run = train(base, tuning=LoRA(modules_to_save=["lm_head"]), settings={"precision": "bf16-mixed", "max_steps": 1})
