@@ -1,27 +1,58 @@
-"""Logs speed and peak memory."""
+"""Logs speed, the use of the card's arithmetic, and peak memory."""
 
+import re
 import sys
 import time
+import warnings
 from typing import Any
 
 import lightning as L
 import psutil
 import torch
+from lightning.fabric.utilities.throughput import get_available_flops
 
 from lit_llm.batch import Step
+from lit_llm.errors import require
+from lit_llm.model.flops import training_flops
+
+# Lightning takes these for other cards (an L40S for an L4, an A4000 for an A40), or lists a rate that is not the
+# dense one of their tensor cores. No figure is better than a wrong one.
+_MISREAD = re.compile(r"H100 NVL|H200|L40|A40|A6000|A10G|T4\d|A1000|RTX", re.IGNORECASE)
+_H200_16_BIT = 989.4e12  # an H100 SXM's, whose chip it has
 
 
 class Throughput(L.Callback):
     """Speed is in the examples' own tokens, over all ranks, and includes the wait for the loader."""
 
+    def __init__(self, peak_tflops: float | None = None) -> None:
+        """Log `perf/mfu` too, wherever the device's peak is known.
+
+        Args:
+            peak_tflops: One device's dense peak at the run's precision, for a card that is not recognised.
+        """
+        require(peak_tflops is None or peak_tflops > 0, f"peak_tflops must be above 0, not {peak_tflops}")
+        self.peak_tflops = peak_tflops
+        self._flops: float | None = None
+
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        given = self.peak_tflops
+        self._peak = given * 1e12 if given else peak_flops(trainer.strategy.root_device, trainer.precision)
         self.restart()
 
-    on_validation_end = on_train_start
+    def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self.restart()
 
     def restart(self) -> None:
         """Leave the time since the last step out of the next one's."""
         self._since = time.perf_counter()
+
+    def on_train_batch_start(self, trainer: L.Trainer, pl_module: L.LightningModule, step: Step, index: int) -> None:
+        self._step = step
+
+    def on_before_optimizer_step(self, trainer: L.Trainer, pl_module: Any, optimizer: Any) -> None:
+        # Only now is it certain which weights this step trained: a tuning may change them at either end of it.
+        if self._peak:
+            self._flops = _own_flops(trainer, pl_module.model, self._step)
 
     def on_train_batch_end(
         self, trainer: L.Trainer, pl_module: L.LightningModule, _: Any, step: Step, index: int
@@ -29,7 +60,32 @@ class Throughput(L.Callback):
         seconds = time.perf_counter() - self._since
         pl_module.log("perf/tokens_per_second", step.tokens / seconds, batch_size=1)
         pl_module.log("perf/peak_memory_gb", peak_memory(pl_module.device) / 1e9, batch_size=1)
+        if self._peak and self._flops is not None:
+            pl_module.log("perf/mfu", self._flops / seconds / self._peak, batch_size=1)
         self.restart()
+
+
+def _own_flops(trainer: L.Trainer, model: Any, step: Step) -> float:
+    """The first rank's work. In a pipeline its model has only the first stage's layers, and its head is idle."""
+    sampling = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
+    stages = getattr(trainer.strategy, "pipeline_stages", 1)
+    sharing_the_work = trainer.world_size / sampling.get("num_replicas", trainer.world_size) / stages
+    return training_flops(model, step.batches, runs_head=stages == 1) / sharing_the_work
+
+
+def peak_flops(device: torch.device, precision: str) -> float | None:
+    """The most operations a second that `device` can do at one of Lightning's precisions, if that is known."""
+    dtypes = {"bf16": torch.bfloat16, "16": torch.float16, "32": torch.float32, "64": torch.float64}
+    dtype = dtypes.get(precision.partition("-")[0])
+    if device.type != "cuda" or dtype is None:
+        return None
+    name = torch.cuda.get_device_name(device)
+    if "H200" in name and "NVL" not in name and dtype.itemsize == 2:
+        return _H200_16_BIT
+    if _MISREAD.search(name):
+        return None
+    with warnings.catch_warnings(action="ignore"):
+        return get_available_flops(device, dtype)
 
 
 def peak_memory(device: torch.device) -> int:
