@@ -105,7 +105,9 @@ def test_an_error_on_one_rank_ends_all_with_its_message_and_leaves_no_process(ll
 def test_two_torchrun_nodes_give_one_process_s_run(llama):
     nodes = f"--nnodes 2 --nproc-per-node 1 --master-addr 127.0.0.1 --master-port {ranks.free_port()}"
     arguments = f"-m lit_llm {line(llama)} {overlay('fsdp')} --trainer.num_nodes 2 --trainer.devices 1 {RUN}"
-    lines = [shlex.split(f"{sys.executable} -m torch.distributed.run {nodes} --node-rank {n} {arguments}") for n in (0, 1)]
+    lines = [
+        shlex.split(f"{sys.executable} -m torch.distributed.run {nodes} --node-rank {n} {arguments}") for n in (0, 1)
+    ]
 
     started = [subprocess.Popen(one, stdout=subprocess.PIPE, text=True) for one in lines]
     first, second = (process.communicate(timeout=300)[0] for process in started)

@@ -34,7 +34,7 @@ def export(arguments: list[str]) -> None:
     history = History.saved_in(checkpoints.read(path))
     check_access(options)
     moved = {"pretrained": given.pretrained} if given.pretrained else {}
-    policy = SFTModule.load_from_checkpoint(path, **moved).policy  # the objective has no part in an export
+    policy = SFTModule.load_from_checkpoint(path, **moved).policy.unpacked()  # the objective has no part in an export
     _require_replaceable(given.folder, needed=[path, policy.origin.name, *policy.origin.adapters])
     (export_adapter if given.adapter else export_model)(policy, given.folder, options, history, given.overwrite)
     terminal.out.print(terminal.visible(f"The {'adapter' if given.adapter else 'model'} is in {given.folder}"))

@@ -16,7 +16,9 @@ from lit_llm.export.options import Dtype
 if TYPE_CHECKING:
     import torch
 
-    from lit_llm.export.conversation import Conversation
+    from lit_llm.export.conversation import Conversation, Prompter
+    from lit_llm.model.loading import Origin
+    from lit_llm.model.projector import Projector
 
 
 def generate(arguments: list[str]) -> None:
@@ -41,6 +43,9 @@ def _parser() -> argparse.ArgumentParser:
     add("model", help="an exported model's folder, a run folder, or a hub name")
     add("prompt", nargs="?", help="`-` for all of standard input; with none, each line is a turn of a chat")
     add("--system", help="a system message")
+    add("--features", metavar="FILE", help="features for the model's projector: .npy, .pth, safetensors or a folder")
+    add("--feature_id", help="which of them, if there are several")
+    add("--placeholder", default="<video>", help="their place in the prompt; without it they come first")
     add("--format", choices=("chat", "text"), help="use the chat template, or continue bare text; default: as trained")
     add("--chat_template_kwargs", metavar="JSON", help="variables for the template; default: as trained")
     add("--max_new_tokens", type=int, default=256, help="cut each answer there (default: 256)")
@@ -73,6 +78,7 @@ def _start(given: argparse.Namespace) -> "Conversation":
     device = _device(given.device)
     origin = Origin(source, trust_remote_code=given.trust_remote_code)
     prompter = Prompter(origin.tokenizer, given.format or read_format(source), given.system, variables)
+    projector = _projector(given, origin, prompter)
     dtype = given.dtype or ("float32" if device.type == "cpu" else None)
     try:
         model = load_model(source, device, getattr(torch, dtype) if dtype else None, given.trust_remote_code)
@@ -80,7 +86,30 @@ def _start(given: argparse.Namespace) -> "Conversation":
         raise UserError(f"{source} does not fit on {device}; try --dtype bfloat16, or --device cpu") from None
     if given.temperature:
         torch.seed() if given.seed is None else torch.manual_seed(given.seed % 2**64)
-    return Conversation(model, prompter, sampling, given.max_new_tokens, max_positions(origin.config))
+    if projector:
+        projector.to(device, model.dtype).attach(model, model.get_input_embeddings())
+    return Conversation(model, prompter, sampling, given.max_new_tokens, max_positions(origin.config), projector)
+
+
+def _projector(given: argparse.Namespace, origin: "Origin", prompter: "Prompter") -> "Projector | None":
+    from lit_llm.data.features import Features
+    from lit_llm.data.placeholder import Placeholder
+
+    if given.features is None:
+        require(given.feature_id is None, "--feature_id needs --features")
+        return None
+    features, projector = Features(given.features), origin.saved_projector()
+    if projector is None:
+        raise UserError(f"{origin.name} has no projector, so it cannot take features")
+    id_ = given.feature_id or (features.ids[0] if len(features.ids) == 1 else None)
+    if id_ is None or id_ not in features:
+        raise UserError(
+            f"--feature_id must be one of the ids in {features.name}, such as {', '.join(features.ids[:3])}"
+        )
+    width, taken = features[id_].shape[1], projector.in_features
+    require(width == taken, f'the features of "{id_}" have the width {width}, and the projector takes {taken}')
+    prompter.show(Placeholder(features, given.placeholder, None, origin.tokenizer), id_)
+    return projector
 
 
 def _model_source(name: str) -> str:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from itertools import groupby, islice
 
 import numpy as np
@@ -17,6 +18,7 @@ from lit_llm.data.prepared import Prepared
 from lit_llm.errors import require
 from lit_llm.terminal import counted, out, visible
 
+_FRAME = -200  # what a frame is in JSON, as in LLaVA
 _SIDES = ("chosen", "rejected")
 _EXAMPLES_A_SOURCE, _DROPPED_A_SOURCE = 3, 50
 _SCORED, _CONTEXT, _MARK = "bold green", "dim", "magenta"
@@ -71,11 +73,12 @@ def _as_object(corpus: Corpus, entry: int, pairs: bool) -> dict[str, object]:
     if fate.dropped:
         return fate.as_object(corpus.name)
     sequences = [
-        {"input_ids": one.ids.tolist(), "scored": one.scored.astype(int).tolist()}
+        {"input_ids": np.where(one.ids < 0, _FRAME, one.ids).tolist(), "scored": one.scored.astype(int).tolist()}
         | ({"side": _SIDES[one.side]} if pairs else {})
         for one in corpus.sequences(entry)
     ]
-    return {"source": corpus.name, "row": fate.row, "sequences": sequences}
+    features = {"features": fate.feature_id} if fate.feature_id else {}
+    return {"source": corpus.name, "row": fate.row, "sequences": sequences} | features
 
 
 def _print_example(
@@ -85,6 +88,7 @@ def _print_example(
     split = next(name for name, split in prepared.splits.items() if split.holds(corpus, entry))
     tokens, scored = sum(len(one.ids) for one in sequences), sum(one.scored.sum() for one in sequences)
     size = f"{counted(tokens, 'token')}, {scored:,} scored"
+    size += f', with the features of "{fate.feature_id}"' if fate.feature_id else ""
     out.print(visible(f"── {fate.where} ({split}): {size}{', truncated' if fate.truncated else ''}"), style="bold")
     shared = min(common_start(sequences[0].ids, one.ids) for one in sequences) if pairs else 0
     if shared:
@@ -100,7 +104,9 @@ def _print_example(
 def _coloured(sequence: Tokens, tokenizer: PreTrainedTokenizerBase, start: int, end: int) -> Text:
     def decoded(length: int) -> str:
         # Each run is decoded with what precedes it, on which its leading space or a split character may depend.
-        return tokenizer.decode(sequence.ids[:length].tolist(), clean_up_tokenization_spaces=False).rstrip("\ufffd")
+        runs = [list(run) for _, run in groupby(sequence.ids[:length].tolist(), lambda id_: id_ < 0)]
+        plain = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        return "".join(f"⟨{counted(len(run), 'frame')}⟩" if run[0] < 0 else plain(run) for run in runs).rstrip("\ufffd")
 
     text = Text()
     for scored, run in groupby(sequence.scored[start:end]):

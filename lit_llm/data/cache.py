@@ -20,7 +20,9 @@ from lit_llm.batch import Example
 from lit_llm.data.corpus import ENTRIES, SCHEMA, Corpus, Fate, Summary, to_arrow
 from lit_llm.data.encoding import Encoded, Encoder
 from lit_llm.data.formats import Format, choose_format, has_column, is_excluded
+from lit_llm.data.formats.scores import SCORE_COLUMNS, score_gap
 from lit_llm.data.parallel import map_in_order
+from lit_llm.data.placeholder import NO_FEATURES, Placeholder, with_times
 from lit_llm.data.reading import Note, Row, Table
 from lit_llm.data.records import Record
 from lit_llm.data.source import Source
@@ -28,7 +30,7 @@ from lit_llm.errors import RowError, UserError, require
 from lit_llm.seeds import permutation
 from lit_llm.storage import atomically, cache_folder, remove
 
-EXCLUDED, NOT_SAMPLED, BAD_ROW = "excluded", "not sampled", "bad row"
+EXCLUDED, TOO_CLOSE, NOT_SAMPLED, BAD_ROW = "excluded", "scores too close", "not sampled", "bad row"
 
 _ROWS_TO_DETECT_BY = 100
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 500, 2_000_000
@@ -77,7 +79,9 @@ def build(folder: Path, name: str, table: Table, source: Source, encoder: Encode
     summary = Summary()
     rows = table.rows(summary.guesses.append)
     first = list(islice(rows, _ROWS_TO_DETECT_BY))
-    work = _Work(_format_of(name, first, source, pairs), encoder, source.get("skip_bad_rows", False))
+    work = _Work(
+        _format_of(name, first, source, pairs, encoder.placeholder), encoder, source.get("skip_bad_rows", False)
+    )
     chunks = _chunks(_selected(name, chain(first, rows), table, source, summary.guesses.append))
     notes: Counter[str] = Counter()
     with terminal.progress() as bar, pa.ipc.new_file(str(folder / ENTRIES), SCHEMA) as writer:
@@ -91,11 +95,15 @@ def build(folder: Path, name: str, table: Table, source: Source, encoder: Encode
     summary.save(folder)
 
 
-def _format_of(name: str, first: list[Row], source: Source, pairs: bool) -> Format:
+def _format_of(name: str, first: list[Row], source: Source, pairs: bool, placeholder: Placeholder | None) -> Format:
     require(first, f"{name} has no rows")
     sound = [row.fields for row in first if row.error is None]
     if not sound:
         raise UserError(f"{first[0].file}, {first[0].place} {first[0].line}: {first[0].error}")
+    # These columns are used, though by no format.
+    beside = {*(SCORE_COLUMNS if "min_score_gap" in source else ())}
+    beside |= {"meta", *(placeholder.id_column(fields) for fields in sound)} if placeholder else set()
+    sound = [{key: value for key, value in fields.items() if key not in beside} for fields in sound]
     try:
         return choose_format(sound, source, pairs=pairs)
     except UserError as error:
@@ -126,7 +134,13 @@ def _screened(name: str, rows: Iterator[Row], source: Source) -> Iterator[tuple[
     for row in rows:
         try:
             found = found or has_column(row.fields, column or "")
-            yield row, EXCLUDED if column and is_excluded(row.fields, column) else None
+            if column and is_excluded(row.fields, column):
+                yield row, EXCLUDED
+            else:
+                is_close = (
+                    "min_score_gap" in source and not row.error and score_gap(row.fields) < source["min_score_gap"]
+                )
+                yield row, TOO_CLOSE if is_close else None
         except RowError as error:
             yield row._replace(fields={}, error=str(error)), None
     require(found, f'{name}: exclude_if names the column "{column}", which no row has')
@@ -155,14 +169,15 @@ class _Work:
 
     def __call__(self, chunk: _Chunk) -> tuple[pa.RecordBatch, int, Counter[str]]:
         parsed = [self._parse(row, reason) for _, row, reason in chunk]
-        encoded = iter(self.encoder.encode([one for one in parsed if not isinstance(one, Encoded)]))
+        sound = [(one, id_) for one, id_ in parsed if not isinstance(one, Encoded)]
+        encoded = iter(self.encoder.encode([one for one, _ in sound], [id_ for _, id_ in sound]))
         entries: list[tuple[Fate, Example | None]] = []
         notes: Counter[str] = Counter()
-        for (number, row, _), one in zip(chunk, parsed, strict=True):
+        for (number, row, _), (one, feature_id) in zip(chunk, parsed, strict=True):
             result = one if isinstance(one, Encoded) else next(encoded)
             dropped = BAD_ROW if result.error else result.dropped
             truncated = result.truncated and not dropped
-            fate = Fate(number, row.file, row.place, row.line, dropped, result.error, truncated)
+            fate = Fate(number, row.file, row.place, row.line, dropped, result.error, truncated, feature_id)
             if result.error and not self.skip_bad_rows:
                 advice = "To drop and count such rows, give the source skip_bad_rows: true."
                 raise UserError(f"{fate.where}: {result.error}\n{advice}")
@@ -170,10 +185,17 @@ class _Work:
             notes.update(result.notes)
         return to_arrow(entries), len(chunk), notes
 
-    def _parse(self, row: Row, reason: str | None) -> Record | Encoded:
+    def _parse(self, row: Row, reason: str | None) -> tuple[Record | Encoded, str | None]:
+        """The row's record, or its fate if that is clear already; and the id of its features."""
         if reason or row.error:
-            return Encoded(dropped=reason, error=row.error)
+            return Encoded(dropped=reason, error=row.error), None
         try:
-            return self.format.parse(row.fields)
+            if not (placeholder := self.encoder.placeholder):
+                return self.format.parse(row.fields), None
+            id_ = placeholder.id_of(row.fields)
+            if id_ is not None and id_ not in placeholder.features:
+                # Not an error yet, so that all such ids can be told at once.
+                return Encoded(dropped=BAD_ROW if self.skip_bad_rows else NO_FEATURES), id_
+            return self.format.parse(with_times(row.fields)), id_
         except RowError as error:
-            return Encoded(error=str(error))
+            return Encoded(error=str(error)), None

@@ -26,6 +26,7 @@ SCHEMA = pa.schema(
         "dropped": pa.string(),
         "detail": pa.string(),
         "truncated": pa.bool_(),
+        "feature_id": pa.string(),
         "kept": pa.bool_(),
         "length": pa.int64(),
         "longest": pa.int64(),
@@ -49,13 +50,15 @@ class Fate(NamedTuple):
     dropped: str | None = None  # the reason
     detail: str | None = None
     truncated: bool = False
+    feature_id: str | None = None
 
     @property
     def where(self) -> str:
         return f"{self.file}, {self.place} {self.line}"
 
     def as_object(self, source: str) -> dict[str, object]:
-        return {"source": source} | {name: value for name, value in self._asdict().items() if name != "place"}
+        left_out = ("place",) if self.feature_id else ("place", "feature_id")
+        return {"source": source} | {name: value for name, value in self._asdict().items() if name not in left_out}
 
 
 @dataclass

@@ -11,7 +11,8 @@ import xxhash
 from lit_llm.batch import CHOSEN, REJECTED, Example, Tokens
 from lit_llm.data.chat import ChatTemplate
 from lit_llm.data.chat.layout import Layout, Score, lay_out
-from lit_llm.data.records import Conversation, Document, Pair, Record, SourceTarget
+from lit_llm.data.placeholder import Placeholder, length_within
+from lit_llm.data.records import Conversation, Document, Pair, Record
 from lit_llm.data.tokenizing import Passage, opening_ids, tokenize, tokenizer_digest
 from lit_llm.errors import RowError, UserError
 
@@ -56,6 +57,7 @@ class Encoder:
         max_source_length: The most tokens of a source, with its BOS.
         max_target_length: The most tokens of a target, with its EOS.
         score_source: Score the source as well as the target.
+        placeholder: Where rows have features, what puts them in.
     """
 
     template: ChatTemplate
@@ -65,6 +67,7 @@ class Encoder:
     max_source_length: int | None = None
     max_target_length: int | None = None
     score_source: bool = False
+    placeholder: Placeholder | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("max_length", 2), ("max_source_length", 1), ("max_target_length", 1)):
@@ -77,32 +80,42 @@ class Encoder:
     def fingerprint(self) -> str:
         """A hash of everything, apart from the records, that affects what `encode` returns."""
         template = self.template
-        settings = [getattr(self, field.name) for field in fields(self) if field.name != "template"]
+        settings = [
+            getattr(self, field.name) for field in fields(self) if field.name not in ("template", "placeholder")
+        ]
+        settings += self.placeholder.fingerprint() if self.placeholder else []
         chat = [template.text, template.is_fallback, template.date if template.uses_date else None]
         return xxhash.xxh3_128_hexdigest(repr([tokenizer_digest(template.tokenizer), chat, settings]).encode())
 
-    def encode(self, records: Sequence[Record]) -> list[Encoded]:
-        """One result for each record. All their texts go to the tokenizer in one call."""
+    def encode(self, records: Sequence[Record], feature_ids: Sequence[str | None] = ()) -> list[Encoded]:
+        """One result for each record, which may have features. All their texts go to the tokenizer in one call."""
         drafts = [self._draft(record) for record in records]
         passages = [
             passage for draft in drafts if isinstance(draft, list) for side in draft for passage in side.passages
         ]
-        sequences = iter(tokenize(self.template.tokenizer, passages))
+        sequences = iter(tokenize((self.placeholder or self.template).tokenizer, passages))
         results = []
-        for record, draft in zip(records, drafts, strict=True):
+        for record, draft, id_ in zip(records, drafts, feature_ids or [None] * len(records), strict=True):
             if isinstance(draft, Encoded):
                 results.append(draft)
                 continue
             sides = [[next(sequences) for _ in side.passages] for side in draft]
-            if isinstance(record, Document):
-                result = self._windows(sides[0][0])
-            elif isinstance(record, SourceTarget):
-                result = self._source_and_target(sides[0][0])
-            else:
-                result = self._fitted(sides, cut=any(side.cut for side in draft))
+            try:
+                result = self._finished(record, sides, id_, cut=any(side.cut for side in draft))
+            except RowError as error:
+                result = Encoded(error=str(error))
             notes = _notes(draft)
             results.append(replace(result, notes=notes) if notes else result)
         return results
+
+    def _finished(self, record: Record, sides: list[list[Tokens]], feature_id: str | None, cut: bool) -> Encoded:
+        if self.placeholder:
+            sides = self.placeholder.filled(sides, feature_id)
+        if isinstance(record, Conversation | Pair):
+            return self._fitted(sides, cut)
+        if feature_id is not None:
+            raise RowError(f'the features "{feature_id}" need a chat, or a prompt and a completion, and not bare text')
+        return self._windows(sides[0][0]) if isinstance(record, Document) else self._source_and_target(sides[0][0])
 
     def _draft(self, record: Record) -> list[Layout] | Encoded:
         """The texts of each side of a record, or its fate if that is clear without tokenising."""
@@ -180,7 +193,8 @@ class Encoder:
 
     def _heads(self, sequences: list[Tokens], side: int) -> list[Tokens]:
         """The first `max_length` tokens of each sequence that has a target among them."""
-        heads = [Tokens(each.ids[: self.max_length], each.scored[: self.max_length].copy(), side) for each in sequences]
+        lengths = [length_within(each.ids, self.max_length) for each in sequences]
+        heads = [Tokens(each.ids[:n], each.scored[:n].copy(), side) for each, n in zip(sequences, lengths, strict=True)]
         for head in heads:
             head.scored[:1] = False
         return [head for head in heads if head.scored.any()]

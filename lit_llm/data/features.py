@@ -60,7 +60,9 @@ class Features:
     def fingerprint(self) -> str:
         """Changes with the files, without reading them."""
         files = sorted(self.path.glob("*.npy")) if self.path.is_dir() else [self.path]
-        facts = [(os.fsencode(file), (stat := file.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file in files]
+        facts = [
+            (os.fsencode(file), (stat := file.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file in files
+        ]
         return xxhash.xxh3_128_hexdigest(repr(facts).encode())
 
     def _read(self, id_: str) -> Tensor:

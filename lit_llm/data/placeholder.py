@@ -47,7 +47,9 @@ class Placeholder:
 
     def id_column(self, fields: Mapping[str, Any]) -> str | None:
         columns = {fold(column): column for column in fields}
-        return next((columns[name] for name in ([fold(self.column)] if self.column else ID_COLUMNS) if name in columns), None)
+        return next(
+            (columns[name] for name in ([fold(self.column)] if self.column else ID_COLUMNS) if name in columns), None
+        )
 
     def id_of(self, fields: Mapping[str, Any]) -> str | None:
         value = fields[column] if (column := self.id_column(fields)) else None
@@ -87,7 +89,11 @@ def with_times(fields: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(meta, dict) or not meta.get("token"):
         return fields
     try:
-        times = {token: f"{min(max(round(100 * at / meta['duration']), 0), 99):02}" for token, at in meta["token"].items() if at is not None}
+        times = {
+            token: f"{min(max(round(100 * at / meta['duration']), 0), 99):02}"
+            for token, at in meta["token"].items()
+            if at is not None
+        }
     except (LookupError, TypeError, ArithmeticError, ValueError, AttributeError):
         raise RowError('"meta" needs a "duration" above 0, and under "token" the seconds of each time token') from None
     tokens = re.compile("|".join(map(re.escape, sorted(times, key=len, reverse=True))) or "(?!)")

@@ -10,10 +10,11 @@ from typing import Self
 import numpy as np
 
 from lit_llm import terminal
-from lit_llm.data.cache import EXCLUDED, NOT_SAMPLED, tokenised
+from lit_llm.data.cache import EXCLUDED, NOT_SAMPLED, TOO_CLOSE, tokenised
 from lit_llm.data.chat import ChatTemplate
 from lit_llm.data.corpus import Corpus
 from lit_llm.data.encoding import Encoder
+from lit_llm.data.placeholder import NO_FEATURES
 from lit_llm.data.reading import open_source
 from lit_llm.data.source import Source
 from lit_llm.data.split import Part, Split, hold_out
@@ -65,6 +66,15 @@ class Prepared:
         """The chat template, if any row went through it."""
         return self.encoder.template if any(corpus.summary.uses_template for corpus in self.corpora) else None
 
+    @property
+    def feature_width(self) -> int | None:
+        return self.encoder.placeholder.features.width if self.encoder.placeholder else None
+
+    def first_features(self) -> str | None:
+        """Names the first row that has features, and their id."""
+        fates = (corpus.fate(entry) for corpus in self.corpora for entry in corpus.kept)
+        return next((f'{fate.where}: the features of "{fate.feature_id}"' for fate in fates if fate.feature_id), None)
+
     def largest(self, column: str) -> int:
         return max(int(corpus.column(column).max()) for corpus in self.corpora)
 
@@ -74,7 +84,7 @@ class Prepared:
             account = Account.of([corpus])
             for guess in corpus.summary.guesses:
                 terminal.note(guess)
-            unasked = account.truncated or account.dropped.keys() - {EXCLUDED, NOT_SAMPLED}
+            unasked = account.truncated or account.dropped.keys() - {EXCLUDED, TOO_CLOSE, NOT_SAMPLED}
             (terminal.warn if unasked else terminal.note)(f"{corpus.name}: format {corpus.summary.format}; {account}")
             for note, rows in corpus.summary.notes.items():
                 terminal.warn(f"{corpus.name}, {counted(rows, 'row')}: {note}")
@@ -84,6 +94,14 @@ class Prepared:
                 terminal.warn(f"{repeated:,} of {total} also occur in training, which flatters their loss")
 
     def require_rows(self) -> None:
+        if self.encoder.placeholder:
+            name, lost = self.encoder.placeholder.features.name, [f for one in self.corpora for f in one.losses()]
+            missing = {fate.feature_id: fate.where for fate in reversed(lost) if fate.dropped == NO_FEATURES}
+            listed = "".join(f"\n  {id_} ({where})" for id_, where in reversed(missing.items()))
+            advice = "to drop and count their rows, give the source skip_bad_rows: true"
+            require(not missing, f"{name} has no features for {counted(len(missing), 'id')}; {advice}:{listed}")
+            is_used = self.first_features() or not self.account.kept
+            require(is_used, f"no row has an id for {name}; name its column with data.feature_column")
         for corpus in self.corpora:
             advice = "`lit-llm preview --dropped` shows them"
             require(len(corpus.kept), f"{corpus.name} has nothing to score: {Account.of([corpus])}; {advice}")
@@ -124,7 +142,8 @@ def prepare(
         parts["train"], (validation, test) = hold_out(parts["train"], holdouts, seed)
         parts["validation"] += validation
         parts["test"] += test
-    return Prepared(encoder, corpora, {use: Split(parts[use]) for use in SPLITS})
+    features = encoder.placeholder.features if encoder.placeholder else None
+    return Prepared(encoder, corpora, {use: Split(parts[use], features) for use in SPLITS})
 
 
 def _selection(source: Source, seed: int, sampled: bool) -> Source:

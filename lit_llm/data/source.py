@@ -31,6 +31,7 @@ class Source(TypedDict, total=False):
         columns: Maps the format's column names to the rows' own, as in `{completion: answer}`.
         roles: Maps the rows' role names to ours, as in `{bot: assistant}`.
         exclude_if: A column; rows where it is true are left out.
+        min_score_gap: Leave out pairs whose chosen side's score is less than this above the rejected side's.
         sample: How many rows to draw, after `exclude_if`.
         seed: The seed of `sample`. By default, the run's.
         weight: How often each row occurs in an epoch. It may be a fraction.
@@ -49,6 +50,7 @@ class Source(TypedDict, total=False):
     columns: dict[str, str]
     roles: dict[str, str]
     exclude_if: str
+    min_score_gap: float
     sample: int
     seed: int
     weight: float

@@ -11,6 +11,7 @@ import xxhash
 
 from lit_llm.batch import Example
 from lit_llm.data.corpus import Corpus
+from lit_llm.data.features import Features
 from lit_llm.errors import require
 from lit_llm.seeds import permutation
 
@@ -31,7 +32,8 @@ class Part:
 class Split:
     """The examples of several parts, numbered through."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[Part], features: Features | None = None) -> None:
+        self.features = features
         self.parts = [part for part in parts if len(part.entries)]
         self.bounds = list(accumulate((len(part.entries) for part in self.parts), initial=0))
 
@@ -40,7 +42,8 @@ class Split:
 
     def __getitem__(self, index: int) -> Example:
         part, entry = self.locate(index)
-        return Example(part.corpus.sequences(entry), int(index))
+        id_ = part.corpus.fate(entry).feature_id if self.features else None
+        return Example(part.corpus.sequences(entry), int(index), self.features[id_] if self.features and id_ else None)
 
     def locate(self, index: int) -> tuple[Part, int]:
         number = bisect_right(self.bounds, index) - 1

@@ -70,7 +70,9 @@ class Check:
         origin, weights = self.policy.origin, list(self.policy.model.parameters())
         with self._recording():
             self._require_tokenizer(folder)
-            if not origin.can_be_reloaded:
+            if self.policy.tuning.quantizes:
+                self.skipped = "it was trained on a quantised base, and the merged model is what is compared"
+            elif not origin.can_be_reloaded:
                 self.skipped = "its base was built in memory, and cannot be loaded again"
             # The base passes through the host, in fp32 if earlier adapters are merged into it.
             elif self._host_holds(sum(4 * one.numel() if origin.adapters else one.nbytes for one in weights)):

@@ -98,8 +98,7 @@ def export_adapter(
 
 
 def _complete(policy: "Policy", card: Card, place: Path) -> None:
-    if hasattr(policy, "save_extras"):
-        policy.save_extras(place)
+    policy.save_extras(place)
     write_format("chat" if policy.chat else "text", place)
     card.write(place)
 

@@ -58,7 +58,10 @@ def test_early_stopping_keeps_its_count_through_a_resume(overfitting, capsys):
 
 
 def test_checkpoints_can_be_off_and_validation_capped(fit, llama, rows):
-    assert command(f"{fit} --trainer.enable_checkpointing false --data.val_sources chats.jsonl --data.max_val_examples 1") == 0
+    assert (
+        command(f"{fit} --trainer.enable_checkpointing false --data.val_sources chats.jsonl --data.max_val_examples 1")
+        == 0
+    )
 
     model = AutoModelForCausalLM.from_pretrained("run/model")
     assert min(abs(plain.sft_loss(model, [row]).item() - board("run")["val/loss"][5]) for row in rows) < 1e-5
@@ -105,7 +108,9 @@ class Trap:
         return Path.touch, (Path("sprung").absolute(),)
 
 
-@pytest.mark.parametrize("write", [torch.save, lambda trap, path: Path(path).write_bytes(pickle.dumps(trap))], ids=["zip", "bare"])
+@pytest.mark.parametrize(
+    "write", [torch.save, lambda trap, path: Path(path).write_bytes(pickle.dumps(trap))], ids=["zip", "bare"]
+)
 @pytest.mark.parametrize(
     ("file", "arguments"),
     [

@@ -21,10 +21,16 @@ def test_prompts_are_answered_at_each_validation_and_the_run_is_undisturbed(obje
     assert command(f"{arguments} {asking} --trainer.default_root_dir run") == 0
 
     assert capsys.readouterr().out.count("> <b>why</b> [red]\n") == 2
-    prompt = plain.TOKENIZER.apply_chat_template([{"role": "user", "content": "<b>why</b> [red]"}], add_generation_prompt=True, return_tensors="pt")
-    new = AutoModelForCausalLM.from_pretrained("run/model").generate(**prompt, max_new_tokens=6)[0, prompt["input_ids"].shape[1] :]
+    prompt = plain.TOKENIZER.apply_chat_template(
+        [{"role": "user", "content": "<b>why</b> [red]"}], add_generation_prompt=True, return_tensors="pt"
+    )
+    new = AutoModelForCausalLM.from_pretrained("run/model").generate(**prompt, max_new_tokens=6)[
+        0, prompt["input_ids"].shape[1] :
+    ]
     assert texts("samples/1").keys() == {2, 4}
-    assert texts("samples/1")[4].startswith(f"    > <b>why</b> [red]\n    {plain.TOKENIZER.decode(new).splitlines()[0]}")
+    assert texts("samples/1")[4].startswith(
+        f"    > <b>why</b> [red]\n    {plain.TOKENIZER.decode(new).splitlines()[0]}"
+    )
     torch.testing.assert_close(weights("run"), weights(alone(arguments)), rtol=0, atol=0)
     if tuning == "rotation":
         assert texts("rotation/active").keys() == {1, 2, 3, 4}

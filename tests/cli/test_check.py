@@ -101,15 +101,21 @@ def test_the_qwen_recipe_fits_its_h100s(check, pairs):
     sizes = {"num_hidden_layers": 48, "hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4}
     sizes |= {"head_dim": 128, "num_experts": 128, "moe_intermediate_size": 768, "num_experts_per_tok": 8}
     qwen = shape_only("qwen", "qwen3_moe", vocab_size=151936, **sizes)
-    tiny.write("long.jsonl", [{"question": "q" * 50, "chosen": f"{n}" * 5000, "rejected": "b" * 5000} for n in range(64)])
+    tiny.write(
+        "long.jsonl", [{"question": "q" * 50, "chosen": f"{n}" * 5000, "rejected": "b" * 5000} for n in range(64)]
+    )
 
-    found = check(f"--config {CONFIGS}/dpo-qwen3-30b-a3b.yaml {qwen} --data.sources long.jsonl --data.holdout 1 --data.test_holdout 1 --device-memory 80GB")
+    found = check(
+        f"--config {CONFIGS}/dpo-qwen3-30b-a3b.yaml {qwen} --data.sources long.jsonl --data.holdout 1 --data.test_holdout 1 --device-memory 80GB"
+    )
 
     assert found["ok"] and 30.5 * 16 / 16 < found["memory_gb"] < 80
 
 
 def test_a_dry_run_prints_a_config_with_the_plan_and_trains_nothing(llama, capsys):
-    assert command(f"fit --model.pretrained {llama} --data.sources chats.jsonl --data.global_batch_size 4 --dry-run") == 0
+    assert (
+        command(f"fit --model.pretrained {llama} --data.sources chats.jsonl --data.global_batch_size 4 --dry-run") == 0
+    )
 
     printed = capsys.readouterr().out
     assert yaml.safe_load(printed)["model"]["init_args"]["optimizer"]["lr"] == 2e-5

@@ -22,7 +22,10 @@ def balanced(model, rows):
 @pytest.mark.parametrize("split", [{}, {"share_prefixes": False, "micro_batch_tokens": 1}], ids=["shared", "apart"])
 @pytest.mark.parametrize(
     "asked",
-    [{"router_aux_loss": 0.5, "gradient_checkpointing": True}, {"config_overrides": {"output_router_logits": True, "router_aux_loss_coef": 0.5}}],
+    [
+        {"router_aux_loss": 0.5, "gradient_checkpointing": True},
+        {"config_overrides": {"output_router_logits": True, "router_aux_loss_coef": 0.5}},
+    ],
     ids=["setting", "config"],
 )
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
@@ -38,7 +41,9 @@ def test_the_balancing_loss_is_transformers_own_over_each_sequence(family, asked
 def test_expert_load_counts_a_shared_token_as_often_as_it_occurs(rows):
     folder = tiny.saved("model", "qwen3_moe")
     by_layer = zip(*(output.router_logits for output in outputs(tiny.model("qwen3_moe"), rows[:4])), strict=True)
-    load = torch.stack([torch.cat(logits).topk(2).indices.flatten().bincount(minlength=4).float() for logits in by_layer])
+    load = torch.stack(
+        [torch.cat(logits).topk(2).indices.flatten().bincount(minlength=4).float() for logits in by_layer]
+    )
 
     curves = fit(SFTModule(folder, router_aux_loss=0.01), in_order(), max_steps=1)
 

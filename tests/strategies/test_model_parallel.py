@@ -85,7 +85,12 @@ def test_each_rank_holds_its_share_of_the_weights(kind):
     [
         ("llama", 3, {"tensor": 2}, "tensor 2 does not fit 3 devices: use 2, 4, 6, ... devices"),
         ("llama", 4, {"tensor": 4}, "tensor 4 does not divide 2 key-value heads; sizes that would work: 1, 2"),
-        ("llama", 3, {"context": 3}, "context 3 does not divide 4 attention heads on a rank; sizes that would work: 1, 2, 4"),
+        (
+            "llama",
+            3,
+            {"context": 3},
+            "context 3 does not divide 4 attention heads on a rank; sizes that would work: 1, 2, 4",
+        ),
         ("llama", 3, {"pipeline": 3}, "pipeline 3 does not divide 2 layers; sizes that would work: 1, 2"),
         ("llama", 2, {"expert": 2}, "expert 2 needs a mixture of experts"),
         ("moe", 3, {"expert": 3}, "expert 3 does not divide 4 experts on a rank; sizes that would work: 1, 2, 4"),

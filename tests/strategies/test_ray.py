@@ -16,9 +16,17 @@ INSTRUCTIONS = [
     ("Name the capital of France.", "", "The capital of France is Paris."),
     ("Translate the sentence into Spanish.", "Good morning.", "Buenos días."),
     ("List the first five even numbers.", "", "The first five even numbers are 2, 4, 6, 8 and 10."),
-    ("Explain what photosynthesis is.", "", "Photosynthesis is the process by which plants use sunlight, water and carbon dioxide to make sugar and oxygen."),
+    (
+        "Explain what photosynthesis is.",
+        "",
+        "Photosynthesis is the process by which plants use sunlight, water and carbon dioxide to make sugar and oxygen.",
+    ),
     ("Rewrite the sentence in the past tense.", "She walks to school.", "She walked to school."),
-    ("Give a tip for staying healthy.", "", "Eat a balanced diet with plenty of fruits and vegetables, and exercise regularly."),
+    (
+        "Give a tip for staying healthy.",
+        "",
+        "Eat a balanced diet with plenty of fruits and vegetables, and exercise regularly.",
+    ),
 ]
 
 
@@ -39,7 +47,9 @@ def test_the_recipes_train_the_real_model_on_two_workers(recipe, more):
     rows = [dict(zip(("instruction", "input", "output"), row, strict=True)) for row in INSTRUCTIONS * 6]
     arguments = f"--config {CONFIGS}/{recipe}.yaml --data.sources {tiny.write('alpaca.jsonl', rows)} {more}"
 
-    code, said = run(f"fit {arguments} --trainer.default_root_dir run --trainer.enable_checkpointing false --export.compare false")
+    code, said = run(
+        f"fit {arguments} --trainer.default_root_dir run --trainer.enable_checkpointing false --export.compare false"
+    )
 
     assert code == 0, said
     losses = list(board("run")["train/loss"].values())
@@ -64,7 +74,10 @@ class Refusal(lightning.Callback):
 def with_fault(name, llama):
     Path("faults.py").write_text(FAULTS)
     ray = f"--ray.num_workers 2 --ray.storage_path shared --trainer.default_root_dir run --trainer.callbacks faults.{name}"
-    return run(f"{line(llama)} {ray} --checkpoint.every_n_steps 2", PYTHONPATH=f"{Path.cwd()}:{os.environ.get('PYTHONPATH', '')}")
+    return run(
+        f"{line(llama)} {ray} --checkpoint.every_n_steps 2",
+        PYTHONPATH=f"{Path.cwd()}:{os.environ.get('PYTHONPATH', '')}",
+    )
 
 
 def test_a_run_whose_worker_is_killed_ends_with_the_unbroken_run_s_weights(llama, rows):

@@ -24,7 +24,9 @@ ROWS = {
 
 def test_the_docs_table_is_what_the_code_allows():
     section = (CONFIGS.parent / "docs/scaling.md").read_text().split("## What works where")[1].split("\n## ")[0]
-    (_, *strategies), _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in section.splitlines() if line.startswith("|"))
+    (_, *strategies), _, *rows = (
+        [cell.strip() for cell in line.split("|")[1:-1]] for line in section.splitlines() if line.startswith("|")
+    )
 
     allowed = {name: ["no" if obstacle(one, *run) else "yes" for one in strategies] for name, run in ROWS.items()}
     assert {name: cells for name, *cells in rows} == allowed
@@ -54,7 +56,12 @@ def test_a_missing_extra_gets_its_install_command(package, arguments, extra, lla
 
 RUN = zero_config.Run("bf16-mixed", 0.5, OptimizerOptions(betas=(0.9, 0.95)), lr=1e-4, width=10)
 AUTO = {
-    "zero_optimization": {"stage": 3, "reduce_bucket_size": "auto", "stage3_prefetch_bucket_size": "auto", "sub_group_size": 7},
+    "zero_optimization": {
+        "stage": 3,
+        "reduce_bucket_size": "auto",
+        "stage3_prefetch_bucket_size": "auto",
+        "sub_group_size": 7,
+    },
     "bf16": {"enabled": "auto"},
     "fp16": {"enabled": "auto", "loss_scale": 0},
     "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": [0.9, 0.95], "eps": 1e-8}},

@@ -22,7 +22,12 @@ def read_json(file: File, note: Note) -> Iterator[Row]:
             note("read as JSON Lines")
         yield from line_rows(file)
         return
-    wrapper = wrapping_key(file)
+    first_items = first_items_of(file)
+    if "vid" in first_items:
+        note("read parallel lists as rows")
+        yield from parallel_rows(file)
+        return
+    wrapper = wrapping_key(file, first_items)
     with open_text(file) as text:
         stream = JsonStream(file, text)
         if wrapper is not None:
@@ -93,21 +98,34 @@ def values_in(line: str, decoder: Decoder) -> list[Decoded]:
     return values
 
 
-def wrapping_key(file: File) -> str | None:
-    """The key that holds the rows, if the file is one object such as `{"version": 2, "data": [...]}`."""
+def parallel_rows(file: File) -> Iterator[Row]:
+    """VidChain's preference file: one object with a list for each column."""
+    with open_text(file) as text:
+        columns = {key: values for key, values in json.load(text, strict=False).items() if isinstance(values, list)}
+    if len(set(map(len, columns.values()))) > 1:
+        raise file.fault(f"its lists differ in length: {listing(f'{key} {len(one)}' for key, one in columns.items())}")
+    for number, values in enumerate(zip(*columns.values(), strict=True), start=1):
+        yield named_row(file.name, number, "row", dict(zip(columns, values, strict=True)))
+
+
+def first_items_of(file: File) -> dict[str, Any]:
+    """If the file is one object, the first item of each list in it."""
     first_items: dict[str, Any] = {}
     with open_text(file) as text:
         stream = JsonStream(file, text)
         if stream.peek() != "{":
-            return None
+            return {}
         for key in stream.object_keys():
             if stream.peek() != "[":
                 stream.value()
                 continue
             for _ in stream.members("[", "]"):
                 first_items.setdefault(key, stream.value().value)
-        if stream.peek():
-            return None
+        return {} if stream.peek() else first_items
+
+
+def wrapping_key(file: File, first_items: dict[str, Any]) -> str | None:
+    """The key that holds the rows, if the file is one object such as `{"version": 2, "data": [...]}`."""
     lists = {key: item for key, item in first_items.items() if isinstance(item, dict)}
     if any(is_turn(key, item) for key, item in lists.items()):
         return None

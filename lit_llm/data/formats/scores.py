@@ -1,0 +1,29 @@
+"""The scores that some preference sets give each side."""
+
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any
+
+from lit_llm.errors import RowError
+
+_NAMES = [
+    ("preference_accept", "preference_reject"),
+    ("score_chosen", "score_rejected"),
+    ("chosen_score", "rejected_score"),
+    ("chosen_rating", "rejected_rating"),
+]
+SCORE_COLUMNS = ("preference", *(name for names in _NAMES for name in names))
+
+
+def score_gap(fields: Mapping[str, Any]) -> float:
+    """By how much the chosen side scores higher. A list, with a score for each turn, counts as its mean."""
+    names = next((names for names in _NAMES if fields.keys() >= set(names)), None)
+    if names is None:
+        raise RowError(f"min_score_gap needs the columns {', or '.join(' and '.join(names) for names in _NAMES)}")
+    try:
+        chosen, rejected = (
+            fmean(map(float, one if isinstance(one, list) else [one])) for one in map(fields.get, names)
+        )
+    except (TypeError, ValueError):
+        raise RowError(f"{' and '.join(names)} must be numbers, for min_score_gap") from None
+    return chosen - rejected
