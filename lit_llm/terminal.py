@@ -6,6 +6,8 @@ import re
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from lit_llm.secrets import scrub_text
+
 # Users' text passes through here, so nothing in it may be read as markup.
 out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
@@ -26,17 +28,17 @@ def is_first_rank() -> bool:
 def note(text: str) -> None:
     """Tell the user of a choice that was made for them."""
     if is_first_rank():
-        err.print(visible(text), style="dim")
+        err.print(visible(scrub_text(text)), style="dim")
 
 
 def warn(text: str) -> None:
     """Tell the user of something that may spoil the result."""
     if is_first_rank():
-        err.print(f"Warning: {visible(text)}", style="yellow")
+        err.print(f"Warning: {visible(scrub_text(text))}", style="yellow")
 
 
 def fail(text: str) -> None:
-    err.print(f"Error: {visible(text)}", style="red")
+    err.print(f"Error: {visible(scrub_text(text))}", style="red")
 
 
 def progress() -> Progress:

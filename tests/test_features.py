@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from pathlib import Path
 
 import numpy as np
@@ -127,7 +126,7 @@ def preview(llama, capsys, arguments):
 
 def test_a_file_of_either_kind_and_a_folder_give_one_run(llama, clips):
     save_file(clips, "clips.safetensors")
-    os.mkdir("clips")
+    Path("clips").mkdir()
     for name, frames in clips.items():
         np.save(f"clips/{name}.npy", frames.numpy())
 
@@ -183,7 +182,8 @@ def test_bad_features_are_told_with_row_and_id(frames, prompt, message, llama, c
 
 
 def test_check_lists_every_id_without_features_and_a_projector_of_another_width(llama, clips, capsys):
-    check = f"check --model.pretrained {llama} --data.sources chats.jsonl --data.features clips.pth --model.projector.path projector.bin"
+    check = f"check --model.pretrained {llama} --data.sources chats.jsonl --data.features clips.pth"
+    check += " --model.projector.path projector.bin"
     torch.save({"b": clips["b"]}, "clips.pth")
     assert command(check) == 1
     assert "\n  a (chats.jsonl, line 1)\n  c (chats.jsonl, line 3)" in capsys.readouterr().err

@@ -27,7 +27,8 @@ def test_rotation_on_a_small_pythia(capsys):
 
     assert (
         command(
-            f"{recipe('rotation-pythia-12b')} --model.pretrained {tiny.saved('model', 'gpt_neox')} --data.sources {tiny.write('rows.jsonl', rows)} {small}"
+            f"{recipe('rotation-pythia-12b')} --model.pretrained {tiny.saved('model', 'gpt_neox')}"
+            f" --data.sources {tiny.write('rows.jsonl', rows)} {small}"
         )
         == 0
     )
@@ -91,7 +92,8 @@ def test_dpo_on_a_small_qwen_with_orca_rows():
 
     on_ranks(
         4,
-        f"{recipe('dpo-qwen3-30b-a3b')} --model.pretrained {tiny.saved('model', 'qwen3_moe')} --data.sources {tiny.write('orca.jsonl', rows)} {small}",
+        f"{recipe('dpo-qwen3-30b-a3b')} --model.pretrained {tiny.saved('model', 'qwen3_moe')}"
+        f" --data.sources {tiny.write('orca.jsonl', rows)} {small}",
     )
 
     curves = board("run")

@@ -21,7 +21,7 @@ class SampleAnswers(L.Callback):
         self.prompts, self.max_new_tokens = prompts, max_new_tokens
 
     def setup(self, trainer: L.Trainer, module: Any, stage: str) -> None:
-        require(module.engine.can_generate, "validation.prompts cannot be answered by a pipeline; remove them")
+        require(module.engine.pipeline_stages == 1, "validation.prompts cannot be answered by a pipeline; remove them")
 
     def on_validation_end(self, trainer: L.Trainer, module: Any) -> None:
         if not (trainer.is_global_zero or module.is_sharded):  # a sharded model answers only with every rank's help

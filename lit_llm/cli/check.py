@@ -18,6 +18,7 @@ from lit_llm.cli.parsing import CommandLine
 from lit_llm.errors import UserError, require
 from lit_llm.footprint import gigabytes
 from lit_llm.objectives import preflight
+from lit_llm.secrets import scrub_text
 
 _UNITS = {"": 1e9, "G": 1e9, "GB": 1e9, "GIB": 2**30, "M": 1e6, "MB": 1e6, "MIB": 2**20, "TB": 1e12, "KB": 1e3}
 
@@ -36,7 +37,7 @@ def check(arguments: list[str]) -> None:
     with redirect_stdout(sys.stderr) if as_json else nullcontext(), found.problems.noted():
         found.examine(CommandLine("check", arguments, _add_options))
     if as_json:
-        print(json.dumps({"ok": not found.problems, "problems": found.problems} | found.figures))
+        print(json.dumps({"ok": not found.problems, "problems": list(map(scrub_text, found.problems))} | found.figures))
     elif found.lines:
         report.print_table(**found.lines)
     require(not found.problems, str(found.problems))

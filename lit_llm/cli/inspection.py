@@ -66,6 +66,9 @@ def _checks(cli: CommandLine) -> Iterator[Callable[[], object]]:
             require, Path(options.ckpt_path).expanduser().exists(), f"there is no checkpoint {options.ckpt_path}"
         )
     yield partial(check_ahead, options.export, module.tuning)
+    yield options.tracking.check
+    is_muted = options.trainer.logger is False and (options.tracking.trackers or options.tracking.csv)
+    yield partial(require, not is_muted, "tracking is configured, but trainer.logger is false")
     saves, wants_best = options.trainer.enable_checkpointing is not False, options.export.checkpoint == "best"
     yield partial(
         require,

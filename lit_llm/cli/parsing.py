@@ -11,6 +11,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 import lit_llm
 from lit_llm.callbacks.checkpoints import CheckpointOptions
+from lit_llm.callbacks.profiler import ProfileOptions
 from lit_llm.callbacks.validation import ValidationOptions
 from lit_llm.cli.main import COMMANDS
 from lit_llm.cli.parse_errors import shortened
@@ -20,8 +21,10 @@ from lit_llm.data.module import PostTrainingData
 from lit_llm.errors import UserError, first_line
 from lit_llm.export.options import ExportOptions
 from lit_llm.objectives.base import PostTrainingModule
+from lit_llm.secrets import scrub_config
 from lit_llm.seeds import DEFAULT_SEED
 from lit_llm.strategies.ray import RayOptions
+from lit_llm.tracking.options import TrackingOptions
 
 _TRAINER_DEFAULTS = {"gradient_clip_val": 1.0, "log_every_n_steps": 1, "num_sanity_val_steps": 0}
 # Given as arguments, since jsonargparse leaks the defaults of a default class into whichever class replaces it.
@@ -66,6 +69,8 @@ class CommandLine(LightningCLI):
         parser.add_class_arguments(ValidationOptions, "validation")
         parser.add_class_arguments(CheckpointOptions, "checkpoint")
         parser.add_class_arguments(ExportOptions, "export")
+        parser.add_class_arguments(TrackingOptions, "tracking")
+        parser.add_class_arguments(ProfileOptions, "profile")
         parser.add_class_arguments(RayOptions, "ray")
         if self._add_own:
             self._add_own(parser)
@@ -105,7 +110,7 @@ class CommandLine(LightningCLI):
             for group in groups:
                 place[group] = place = place.get(group) or {}
             place[key] = value
-        return yaml.safe_dump(_without_tokens(config), sort_keys=False, allow_unicode=True)
+        return yaml.safe_dump(scrub_config(config), sort_keys=False, allow_unicode=True)
 
 
 def _saved_config(arguments: list[str]) -> list[str]:
@@ -130,9 +135,3 @@ def _own_cause(error: BaseException | None) -> UserError | None:
     while error is not None and not isinstance(error, UserError):
         error = error.__cause__
     return error
-
-
-def _without_tokens(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_tokens(one) for key, one in value.items() if not (key == "token" and "path" in value)}
-    return list(map(_without_tokens, value)) if isinstance(value, list) else value

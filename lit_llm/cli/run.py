@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
+import yaml
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_llm import terminal
 from lit_llm.callbacks.checkpoints import Checkpoints
 from lit_llm.callbacks.interruption import Interruption
+from lit_llm.callbacks.profiler import Profiler
 from lit_llm.callbacks.throughput import Throughput
 from lit_llm.callbacks.validation import ValidationAtEnds
 from lit_llm.cli import on_ray, start
@@ -24,6 +26,7 @@ from lit_llm.cli.trainers import make_trainer, max_epochs_for, precision_for, te
 from lit_llm.errors import Interrupted, require
 from lit_llm.storage import atomically
 from lit_llm.strategies.failure import FailureWatch
+from lit_llm.tracking.trackers import Trackers
 
 
 def _add_options(parser: LightningArgumentParser) -> None:
@@ -66,18 +69,24 @@ def train(cli: CommandLine, folder: RunFolder, path: Path | None, on_ray: bool =
     callbacks = [Throughput(), ValidationAtEnds(), _Records(folder, config), Report(folder, step)]
     callbacks += [*options.validation.answering(), *options.validation.stopping(), *filter(None, [checkpoints])]
     callbacks += [Interruption(checkpoints, folder.stop_request)] if on_ray else [Interruption(checkpoints), watch]
+    callbacks += [Profiler(folder.path / "profile", options.profile)] if options.profile.steps else []
+    settings |= {"default_root_dir": str(folder.path), "max_epochs": max_epochs_for(options.trainer)}
+    settings |= options.validation.trainer_settings(resuming=path is not None)
     # Points beyond the checkpoint are from the attempt that was cut short, and TensorBoard is told to drop them.
     board = tensorboard(folder.tensorboard, purge_step=step + 1 if path else 0)
-    settings |= {"default_root_dir": str(folder.path), "max_epochs": max_epochs_for(options.trainer)}
-    trainer = make_trainer(cli, callbacks, [board], **settings, **options.validation.trainer_settings(bool(path)))
-    with guarded(module, watch):
-        trainer.fit(module, datamodule=data, ckpt_path=path)
-        if trainer.fast_dev_run:  # type: ignore[attr-defined]
-            return
-        last = module.whole_policy() if options.export.checkpoint == "last" else None
-    if trainer.is_global_zero:
-        write_results(*(last, module.history.state_dict()) if last else best_of(folder), folder, options.export)
-        print_ending(folder, has_validation=bool(len(data.prepared.splits["validation"])))
+
+    with Trackers(options.tracking, folder.path, yaml.safe_load(config), step) as trackers:
+        trainer = make_trainer(cli, callbacks, [board, *trackers.loggers], **settings)
+        with guarded(module, watch):
+            trainer.fit(module, datamodule=data, ckpt_path=path)
+            if trainer.fast_dev_run:  # type: ignore[attr-defined]
+                return
+            last = module.whole_policy() if options.export.checkpoint == "last" else None
+        if trainer.is_global_zero:
+            policy, history = (last, module.history.state_dict()) if last else best_of(folder)
+            write_results(policy, history, folder, options.export)
+            trackers.log_artifacts([folder.config, folder.adapter, folder.model])
+            print_ending(folder, has_validation=bool(len(data.prepared.splits["validation"])))
 
 
 def _resolved(cli: CommandLine, folder: RunFolder, accelerator: str | None = None) -> str:

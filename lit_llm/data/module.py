@@ -232,7 +232,7 @@ class PostTrainingData(L.LightningDataModule):
                 "shuffle": self.shuffle,
                 "the sources' weights": [part.weight for part in train.parts],
                 "the number of training examples": len(train),
-                "the digest of the training tokens (rows, features, template, tokenizer, max_length)": train.fingerprint,
+                "the digest of the training tokens (rows, features, template, tokenizer, length)": train.fingerprint,
             },
         }
 

@@ -32,7 +32,7 @@ class Engine:
 
     name = "ddp"
     shards = False
-    can_generate = True
+    pipeline_stages = 1
 
     def __init__(self, strategy: LightningStrategy) -> None:
         self.strategy = strategy

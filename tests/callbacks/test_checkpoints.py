@@ -1,4 +1,3 @@
-import os
 import pickle
 import shutil
 from functools import partial
@@ -16,8 +15,8 @@ pytestmark = pytest.mark.usefixtures("rows")
 
 @pytest.fixture
 def fit(llama):
-    return f"""fit --model.pretrained {llama} --data.sources chats.jsonl --data.global_batch_size 2 --model.optimizer.lr 0.03
-        --model.schedule.name constant --trainer.default_root_dir run"""
+    return f"""fit --model.pretrained {llama} --data.sources chats.jsonl --data.global_batch_size 2
+        --model.optimizer.lr 0.03 --model.schedule.name constant --trainer.default_root_dir run"""
 
 
 @pytest.fixture
@@ -28,7 +27,7 @@ def overfitting(fit):
 
 
 def saved():
-    return sorted(os.listdir("run/checkpoints"))
+    return sorted(path.name for path in Path("run/checkpoints").iterdir())
 
 
 def test_the_last_few_and_the_best_are_kept_and_the_best_can_be_the_export(overfitting):

@@ -50,8 +50,9 @@ def test_it_foretells_the_run_and_neither_loads_weights_nor_writes_a_folder(chec
 
 
 def test_all_problems_come_at_once_also_from_fit(check, capsys):
-    arguments = """--model DPOModule --data PreferenceData --model.pretrained ./no-model --model.reference ./no-reference
-        --model.adapters [one,two] --data.sources [a.jsonl,b.jsonl] --data.features absent.pth --ckpt_path gone.ckpt"""
+    arguments = """--model DPOModule --data PreferenceData --model.pretrained ./no-model
+        --model.reference ./no-reference --model.adapters [one,two]
+        --data.sources [a.jsonl,b.jsonl] --data.features absent.pth --ckpt_path gone.ckpt"""
     names = ["no-model", "no-reference", "one is not", "two is not", "a.jsonl", "b.jsonl", "absent.pth", "gone.ckpt"]
 
     problems = check(arguments)["problems"]
@@ -106,7 +107,8 @@ def test_the_qwen_recipe_fits_its_h100s(check, pairs):
     )
 
     found = check(
-        f"--config {CONFIGS}/dpo-qwen3-30b-a3b.yaml {qwen} --data.sources long.jsonl --data.holdout 1 --data.test_holdout 1 --device-memory 80GB"
+        f"--config {CONFIGS}/dpo-qwen3-30b-a3b.yaml {qwen} --data.sources long.jsonl"
+        " --data.holdout 1 --data.test_holdout 1 --device-memory 80GB"
     )
 
     assert found["ok"] and 30.5 * 16 / 16 < found["memory_gb"] < 80

@@ -55,12 +55,13 @@ def test_lora_adapts_the_experts_with_grouped_products(rows):
     folder = tiny.saved("model", "qwen3_moe")
     module = SFTModule(folder, tuning=LoRA(), optimizer={"lr": 0.01})
 
-    fit(module, in_order())
+    with torch.profiler.profile() as profile:
+        fit(module, in_order(), max_steps=1)
     module.export("out")
 
     before, after = (AutoModelForCausalLM.from_pretrained(one).model.layers[0].mlp.experts for one in (folder, "out"))
     assert not before.gate_up_proj.equal(after.gate_up_proj) and not before.down_proj.equal(after.down_proj)
-    assert module.model.config._experts_implementation == "grouped_mm"
+    assert any("grouped_mm" in event.key for event in profile.key_averages())
 
 
 def test_a_dense_model_takes_no_balancing_loss(llama, rows):

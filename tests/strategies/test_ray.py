@@ -19,7 +19,7 @@ INSTRUCTIONS = [
     (
         "Explain what photosynthesis is.",
         "",
-        "Photosynthesis is the process by which plants use sunlight, water and carbon dioxide to make sugar and oxygen.",
+        "Photosynthesis is the process by which plants use sunlight, water and carbon dioxide to make food.",
     ),
     ("Rewrite the sentence in the past tense.", "She walks to school.", "She walked to school."),
     (
@@ -73,7 +73,8 @@ class Refusal(lightning.Callback):
 
 def with_fault(name, llama):
     Path("faults.py").write_text(FAULTS)
-    ray = f"--ray.num_workers 2 --ray.storage_path shared --trainer.default_root_dir run --trainer.callbacks faults.{name}"
+    ray = "--ray.num_workers 2 --ray.storage_path shared"
+    ray += f" --trainer.default_root_dir run --trainer.callbacks faults.{name}"
     return run(
         f"{line(llama)} {ray} --checkpoint.every_n_steps 2",
         PYTHONPATH=f"{Path.cwd()}:{os.environ.get('PYTHONPATH', '')}",

@@ -54,7 +54,7 @@ class ModelParallel(FSDP):
         """
         super().__init__(None, cpu_offload, reshard_after_forward, timeout_minutes)
         self.sizes = Sizes(data, tensor, expert, context, pipeline)
-        self.can_generate = pipeline == 1
+        self.pipeline_stages = pipeline
 
     def check(self, module: Any, launch: Launch) -> None:
         self.sizes.require_fit(module.origin.config, launch.ranks)
