@@ -4,9 +4,6 @@ import logging
 import re
 import warnings
 
-import datasets
-import transformers
-
 from lit_llm import terminal
 
 _HARMLESS = (
@@ -33,6 +30,9 @@ for _logger, _message in _HARMLESS_ON_IMPORT.items():
 
 
 def quiet_libraries() -> None:
+    import datasets  # here, so that this module can be imported before all that is slow
+    import transformers
+
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     # What matters in its loading report and its remarks on long sequences, we say ourselves.
