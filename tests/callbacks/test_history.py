@@ -31,6 +31,7 @@ def test_it_has_what_was_logged_and_the_rows_as_they_were_trained(llama, rows):
     assert (state["step"], state["hub_datasets"]) == (6, [])
 
 
+@pytest.mark.slow
 def test_a_whole_validation_before_the_first_step_is_step_0_and_a_later_scoring_is_left_out(llama, rows):
     stock, module = trainer(callbacks=[history := History()], num_sanity_val_steps=-1), SFTModule(llama)
     stock.fit(module, datamodule=SFTData("chats.jsonl", val_sources="chats.jsonl"))

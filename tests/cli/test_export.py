@@ -19,6 +19,7 @@ def run():
     return train(tiny.saved("base", **WIDE), tuning=LoRA(), checkpoint=LAST, settings={"max_steps": 1})
 
 
+@pytest.mark.slow
 def test_a_run_folder_gives_its_last_checkpoint_with_the_comparison_and_the_card(run, capsys):
     assert command("export run out") == 0
 

@@ -76,6 +76,7 @@ def test_without_a_history_the_card_says_only_what_is_known(full):
     assert not Path("out/loss.svg").exists()
 
 
+@pytest.mark.slow
 def test_users_text_stays_text_and_no_path_or_token_shows(llama, tmp_path):
     name = "a|b\\|c <img src=x> [link](x) *bold* _it_ `code` ~~gone~~ &amp; $x$"
     secret = "hf_" + "abcDEF" * 6

@@ -86,6 +86,7 @@ def test_a_spoiled_adapter_is_an_error(lora, spoil):
         export_adapter(lora.policy, "out")
 
 
+@pytest.mark.slow
 def test_a_lost_merge_is_seen_even_where_rounding_would_hide_it(llama, monkeypatch):
     run = train(llama, tuning=LoRA(), optimizer={"lr": 5e-5})
     monkeypatch.setattr(LoRA, "merged", lambda _, model: copy.deepcopy(model).unload())

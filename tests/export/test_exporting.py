@@ -39,6 +39,7 @@ def test_a_chosen_dtype_is_the_trained_weights_rounded_once(name, full):
 
 
 @pytest.mark.parametrize(("kind", "stored", "most"), [("int8", torch.int8, 0.05), ("int4", torch.uint8, 0.3)])
+@pytest.mark.slow
 def test_a_quantised_export_is_small_and_close_in_plain_transformers(kind, stored, most, lora):
     check = export_model(lora.policy, "out", ExportOptions(quantize=kind), lora.history)
 
@@ -106,6 +107,7 @@ def test_an_export_leaves_the_policy_and_the_random_state_as_they_were(tuning, e
 
 
 @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
+@pytest.mark.slow
 def test_added_tokens_survive_a_merge(tied):
     words = [f"<w{number}>" for number in range(6)]  # more than the model has spare rows for
     turns = [{"role": "user", "content": "".join(words[:3])}, {"role": "assistant", "content": "".join(words[3:])}]
@@ -121,6 +123,7 @@ def test_added_tokens_survive_a_merge(tied):
     torch.testing.assert_close(found, run.module.model.eval()(ids).logits, rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_export_carries_the_template_and_stop_token_that_were_trained(llama):
     template = (
         "{% for m in messages %}{{ mood }} {{ m.role }}:{{ m.content }}<|system|>{% endfor %}"
