@@ -67,6 +67,9 @@ def _checks(cli: CommandLine) -> Iterator[Callable[[], object]]:
         )
     yield partial(check_ahead, options.export, module.tuning)
     yield options.tracking.check
+    interval = options.trainer.val_check_interval
+    is_steps = isinstance(interval, int) and options.trainer.check_val_every_n_epoch is not None and interval > 1
+    yield partial(require, not is_steps, "set validation.every_n_steps, and not trainer.val_check_interval")
     is_muted = options.trainer.logger is False and (options.tracking.trackers or options.tracking.csv)
     yield partial(require, not is_muted, "tracking is configured, but trainer.logger is false")
     saves, wants_best = options.trainer.enable_checkpointing is not False, options.export.checkpoint == "best"

@@ -7,6 +7,7 @@ from importlib import import_module
 from importlib.metadata import version
 
 from lit_llm import terminal
+from lit_llm.cli import quiet  # noqa: F401 (some libraries speak as they are imported)
 from lit_llm.errors import Interrupted, UserError
 
 # A command's module is imported only when it runs, as most of them take seconds to import.

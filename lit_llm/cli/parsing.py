@@ -80,6 +80,8 @@ class CommandLine(LightningCLI):
             self.config = parser.parse_args(args)
         except argparse.ArgumentError as error:
             raise UserError(shortened(str(error), args)) from error
+        except UnicodeDecodeError as error:
+            raise UserError("a --config is not UTF-8 text; save it as UTF-8") from error
 
     def instantiate_classes(self) -> None:
         try:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from lit_llm.batch import Batch, Segment
-from lit_llm.errors import first_line
+from lit_llm.errors import first_line, require
 from lit_llm.model.attention import TREE_ATTENTION, Kernel, Unsupported
 from lit_llm.model.layers import weights_outside
 from lit_llm.model.route import Route
@@ -107,6 +107,8 @@ class _Probe:
         rounds = autocasts or self.model.dtype != torch.float32 or torch.get_float32_matmul_precision() != "highest"
         logits = torch.cat(rows).float()
         tolerance = (_HALF_ERROR if rounds else _FP32_ERROR) * max(logits.abs().max().item(), 1.0)
+        sees_ahead = (rows[1][:5] - rows[2][:5]).abs().mean() > tolerance  # those two begin with the same five tokens
+        require(not sees_ahead, "the model attends to later tokens, and would see its targets; try is_decoder: true")
         return from_logits(logits, self.targets).log_probs, tolerance
 
     def logit_map(self) -> LogitMap:

@@ -59,9 +59,12 @@ class FailureWatch(L.Callback):
         while not self._over.wait(_SECONDS_BETWEEN_LOOKS):
             if self._is_child and os.getppid() != self._parent:
                 os._exit(1)
-            with suppress(RuntimeError):
+            try:
                 if self._store.check([_KEY]):
                     self._end(self._store.get(_KEY).decode())
+            except RuntimeError:  # the first rank has gone, and the store with it
+                if not self._over.wait(_SECONDS_TO_BE_HEARD):
+                    os._exit(1)
             for rank, child in enumerate(self._children, start=self._rank + 1):
                 if (code := child.poll()) and code < 0:
                     self._end(f"rank {rank} was killed by {signal.Signals(-code).name}; was the host out of memory?")

@@ -87,7 +87,7 @@ class FSDP(Sharded):
         if self.cpu_offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
         move_buffers(model, device)
-        for part in [*layers_of(model), model]:
+        for part in [*(layer for layer in layers_of(model) if any(True for _ in layer.parameters())), model]:
             for weight in part.parameters():
                 if not isinstance(weight, DTensor):
                     policy.settle(weight, device)

@@ -107,14 +107,12 @@ def test_a_fault_in_a_config_file_is_named_and_no_token_is_shown(config, cause, 
     assert cause in refusal("FIT --config my.yaml")
 
 
-@pytest.mark.xfail(strict=True, raises=UnicodeDecodeError, reason="parse_arguments lets UnicodeDecodeError through")
 def test_a_config_that_powershell_saved_as_utf16_is_refused(refusal):
     Path("my.yaml").write_text("trainer: {max_steps: 1}", encoding="utf-16")
 
     assert "UTF-8" in refusal("FIT --config my.yaml")
 
 
-@pytest.mark.xfail(strict=True, raises=ValueError, reason="Lightning's own error ends the run with a traceback")
 def test_a_validation_interval_beyond_the_epoch_is_refused(refusal):
     assert "validation.every_n_steps" in refusal("FIT --data.holdout 2 --trainer.val_check_interval 50")
 

@@ -88,7 +88,6 @@ def test_a_model_that_also_takes_images_trains_on_text(rows):
     assert module.takes_trees
 
 
-@pytest.mark.xfail(strict=True, reason="the self-check sends it down the plain path, where it sees its targets")
 def test_a_model_that_attends_to_later_tokens_is_refused(rows):
     with pytest.raises(UserError, match="later tokens"):
         fit(SFTModule(tiny.saved("encoder", "bert")), SFTData("chats.jsonl"))

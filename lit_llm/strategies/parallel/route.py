@@ -96,7 +96,7 @@ class ParallelRoute(Route):
                 model, batch.input_ids[None, stretch], position_ids=batch.positions[None, stretch], prefix_tree=tree
             )
         if not self.routers:
-            return hidden, hidden[:, :0].float(), hidden[:0]
+            return hidden, *[hidden.new_zeros(len(hidden), 0, dtype=torch.float32)] * 2
         members = members_of(batch)[:, stretch]
         routing = self.routers.routing(members, is_load=torch.is_grad_enabled() and not batch.filler)
         return hidden, routing if arriving is None else routing + arriving[:, width:], members

@@ -122,6 +122,8 @@ class ModelParallel(FSDP):
                 self._route.routers.keep(model)
         super()._shard_model()
         del self._names
+        # A stage goes backward for one pass while later ones are under way, and those still need the embeddings.
+        model.set_reshard_after_backward(self.team.stage is None, recurse=False)
 
     def _divide(self, part: nn.Module) -> None:
         mesh, model = self.team.mesh["tensor"], self.policy.model
@@ -158,6 +160,7 @@ class ModelParallel(FSDP):
 
     def _hand_over_gradients(self) -> None:
         """Once a step, and not at each pass, where what has accumulated would be counted again."""
+        self.policy.model.reshard()
         super()._hand_over_gradients()
         for name, shard in self._shards.items():
             on_all_stages = self.team.mesh["pipeline"] if self.team.stage and name not in self._stage_of else None
