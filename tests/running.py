@@ -1,5 +1,6 @@
 """Runs lit-llm as its users do, and reads back what it logged."""
 
+import itertools
 import shlex
 from collections import defaultdict
 from pathlib import Path
@@ -15,6 +16,16 @@ from lit_llm.cli.main import main
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 SGD = {"optimizer": {"name": "sgd", "lr": 0.1, "momentum": 0.9}, "schedule": {"name": "constant"}}
+
+
+def rarely(*values):
+    """A case that only the exhaustive suite runs."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+def matrix(*axes, usual):
+    """Every combination, of which those that are not `usual` run only in the exhaustive suite."""
+    return [case if usual(*case) else rarely(*case) for case in itertools.product(*axes)]
 
 
 class Curves(Logger):

@@ -20,7 +20,7 @@ CHATML = (
 
 
 @pytest.fixture(autouse=True)
-def model_and_rows(own_folder_and_cache):
+def model_and_rows(own_folder_and_environment):
     """Each byte is a token, so a prompt of two characters takes 21 and an answer its length and one."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({byte: number for number, byte in enumerate(alphabet)}, []))

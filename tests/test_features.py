@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from lit_llm import DPOModule, LoRA, PreferenceData, Rotation, SFTData, SFTModule, UserError
 from tests import plain, tiny, video
 from tests.ranks import on_ranks
-from tests.running import SGD, assert_same_folders, command, fit
+from tests.running import SGD, assert_same_folders, command, fit, rarely
 from tests.strategies.runs import alone, line, overlay
 
 IN_ORDER = {"features": "clips.pth", "global_batch_size": 3, "shuffle": False}
@@ -237,7 +237,7 @@ def test_a_run_resumes_and_its_export_answers_about_the_features(tuning, llama, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "zero3", "context", "pipeline"])
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "zero3", rarely("context"), rarely("pipeline")])
 def test_two_ranks_give_one_process_s_run(strategy, llama, clips):
     tiny.write("chats.jsonl", [*video.CHATS, *tiny.chats(4)])
     arguments = f"{line(llama)} --data.features clips.pth"

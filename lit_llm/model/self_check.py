@@ -50,7 +50,9 @@ def _choose(probe: "_Probe", longest: int) -> Route:
     except Exception:
         return Route(reason="its logits are not a plain projection of its hidden states")
     reason = _known_obstacle(probe.model, longest)
-    kernels: list[Kernel] = [] if reason else ["varlen", "sdpa"] if probe.device.type == "cuda" else ["sdpa"]
+    # The flash kernel's backward pass adds up in no fixed order.
+    has_flash = probe.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
+    kernels: list[Kernel] = [] if reason else ["varlen", "sdpa"] if has_flash else ["sdpa"]
     for kernel in kernels:
         try:
             probe.compare(fast := replace(plain, kernel=kernel))

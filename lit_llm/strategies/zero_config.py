@@ -75,6 +75,8 @@ def completed(given: dict[str, Any], run: Run, name: str) -> dict[str, Any]:
             "stage3_prefetch_bucket_size": int(0.9 * run.width**2),
             "stage3_param_persistence_threshold": 10 * run.width,
         }
+        # About a layer, and three. With DeepSpeed's own billion, a small model would stay whole on every rank.
+        sizes |= {"stage3_max_reuse_distance": 12 * run.width**2, "stage3_max_live_parameters": 36 * run.width**2}
     zero |= {key: size for key, size in sizes.items() if zero.get(key, AUTO) == AUTO}
     if is_bf16:
         config.setdefault("data_types", {"grad_accum_dtype": "fp32"} if zero["stage"] > 1 else {})

@@ -1,1 +1,1 @@
-"""The parts of benchmark.py, whose docstring gives the method."""
+"""The parts of benchmark.py and studies.py, whose docstrings give the method."""

@@ -23,7 +23,7 @@ def training(title: str, results: dict[str, Figures]) -> str:
         name: "{steps} steps, {tokens:,} tokens, {scored:,} scored".format(**figures)
         for name, figures in entrants.items()
     }
-    return _section(title, columns, rows, [_agreement(counts)])
+    return section(title, columns, rows, [_agreement(counts)])
 
 
 def preparation(count: int, results: dict[str, Figures]) -> str:
@@ -40,7 +40,7 @@ def preparation(count: int, results: dict[str, Figures]) -> str:
         seconds, times = tenfold["seconds"], tenfold["seconds"] / results[OURS]["seconds"]
         notes.append(f"{10 * count:,} rows take {seconds:.1f} s ({times:.1f}x) and {tenfold['memory_gb']:.2f} GB.")
     columns = ["contestant", "seconds", "rows/s", "lit-llm's speed", "peak GB"]
-    return _section(f"preparation: {count:,} rows", columns, rows, notes)
+    return section(f"preparation: {count:,} rows", columns, rows, notes)
 
 
 def _ratios(name: str, results: dict[str, Figures]) -> tuple[str, str]:
@@ -58,7 +58,7 @@ def _agreement(counts: dict[str, str]) -> str:
     return f"**The counts differ, so the race is not fair.** {each}." if len(counts) > 1 else f"{each}."
 
 
-def _section(title: str, columns: list[str], rows: list[list[str]], notes: list[str]) -> str:
+def section(title: str, columns: list[str], rows: list[list[str]], notes: list[str]) -> str:
     alignment = ["---", *["---:"] * (len(columns) - 1)]
     table = [f"| {' | '.join(cells)} |" for cells in (columns, alignment, *rows)]
     return "\n".join([f"### {title}", "", *table, "", *notes])

@@ -6,7 +6,7 @@ import torch
 
 from tests import tiny
 from tests.ranks import on_ranks
-from tests.running import assert_same_folders, board, command, weights
+from tests.running import assert_same_folders, board, command, matrix, rarely, weights
 from tests.strategies import probes
 from tests.strategies.runs import alone, line, overlay
 
@@ -32,28 +32,33 @@ def assert_as_alone(arguments, strategy, ranks):
         assert board("run")[tag] == pytest.approx(board("alone")[tag], abs=1e-5)
 
 
+RUNS = [("sft", "full"), ("dpo", "full"), ("dpo", "lora")]
 KINDS = [(kind, name) for kind in ("tensor", "context", "pipeline") for name in ("llama", "moe")] + [("expert", "moe")]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("objective", "tuning"), [("sft", "full"), ("dpo", "full"), ("dpo", "lora")])
-@pytest.mark.parametrize(("kind", "name"), KINDS)
-def test_each_kind_on_two_ranks_gives_one_process_s_run(kind, name, objective, tuning, models):
+@pytest.mark.parametrize(
+    ("layout", "run"),
+    matrix(KINDS, RUNS, usual=lambda layout, run: run == {"llama": RUNS[0], "moe": RUNS[2]}[layout[1]]),
+    ids="-".join,
+)
+def test_each_kind_on_two_ranks_gives_one_process_s_run(layout, run, models):
+    (kind, name), (objective, tuning) = layout, run
     assert_as_alone(line(models[name], objective, tuning), overlay(kind), 2)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("objective", ["sft", pytest.param("dpo", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("objective", ["sft", rarely("dpo")])
 @pytest.mark.parametrize(
     ("name", "sizes"),
     [
         ("moe", {"tensor": 2, "pipeline": 2}),
         ("llama", {"tensor": 2, "data": 2}),
         ("moe", {"expert": 2, "data": 2}),
-        ("llama", {"context": 4}),
-        pytest.param("moe", {"context": 2, "pipeline": 2}, marks=pytest.mark.exhaustive),
-        pytest.param("moe", {"tensor": 2, "expert": 2}, marks=pytest.mark.exhaustive),
-        pytest.param("llama", {"pipeline": 2, "data": 2}, marks=pytest.mark.exhaustive),
+        rarely("llama", {"context": 4}),
+        rarely("moe", {"context": 2, "pipeline": 2}),
+        rarely("moe", {"tensor": 2, "expert": 2}),
+        rarely("llama", {"pipeline": 2, "data": 2}),
     ],
     ids=str,
 )
@@ -73,7 +78,7 @@ def test_a_run_resumes_from_one_layout_to_another(models):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["tensor", "expert", "context", "pipeline"])
+@pytest.mark.parametrize("kind", ["tensor", rarely("expert"), rarely("context"), "pipeline"])
 def test_each_rank_holds_its_share_of_the_weights(kind):
     folder = tiny.saved("model", "qwen3_moe", num_hidden_layers=4, moe_intermediate_size=64)
 

@@ -8,13 +8,14 @@ from safetensors.torch import load_file
 
 from tests import tiny
 from tests.ranks import on_ranks
-from tests.running import CONFIGS, assert_same_folders, board, command, weights
+from tests.running import CONFIGS, assert_same_folders, board, command, matrix, rarely, weights
 from tests.strategies import probes
 from tests.strategies.runs import alone, line, overlay
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("rows", "pairs")]
 
 STRATEGIES = ["ddp", "fsdp", "zero2", "zero3"]
+TUNINGS = ["full", "lora"]
 INTO = "--trainer.default_root_dir run"
 ADAMW = "--model.optimizer '{lr: 0.01, eps: 0.001, weight_decay: 0.1}' --model.schedule.name constant"
 
@@ -26,9 +27,10 @@ def assert_as_alone(arguments, strategy, ranks=2):
     return printed
 
 
-@pytest.mark.parametrize("tuning", ["full", "lora"])
-@pytest.mark.parametrize("objective", ["sft", "dpo"])
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(
+    ("strategy", "objective", "tuning"),
+    matrix(STRATEGIES, ["sft", "dpo"], TUNINGS, usual=lambda _, *run: run in [("sft", "full"), ("dpo", "lora")]),
+)
 def test_two_ranks_give_one_process_s_run_and_speak_once(strategy, objective, tuning, llama):
     printed = assert_as_alone(line(llama, objective, tuning), overlay(strategy))
 
@@ -41,9 +43,9 @@ def test_two_ranks_give_one_process_s_run_and_speak_once(strategy, objective, tu
     ("objective", "tuning", "more"),
     [
         ("dpo", "full", ""),
-        ("sft", "rotation", ""),
+        rarely("sft", "rotation", ""),
         ("dpo", "rotation", "--model.tuning.quantize_inactive true"),
-        ("sft", "lora", "--model.tuning.quantize int4"),
+        rarely("sft", "lora", "--model.tuning.quantize int4"),
     ],
 )
 def test_so_do_three_under_ddp_with_any_tuning(objective, tuning, more, llama):
@@ -54,11 +56,11 @@ def test_so_do_three_under_ddp_with_any_tuning(objective, tuning, more, llama):
     ("ranks", "strategy"),
     [
         (4, f"{overlay('fsdp')} --trainer.strategy.shard_size 2"),
-        (3, "--trainer.strategy fsdp_cpu_offload"),
-        (2, "--trainer.strategy deepspeed_stage_1"),
-        (2, "--trainer.strategy deepspeed_stage_2_offload"),
+        rarely(3, "--trainer.strategy fsdp_cpu_offload"),
+        rarely(2, "--trainer.strategy deepspeed_stage_1"),
+        rarely(2, "--trainer.strategy deepspeed_stage_2_offload"),
         (3, "--trainer.strategy deepspeed_stage_3_offload"),
-        (2, f"{overlay('zero2')} --trainer.strategy.config {CONFIGS}/deepspeed/zero2.json"),
+        rarely(2, f"{overlay('zero2')} --trainer.strategy.config {CONFIGS}/deepspeed/zero2.json"),
     ],
     ids=["hybrid", "fsdp offload", "zero1", "zero2 offload", "zero3 offload", "json"],
 )
@@ -66,8 +68,14 @@ def test_so_do_hybrid_sharding_offload_and_a_json_file(ranks, strategy, llama):
     assert_as_alone(line(llama, optimizer=ADAMW), strategy, ranks)
 
 
-@pytest.mark.parametrize("family", ["gemma2", "qwen3_moe", "lfm2"])
-@pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
+@pytest.mark.parametrize(
+    ("strategy", "family"),
+    matrix(
+        ["fsdp", "zero3"],
+        ["gemma2", "qwen3_moe", "lfm2"],
+        usual=lambda *case: case in [("fsdp", "lfm2"), ("zero3", "qwen3_moe")],
+    ),
+)
 def test_so_do_bf16_files_experts_and_the_plain_path_with_another_reference(strategy, family):
     tiny.saved("model", family)
     tiny.model(family).bfloat16().save_pretrained("model")
@@ -76,13 +84,14 @@ def test_so_do_bf16_files_experts_and_the_plain_path_with_another_reference(stra
     assert_as_alone(f"{line('model', 'dpo')} {more}", overlay(strategy))
 
 
-@pytest.mark.parametrize("strategy", ["fsdp", "zero3", "tensor"])
+@pytest.mark.parametrize("strategy", [rarely("fsdp"), "zero3", rarely("tensor")])
 def test_so_do_added_tokens_under_lora(strategy, llama):
     assert_as_alone(f"{line(llama, tuning='lora')} --model.added_tokens [red,sky,is,not,why]", overlay(strategy))
 
 
-@pytest.mark.parametrize("tuning", ["full", "lora"])
-@pytest.mark.parametrize("strategy", ["fsdp", "zero2", "zero3"])
+@pytest.mark.parametrize(
+    ("strategy", "tuning"), matrix(STRATEGIES[1:], TUNINGS, usual=lambda *case: case == ("zero3", "full"))
+)
 def test_bf16_stays_near_one_process_and_keeps_fp32_masters(strategy, tuning, llama):
     arguments = f"{line(llama, tuning=tuning)} --trainer.precision bf16-mixed"
 
@@ -93,8 +102,10 @@ def test_bf16_stays_near_one_process_and_keeps_fp32_masters(strategy, tuning, ll
     assert not any(one.equal(one.bfloat16().float()) for one in trained.values())
 
 
-@pytest.mark.parametrize("tuning", ["full", "lora"])
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(
+    ("strategy", "tuning"),
+    matrix(STRATEGIES, TUNINGS, usual=lambda *case: case in [("fsdp", "full"), ("zero2", "full")]),
+)
 def test_a_run_resumes_on_the_same_ranks_exactly_and_on_others_up_to_rounding(strategy, tuning, llama):
     arguments, spread = line(llama, "dpo", tuning, ADAMW), overlay(strategy)
     on_ranks(2, f"{arguments} {spread} --checkpoint.every_n_steps 1 --checkpoint.keep 9 {INTO}")
@@ -109,7 +120,7 @@ def test_a_run_resumes_on_the_same_ranks_exactly_and_on_others_up_to_rounding(st
     assert Path("run/checkpoints/last.ckpt").is_dir() == (strategy != "ddp")
 
 
-@pytest.mark.parametrize("strategy", ["fsdp", "zero2", "zero3"])
+@pytest.mark.parametrize("strategy", ["fsdp", rarely("zero2"), rarely("zero3")])
 def test_a_sharded_checkpoint_is_validated_and_exported_by_one_process_or_by_several(strategy, llama, capsys):
     arguments, ask = line(llama), "--validation.prompts [why] --validation.max_new_tokens 4"
     answers = on_ranks(2, f"{arguments} {overlay(strategy)} {ask} {INTO}").partition("> why\n")[2].partition("\n")[0]

@@ -1,0 +1,52 @@
+"""Measure lit-llm against itself, and print Markdown tables.
+
+    python scripts/studies.py rotation bytes --data alpaca.json
+
+Each run is a `lit-llm fit` in a process of its own, with no checkpoint and no export. Times are those of its steps,
+and memory is the first rank's peak resident size, both as it logs them to TensorBoard.
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import features, scaling, tunings
+from benchmarks.commands import Bench
+from benchmarks.workloads import read_rows
+
+from lit_llm.errors import UserError
+
+STUDIES = {
+    "rotation": tunings.short_rows,
+    "bytes": tunings.device_bytes,
+    "quality": tunings.quality,
+    "estimate": tunings.dpo_estimate,
+    "strategies": scaling.memory_per_rank,
+    "balance": scaling.balance,
+    "long": scaling.long_sequences,
+    "features": features.sharing,
+}
+
+
+def main() -> None:
+    listed = "".join(f"\n  {name:<12}{(study.__doc__ or '').splitlines()[0]}" for name, study in STUDIES.items())
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=f"studies:{listed}", formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("studies", nargs="+", choices=STUDIES, metavar="study")
+    parser.add_argument("--data", required=True, help="a file or hub data set of SFT rows")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--plots", type=Path, default=Path(), help="the folder for a study's plot")
+    args = parser.parse_args()
+    rows = read_rows(args.data, pairs=False)
+    for name in args.studies:
+        with tempfile.TemporaryDirectory(prefix="lit-llm-study-") as folder:
+            print(f"\n{STUDIES[name](Bench(args.model, rows, Path(folder), args.plots))}", flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except UserError as error:
+        sys.exit(str(error))
