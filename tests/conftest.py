@@ -5,6 +5,10 @@ import torch
 
 from tests import tiny
 
+# On a CPU bitsandbytes compiles a kernel for each shape, which takes far longer than tiny models do to run.
+os.environ["TORCH_COMPILE_DISABLE"] = "1"
+torch.compiler.set_stance("force_eager")
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():

@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 from pathlib import Path
 
 import numpy as np
@@ -247,3 +248,49 @@ def test_two_ranks_give_one_process_s_run(strategy, llama, clips):
     assert_same_folders("run", alone(arguments))
     found, expected = (load_file(f"{folder}/model/projector.safetensors") for folder in ("run", "alone"))
     torch.testing.assert_close(found, expected, rtol=0, atol=2e-5)
+
+
+def events(count, draw):
+    """Each video has 8 frames, of which a run is marked. The answer, its first and last frame, is nowhere else."""
+    for _ in range(count):
+        start, end = sorted(draw.sample(range(8), 2))
+        frames = torch.cat([torch.eye(8), torch.randn(8, 4) / 10], dim=1)
+        frames[start : end + 1, :8] *= -1
+        yield frames, f"{start}{end}"
+
+
+def accuracy(folder, videos, answers):
+    model, projector = AutoModelForCausalLM.from_pretrained(folder), load_file(f"{folder}/projector.safetensors")
+    frames = F.linear(torch.stack(videos), projector["mm_projector.weight"], projector["mm_projector.bias"])
+    texts = ("<|user|>", "<|end|>\n<|assistant|>")
+    before, after = (
+        model.get_input_embeddings()(torch.tensor([plain.TOKENIZER.encode(text)] * len(videos))) for text in texts
+    )
+    said = model.generate(inputs_embeds=torch.cat([before, frames, after], dim=1), max_new_tokens=2)
+    return np.mean(np.array(plain.TOKENIZER.batch_decode(said)) == np.array(answers))
+
+
+@pytest.mark.slow
+def test_sft_and_then_dpo_learn_what_only_the_features_tell(llama):
+    draw = random.Random(0)
+    torch.manual_seed(0)
+    videos, answers = map(list, zip(*events(1000, draw), strict=True))
+    torch.save(dict(enumerate(videos)), "clips.pth")
+    rows = [
+        {"id": n, "prompt": "<video>", "chosen": answer, "rejected": draw.choice(answers)}
+        for n, answer in enumerate(answers[:800])
+    ]
+    data = {"features": "clips.pth", "global_batch_size": 16}
+    first = SFTModule(llama, optimizer={"lr": 0.01})
+    fit(first, SFTData({"path": tiny.write("rows.jsonl", rows), "format": "chosen"}, **data), max_epochs=2)
+    first.export("sft")
+    second = DPOModule("sft", optimizer={"lr": 0.002}, beta=0.5, sft_weight=1)
+    fit(second, PreferenceData("rows.jsonl", **data))
+    second.export("dpo")
+
+    after_sft, after_dpo = (accuracy(folder, videos[800:], answers[800:]) for folder in ("sft", "dpo"))
+    shuffled = accuracy("dpo", draw.sample(videos[800:], 200), answers[800:])
+
+    print(f"held-out accuracy: {after_sft} after SFT, {after_dpo} after DPO, {shuffled} shuffled; chance is 1/28")
+    assert 0.3 < after_sft <= after_dpo and after_dpo > 0.7
+    assert shuffled < 0.1

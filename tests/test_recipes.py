@@ -58,10 +58,9 @@ def smollm3(monkeypatch, tmp_path):
     source = json.dumps(
         {"path": tiny.write("rows.jsonl", rows), "columns": {"completion": "accepted_completion"}, "sample": 10}
     )
-    sizes = (
-        "{num_hidden_layers: 4, hidden_size: 32, intermediate_size: 48, num_attention_heads: 4, num_key_value_heads: 2}"
-    )
-    return f"""--model.random_init true --model.config_overrides '{sizes}' --data.sources '[{source}]'
+    sizes = {"num_hidden_layers": 4, "hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    small = " ".join(f"--model.config_overrides.{name} {size}" for name, size in sizes.items())
+    return f"""--model.random_init true {small} --data.sources '[{source}]'
         --data.global_batch_size 4 --trainer.accelerator cpu --tracking.offline true --tracking.artifacts false"""
 
 

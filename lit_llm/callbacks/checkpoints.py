@@ -44,7 +44,8 @@ class Checkpoints(Checkpoint):
     def __init__(self, folder: Path, options: CheckpointOptions) -> None:
         self.folder, self.options = folder, options
         self.best_loss, self.best_step = math.inf, 0
-        self._is_due, self._loop = False, None
+        self._is_due = False
+        self._loop: dict[str, Any] | None = None
 
     def state_dict(self) -> dict[str, Any]:
         return {"best_loss": self.best_loss, "best_step": self.best_step}

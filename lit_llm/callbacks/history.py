@@ -5,7 +5,7 @@ import math
 import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 import lightning as L
 
@@ -86,6 +86,10 @@ class History(L.Callback):
         is_whole = not trainer.sanity_checking or trainer.num_sanity_val_steps == math.inf
         if trainer.state.fn == "fit" and is_whole:
             self._record(trainer, "val/")
+
+    @property
+    def state(self) -> HistoryState:
+        return cast(HistoryState, self.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
         curves = {tag: asdict(curve) for tag, curve in self._curves.items()}

@@ -53,7 +53,7 @@ class Interruption(L.Callback):
                 self.checkpoints.save(trainer)
             raise Interrupted(trainer.global_step, self._agreed)
 
-    on_train_batch_start = on_validation_start = _stop_if_agreed
+    on_train_batch_start = on_validation_start = _stop_if_agreed  # type: ignore[assignment]
 
     def _restore(self, *_: Any, **__: Any) -> None:
         for number, handler in self._before.items():

@@ -101,7 +101,7 @@ def _format_of(name: str, first: list[Row], source: Source, pairs: bool, placeho
     if not sound:
         raise UserError(f"{first[0].file}, {first[0].place} {first[0].line}: {first[0].error}")
     # These columns are used, though by no format.
-    beside = {*(SCORE_COLUMNS if "min_score_gap" in source else ())}
+    beside: set[str | None] = {*(SCORE_COLUMNS if "min_score_gap" in source else ())}
     beside |= {"meta", *(placeholder.id_column(fields) for fields in sound)} if placeholder else set()
     sound = [{key: value for key, value in fields.items() if key not in beside} for fields in sound]
     try:

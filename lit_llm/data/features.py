@@ -81,14 +81,14 @@ class Features:
         require(path.exists(), f"there is no feature file or folder {self.name}")
         if path.is_dir() or path.suffix == ".npy":
             files = sorted(path.glob("*.npy")) if path.is_dir() else [path]
-            return {file.stem: lambda file=file: np.load(file, "r", allow_pickle=False) for file in files}  # type: ignore[misc]
+            return {file.stem: lambda file=file: np.load(file, "r", allow_pickle=False) for file in files}
         try:
             if path.suffix == ".safetensors":
                 file = safe_open(path, "pt")
-                return {id_: lambda id_=id_: file.get_tensor(id_) for id_ in file.keys()}  # type: ignore[misc]  # noqa: SIM118
+                return {id_: lambda id_=id_: file.get_tensor(id_) for id_ in file.keys()}  # noqa: SIM118
             # Files in the format from before torch 1.6 cannot be mapped.
             tensors = torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path))
         except Exception as error:  # a damaged file fails in many ways
             raise UserError(f"{self.name} is damaged, or holds more than tensors; code is never run from it") from error
         by_id = tensors if isinstance(tensors, dict) else {path.stem: tensors}
-        return {str(id_): lambda frames=frames: frames for id_, frames in by_id.items()}  # type: ignore[misc]
+        return {str(id_): lambda frames=frames: frames for id_, frames in by_id.items()}

@@ -94,7 +94,8 @@ def rest_of_epoch(plan: Plan, steps_done: int) -> list[np.ndarray]:
 
 def steps_until_repeats(plan: Plan, first: int, end: float) -> list[np.ndarray]:
     """The steps from `first` to before `end`, but none after those that have shown every example."""
-    steps, unseen = [], np.ones(len(plan.lengths), bool)
+    steps: list[np.ndarray] = []
+    unseen = np.ones(len(plan.lengths), bool)
     while first + len(steps) < end and unseen.any():
         more = rest_of_epoch(plan, first + len(steps))[: int(min(end - first - len(steps), plan.steps_per_epoch))]
         before = unseen.sum()

@@ -153,7 +153,9 @@ class PostTrainingData(L.LightningDataModule):
         """Read, tokenise and split the rows, and report on them. `setup` calls this."""
         template = ChatTemplate(tokenizer, self.chat_template, self.chat_template_kwargs, self.date)
         max_length = self.max_length or min(DEFAULT_MAX_LENGTH, max_positions or DEFAULT_MAX_LENGTH)
-        placeholder = self.features and Placeholder(self.features, self.placeholder, self.feature_column, tokenizer)
+        placeholder = (
+            Placeholder(self.features, self.placeholder, self.feature_column, tokenizer) if self.features else None
+        )
         encoder = Encoder(template, max_length, **self.encoding, placeholder=placeholder)
         self.seed = run_seed()
         if self._prepared_for != (wanted := (encoder.fingerprint(), self.seed)):

@@ -133,7 +133,7 @@ class Origin:
         """The projector that the settings name or that comes with the model, if there is one."""
         config = self.config.get_text_config()
         width = getattr(config, "word_embed_proj_dim", None) or config.hidden_size
-        return self.projector_file and read_projector(self.projector_file, width)
+        return read_projector(self.projector_file, width) if self.projector_file else None
 
     def require_weights(self) -> None:
         """See that the model is there, without fetching its weights."""

@@ -44,7 +44,9 @@ class Routers:
         ):
             return None
         ending = getattr(spec, "layer_name", None) or ""
-        found = {one: index for name, one in model.named_modules() if isinstance(one, kind) and name.endswith(ending)}
+        found: dict[Any, int] = {
+            one: index for name, one in model.named_modules() if isinstance(one, kind) and name.endswith(ending)
+        }
         return cls(found, experts, config.num_experts_per_tok) if found else None
 
     def keep(self, model: nn.Module) -> None:

@@ -1,18 +1,15 @@
-"""What the modules of all objectives share: their settings, the model, the optimizer, checkpoints and the export."""
+"""What the modules of all objectives share: the model, the optimizer, checkpoints and the export."""
 
 import math
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict, fields, replace
-from functools import cached_property
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import lightning as L
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lit_llm import checkpoint as checkpoints
 from lit_llm import terminal
@@ -22,112 +19,31 @@ from lit_llm.callbacks.text import log_text
 from lit_llm.callbacks.throughput import Throughput
 from lit_llm.checkpoint_files import CheckpointFiles
 from lit_llm.data.module import PostTrainingData
+from lit_llm.data.prepared import Prepared
 from lit_llm.errors import UserError, require
 from lit_llm.export.exporting import export_adapter, export_model, publish
 from lit_llm.export.options import ExportOptions
-from lit_llm.footprint import Census, Footprint
+from lit_llm.footprint import Footprint
 from lit_llm.launch import Launch, total_steps
 from lit_llm.model.layers import excerpt, streamed
 from lit_llm.model.loading import Origin
-from lit_llm.model.projector import ProjectorOptions
 from lit_llm.model.route import Route
 from lit_llm.model.routers import Routers
 from lit_llm.model.scoring import Scores
 from lit_llm.model.self_check import choose_route
 from lit_llm.objectives import preflight, resuming
-from lit_llm.objectives.stepping import SteppingModule
+from lit_llm.objectives.settings import ConfiguredModule
 from lit_llm.objectives.sums import Sums
-from lit_llm.optim import OptimizerOptions, ScheduleOptions
 from lit_llm.options import as_options
 from lit_llm.policy import Policy
-from lit_llm.seeds import run_seed
 from lit_llm.strategies.engine import Engine
-from lit_llm.tuning import Full, Tuning
-from lit_llm.tuning.active import ActiveSet
 
 
-class PostTrainingModule(SteppingModule):
-    """A causal language model with a tuning. An objective adds `measure`, and these class attributes."""
+class PostTrainingModule(ConfiguredModule):
+    """A causal language model with a tuning. An objective adds `measure`, and three class attributes."""
 
-    objective: ClassVar[str]
-    data_class: ClassVar[type[PostTrainingData]]
-    default_lr: ClassVar[float]  # with all weights training
-
-    def __init__(
-        self,
-        pretrained: str | Path | PreTrainedModel,
-        *,
-        tuning: Tuning | None = None,
-        optimizer: OptimizerOptions | None = None,
-        schedule: ScheduleOptions | None = None,
-        gradient_checkpointing: bool = False,
-        tf32: bool = False,
-        router_aux_loss: float | None = None,
-        config_overrides: dict[str, Any] | None = None,
-        random_init: bool = False,
-        adapters: str | list[str] | None = None,
-        projector: ProjectorOptions | None = None,
-        tokenizer: str | Path | PreTrainedTokenizerBase | None = None,
-        special_tokens: dict[str, str] | None = None,
-        added_tokens: list[str] | None = None,
-        resize_embeddings: bool = True,
-        revision: str | None = None,
-        cache_dir: str | None = None,
-        trust_remote_code: bool = False,
-    ) -> None:
-        """Name the model and how it trains. Its weights are loaded when a Trainer first needs them.
-
-        Args:
-            pretrained: A hub name, a folder, or a model that is built already.
-            tuning: Which weights move: `Full` (the default), `LoRA` or `Rotation`.
-            optimizer: The optimizer and its learning rate.
-            schedule: How that rate changes over the run.
-            gradient_checkpointing: Keep less in memory, and compute each layer again in the backward pass.
-            tf32: Let a CUDA device round the inputs of fp32 matrix products, which is faster.
-            router_aux_loss: For a mixture of experts, the weight of the loss that evens out their load. By default
-                the config's `router_aux_loss_coef` if it has `output_router_logits`, and otherwise 0.
-            config_overrides: Changes to the model's config, such as its rotary scaling.
-            random_init: Take only the config and tokenizer from `pretrained`, and start from random weights.
-            adapters: Folders of LoRA adapters to merge into the model first, in order.
-            projector: For data with features, the map from those to the model's embeddings.
-            tokenizer: A tokenizer other than the model's own: a hub name, a folder, or one that is built already.
-            special_tokens: Tokens to take a role, as in `{pad_token: <pad>}`. They are added if they are new.
-            added_tokens: Further tokens to add to the vocabulary.
-            resize_embeddings: Give the model rows for tokens that it lacks. If false, data that has one is refused.
-            revision: The hub model's branch, tag or commit.
-            cache_dir: Where hub models are downloaded to.
-            trust_remote_code: Allow a model or tokenizer to run code that comes with it.
-        """
-        super().__init__()
-        self.origin = Origin(
-            pretrained=_named(pretrained),
-            tokenizer_source=_named(tokenizer),
-            revision=revision,
-            cache_dir=_named(cache_dir),
-            trust_remote_code=trust_remote_code,
-            config_overrides=config_overrides or {},
-            random_init=random_init,
-            adapters=[_named(one) for one in ([adapters] if isinstance(adapters, str | Path) else adapters or [])],
-            special_tokens=special_tokens or {},
-            added_tokens=added_tokens or [],
-            resize_embeddings=resize_embeddings,
-            projector=None if projector is None else _plain(as_options(ProjectorOptions, projector, "projector")),
-        )
-        self.tuning = Tuning.from_description(tuning) if isinstance(tuning, dict) else tuning or Full()
-        is_alone = (self.origin.projector or {}).get("alone")
-        require(not is_alone or type(self.tuning) is Full, "projector.alone trains nothing else, so it takes no tuning")
-        self.optimizer_options = as_options(OptimizerOptions, optimizer, "optimizer")
-        self.optimizer_options.check()
-        self.schedule = as_options(ScheduleOptions, schedule, "schedule")
-        lr = self.optimizer_options.lr
-        self.lr = self.default_lr * self.tuning.lr_factor if lr is None else lr
-        require(self.schedule.min_lr <= self.lr, f"schedule.min_lr is above the peak rate of {self.lr:g}")
-        self.gradient_checkpointing, self.tf32 = gradient_checkpointing, tf32
-        require((router_aux_loss or 0) >= 0, f"router_aux_loss cannot be negative, and is {router_aux_loss}")
-        self.router_aux_loss = router_aux_loss
-        self.history = History()
-        self._policy: Policy | None = None
-        self._checked_for: tuple[Any, ...] | None = None
+    _policy: Policy | None = None
+    _checked_for: tuple[Any, ...] | None = None
 
     def score(self, batch: Batch, summed: bool = False) -> Scores:
         """The log-probs of the batch's targets, or with `summed` their sum, which is cheaper to train on."""
@@ -143,13 +59,13 @@ class PostTrainingModule(SteppingModule):
         """Write the model for plain transformers, with adapters merged. `options` are a config's `export` group."""
         if policy := self.whole_policy():
             settings = as_options(ExportOptions, options, "export")
-            export_model(policy, folder, settings, self.history.state_dict(), overwrite)
+            export_model(policy, folder, settings, self.history.state, overwrite)
             publish(Path(folder), settings)
 
     def export_adapter(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write the LoRA adapter alone, for peft."""
         if policy := self.whole_policy():
-            export_adapter(policy, folder, None, self.history.state_dict(), overwrite)
+            export_adapter(policy, folder, None, self.history.state, overwrite)
 
     def whole_policy(self) -> Policy | None:
         """On the first rank, the policy in one piece. Where it is sharded, every rank must call this, or export."""
@@ -177,22 +93,8 @@ class PostTrainingModule(SteppingModule):
     # What the data needs to know.
 
     @property
-    def tokenizer(self) -> PreTrainedTokenizerBase:
-        return self.origin.tokenizer
-
-    @property
-    def max_positions(self) -> int | None:
-        return preflight.max_positions(self.origin.config)
-
-    @property
     def takes_trees(self) -> bool:
         return self.route.takes_trees
-
-    @property
-    def balancing_weight(self) -> float:
-        config = self.origin.config.get_text_config()
-        own = getattr(config, "router_aux_loss_coef", 0.0) if getattr(config, "output_router_logits", False) else 0.0
-        return own if self.router_aux_loss is None else self.router_aux_loss
 
     @property
     def is_sharded(self) -> bool:
@@ -203,23 +105,6 @@ class PostTrainingModule(SteppingModule):
         device = self.trainer.strategy.root_device
         memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else math.inf
         return self.footprint().fitting_tokens(memory)
-
-    def accept(self, data: PostTrainingData) -> None:
-        wanted, given = self.data_class.__name__, type(data).__name__
-        require(isinstance(data, self.data_class), f"{type(self).__name__} needs {wanted} as its data, not {given}")
-
-    # What can be known without weights.
-
-    @property
-    def origins(self) -> list[Origin]:
-        """Every model that the run may load."""
-        return [self.origin]
-
-    @cached_property
-    def outline(self) -> tuple[Census, ActiveSet]:
-        model = self.tuning.apply(self.origin.skeleton(), [])
-        active = self.tuning.active_set(model, run_seed())
-        return Census.of(model, active), active
 
     def footprint(self, launch: Launch | None = None, engine: Engine | None = None) -> Footprint:
         """The run's memory, under the Trainer that is attached or under one that is only described."""
@@ -246,11 +131,6 @@ class PostTrainingModule(SteppingModule):
     def is_fitting(self) -> bool:
         return self._trainer is not None and self.trainer.state.fn == "fit"
 
-    @property
-    def needs_digest(self) -> bool:
-        """Whether the objective must be able to tell the weights at step 0 from any others."""
-        return False
-
     def setup(self, stage: str) -> None:
         preflight.check_launch(Launch.of(self.trainer), self.engine, self)
         preflight.check_fit(self.origin, self.data.prepared)
@@ -261,16 +141,7 @@ class PostTrainingModule(SteppingModule):
 
     def configure_model(self) -> None:
         prepared, device = self.data.prepared, self.trainer.strategy.root_device
-        if self._policy is None:
-            build = preflight.plan_build(self.origin, prepared, self.trainer)
-            with torch.device("cpu"):  # Lightning would have it built on the device, whole
-                policy = Policy(self.origin, self.tuning, build, lazily=self.is_sharded, with_digest=self.needs_digest)
-            self._adopt(policy)
-        is_fed = self.policy.build.feature_width == prepared.feature_width
-        require(is_fed, "the module was built for data with other features, or with none")
-        if self.is_fitting:
-            self.policy.chat = preflight.trained_chat(prepared) or self.policy.chat
-            self.train()
+        self._build(prepared)
         if not self.is_sharded:
             self.policy.place(device)
         self.engine.follow(self)
@@ -289,6 +160,18 @@ class PostTrainingModule(SteppingModule):
             torch.set_float32_matmul_precision("high")
         elif self.tf32:
             terminal.note(f"tf32 has no effect on a {device.type.upper()}")
+
+    def _build(self, prepared: Prepared) -> None:
+        if self._policy is None:
+            build = preflight.plan_build(self.origin, prepared, self.trainer)
+            with torch.device("cpu"):  # Lightning would have it built on the device, whole
+                policy = Policy(self.origin, self.tuning, build, lazily=self.is_sharded, with_digest=self.needs_digest)
+            self._adopt(policy)
+        is_fed = self.policy.build.feature_width == prepared.feature_width
+        require(is_fed, "the module was built for data with other features, or with none")
+        if self.is_fitting:
+            self.policy.chat = preflight.trained_chat(prepared) or self.policy.chat
+            self.train()
 
     def _checked_route(self, device: torch.device, longest: int) -> Route:
         precision = self.trainer.precision_plugin.forward_context
@@ -318,8 +201,9 @@ class PostTrainingModule(SteppingModule):
         return self
 
     def configure_callbacks(self) -> Sequence[L.Callback]:
-        has_one = any(isinstance(callback, Throughput) for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
-        return [self.history] if has_one else [self.history, Throughput()]
+        given = {type(callback): callback for callback in self.trainer.callbacks}  # type: ignore[attr-defined]
+        self.history = given.get(History, self.history)
+        return [callback for callback in (self.history, Throughput()) if type(callback) not in given]
 
     # The optimizer.
 
@@ -357,11 +241,6 @@ class PostTrainingModule(SteppingModule):
 
     # Checkpoints.
 
-    @property
-    def objective_settings(self) -> dict[str, Any]:
-        """The arguments that an objective's module adds to these, as plain data."""
-        return {}
-
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         resuming.complete(checkpoint, self)
 
@@ -372,17 +251,10 @@ class PostTrainingModule(SteppingModule):
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """As ever, except that `state` may lack the frozen weights, as our checkpoints do."""
+        if self._policy is None and self._trainer is not None:  # spawned ranks are handing their weights back
+            self._build(self.data.prepare(self.tokenizer, self.max_positions))
         if self.is_sharded:
             return self.engine.load_weights(self.policy, resuming.weights_in(dict(state)))
         own = self.state_dict()
         frozen = {f"model.{name}": own[f"model.{name}"] for name in self.policy.unsaved}
         return super().load_state_dict(frozen | dict(state), strict, assign)
-
-
-def _plain(options: Any) -> dict[str, Any]:
-    return {name: _named(value) for name, value in asdict(options).items()}
-
-
-def _named(value: Any) -> Any:
-    """A path as text, with `~` spelled out. Anything else stays as it is."""
-    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111

@@ -83,7 +83,7 @@ class Reference:
 
     def _unknown(self, module: PostTrainingModule, work: Work) -> Work:
         """`work` without the pairs that are known, and with each other one once."""
-        seen, rest = set(self._known), {}
+        seen, rest = set(self._known), Work()
         for split, steps in work.items():
             digests = module.data.prepared.splits[split].column("digest")
             for step in steps:
@@ -104,7 +104,7 @@ class Reference:
         self._digest = policy.digest
         arithmetic = [trainer.precision, module.tf32, module.device.type, version("transformers")]
         file = tables.cache_file([policy.at_step_0(), arithmetic])
-        cached = trainer.strategy.broadcast(tables.read_cache(file) if trainer.is_global_zero else None)
+        cached = trainer.strategy.broadcast(tables.read_cache(file) if trainer.is_global_zero else {})
         self._known = cached | self._known
         if not (work := self._unknown(module, work)):
             terminal.note("The reference's log-probs come from the cache")

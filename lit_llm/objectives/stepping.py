@@ -77,8 +77,8 @@ class SteppingModule(L.LightningModule, ABC):
         optimizer.step(closure=all_passes)
         optimizer.zero_grad()
         if self._metrics["train/grad_norm"] is None:
-            self._metrics["train/grad_norm"] = self.engine.applied_norm()
-            self._require_finite(0.0, self._metrics["train/grad_norm"], number)
+            self._metrics["train/grad_norm"] = norm = self.engine.applied_norm()
+            self._require_finite(0.0, norm, number)
         self._log_at(number, self._metrics)
         self._set_rate(self.rate(number + 1))
 
@@ -93,9 +93,8 @@ class SteppingModule(L.LightningModule, ABC):
         figures = {**means, "grad_norm": norm, "lr": optimizer.param_groups[0]["lr"]}
         self._metrics |= {f"train/{name}": value for name, value in figures.items()}
         loss = means["loss"]
-        self._require_finite(
-            *torch.stack([loss, loss if norm is None else norm.to(loss)]).tolist(), self.global_step + 1
-        )
+        values = torch.stack([loss, loss if norm is None else norm.to(loss)]).tolist()
+        self._require_finite(values[0], values[1], self.global_step + 1)
         if norm is None:
             return
         if gradient_clip_val and gradient_clip_algorithm == "value":

@@ -115,7 +115,7 @@ class Engine:
         return policy if self.strategy.is_global_zero else None
 
 
-def with_gradients(optimizer: Optimizer) -> list[Tensor]:
+def with_gradients(optimizer: Optimizer) -> list[Any]:
     return [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
 
 

@@ -34,7 +34,7 @@ class FailureWatch(L.Callback):
             self._rank, self._parent = trainer.global_rank, os.getppid()
             self._children = getattr(trainer.strategy.launcher, "procs", [])
             self._is_child = trainer.local_rank > 0
-            self._store = dist.distributed_c10d._get_default_store().clone()
+            self._store = dist.distributed_c10d._get_default_store().clone()  # type: ignore[attr-defined]
             threading.Thread(target=self._watch, daemon=True).start()
 
     def close(self) -> None:

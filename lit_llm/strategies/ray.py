@@ -95,7 +95,7 @@ def run_on_workers(options: RayOptions, wants_gpu: bool, job: Callable[[int], di
     scaling = ray.train.ScalingConfig(num_workers=options.num_workers, use_gpu=use_gpu, resources_per_worker=each)
     for attempt in range(options.max_restarts + 1):
         given = job(attempt)
-        run = ray.train.RunConfig(f"attempt-{attempt + 1}", given["ray_folder"], logging_config=_quiet_logs())
+        run = ray.train.RunConfig(f"attempt-{attempt + 1}", given["ray_folder"], **_quiet_logs())
         try:
             TorchTrainer(_work, train_loop_config=given, scaling_config=scaling, run_config=run).fit()
             return
@@ -133,10 +133,10 @@ def _work(job: dict[str, Any]) -> None:
     )
 
 
-def _quiet_logs() -> Any:
+def _quiet_logs() -> dict[str, Any]:
     import ray.train
 
-    return ray.train.LoggingConfig(log_level="ERROR")
+    return {"logging_config": ray.train.LoggingConfig(log_level="ERROR")}
 
 
 def _loopback() -> str:

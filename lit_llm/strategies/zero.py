@@ -57,7 +57,7 @@ class ZeRO(Sharded):
         for key, wanted in (("offload_optimizer", offload_optimizer), ("offload_param", offload_parameters)):
             if wanted:
                 zero.setdefault(key, {"device": "cpu", "pin_memory": torch.cuda.is_available()})
-        self._given = given | {"zero_optimization": zero | {"stage": self.stage}}
+        self._given: dict[str, Any] = given | {"zero_optimization": zero | {"stage": self.stage}}
         self.name = f"zero{self.stage}"
         self._deepspeed: Any = None
 
@@ -164,10 +164,10 @@ class ZeRO(Sharded):
         self._deepspeed.step()
         return loss
 
-    def training_step(self, *args: Any) -> Any:  # type: ignore[override]
+    def training_step(self, *args: Any) -> Any:
         return self.call(lambda: cast(Any, self.lightning_module).training_step(*args))
 
-    def validation_step(self, *args: Any) -> Any:  # type: ignore[override]
+    def validation_step(self, *args: Any) -> Any:
         return self.call(lambda: cast(Any, self.lightning_module).validation_step(*args))
 
     test_step = validation_step

@@ -53,7 +53,7 @@ class Tuning:
 
     def describe(self) -> dict[str, Any]:
         """The tuning as a config spells it."""
-        settings = asdict(self) if is_dataclass(self) else {}
+        settings: dict[str, Any] = asdict(self) if is_dataclass(self) else {}
         lasting = {name: value for name, value in settings.items() if name not in self.of_the_machine}
         return {"class_path": type(self).__name__, "init_args": lasting}
 

@@ -31,7 +31,11 @@ def groups_of(model: PreTrainedModel, non_linear: bool) -> list[Group]:
         in_stack = {weight for group in stack for weight in group.weights}
         embeddings = [one for one in model.modules() if isinstance(one, nn.Embedding) and one.weight not in in_stack]
         rest = [weight for weight in model.parameters() if weight not in in_stack]
-        stack = [Group("embeddings", [module.weight for module in embeddings]), *stack, Group("head", rest)]
+        stack = [
+            Group("embeddings", [weight for module in embeddings for weight in module.parameters()]),
+            *stack,
+            Group("head", rest),
+        ]
     if (projector := getattr(model, PROJECTOR, None)) is not None:
         stack.insert(0, Group("projector", list(projector.parameters())))
     seen: set[nn.Parameter] = set()

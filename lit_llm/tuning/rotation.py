@@ -113,9 +113,9 @@ class Rotor(ActiveSet):
             if optimizer is not None:
                 optimizer.state.pop(weight, None)
             weight.grad = None
-            self._house(weight.requires_grad_(False))
-        for weight in now - was:
-            self._house(weight.requires_grad_(True))
+        for weight in (*(was - now), *(now - was)):
+            weight.requires_grad = weight in now
+            self._house(weight)
         return was != now
 
     def most_active(self) -> int:

@@ -90,7 +90,7 @@ def test_the_run_folder_holds_config_checkpoints_results_and_dropped_rows(curves
     names = {"config.yaml", "checkpoints", "model", "adapter", "tensorboard", "dropped_rows.jsonl"}
 
     assert {path.name for path in RUN.iterdir()} == names
-    assert {path.stem for path in (RUN / "checkpoints").iterdir()} == {"step-000004", "step-000005", "last"}
+    assert {path.stem for path in (RUN / "checkpoints").iterdir()} == {"step-000004", "step-000005", "last", "best"}
     assert torch.load(RUN / "checkpoints/last.ckpt")["global_step"] == 5
     dropped = json.loads((RUN / "dropped_rows.jsonl").read_text())
     assert (dropped["file"], dropped["line"], dropped["dropped"]) == ("chats.jsonl", 11, "no answer")

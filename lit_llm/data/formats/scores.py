@@ -22,7 +22,7 @@ def score_gap(fields: Mapping[str, Any]) -> float:
         raise RowError(f"min_score_gap needs the columns {', or '.join(' and '.join(names) for names in _NAMES)}")
     try:
         chosen, rejected = (
-            fmean(map(float, one if isinstance(one, list) else [one])) for one in map(fields.get, names)
+            fmean(map(float, one if isinstance(one, list) else [one])) for one in map(fields.__getitem__, names)
         )
     except (TypeError, ValueError):
         raise RowError(f"{' and '.join(names)} must be numbers, for min_score_gap") from None

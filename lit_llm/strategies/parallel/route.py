@@ -96,7 +96,8 @@ class ParallelRoute(Route):
                 model, batch.input_ids[None, stretch], position_ids=batch.positions[None, stretch], prefix_tree=tree
             )
         if not self.routers:
-            return hidden, *[hidden.new_zeros(len(hidden), 0, dtype=torch.float32)] * 2
+            nothing = hidden.new_zeros(len(hidden), 0, dtype=torch.float32)
+            return hidden, nothing, nothing
         members = members_of(batch)[:, stretch]
         routing = self.routers.routing(members, is_load=torch.is_grad_enabled() and not batch.filler)
         return hidden, routing if arriving is None else routing + arriving[:, width:], members

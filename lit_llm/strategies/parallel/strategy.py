@@ -63,7 +63,12 @@ class ModelParallel(FSDP):
 
     def division(self, launch: Launch) -> Division:
         sizes, whole = self.sizes, super().division(launch)
-        team = {"context": sizes.context, "tensor": sizes.tensor, "expert": sizes.expert, "stages": sizes.pipeline}
+        team: dict[str, Any] = {
+            "context": sizes.context,
+            "tensor": sizes.tensor,
+            "expert": sizes.expert,
+            "stages": sizes.pipeline,
+        }
         return replace(whole, data=launch.ranks // sizes.team, **team)
 
     # Where this rank is. Tensor parallelism talks most, so its ranks are neighbours.
