@@ -1,4 +1,5 @@
 # DPO on all of Qwen3-30B-A3B, over two nodes of eight H100s.
+# transformers joins the experts as it loads them, so each rank needs about 60 GB of host memory at the start.
 seed_everything: 42
 model:
   class_path: DPOModule
@@ -17,7 +18,7 @@ data:
     test_holdout: 0.01
     max_length: 4096
     global_batch_size: 64
-    micro_batch_tokens: 8192
+    micro_batch_tokens: 2048  # several passes for each stage of the pipeline
     shuffle: true
 validation: {every_n_steps: 50}
 checkpoint: {every_n_steps: 50, keep: 2}

@@ -5,7 +5,7 @@ from typing import Self
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from lit_llm.launch import Division, Launch
+from lit_llm.launch import PASSES_PER_STAGE, Division, Launch
 from lit_llm.model.layers import layers_of, weights_outside
 from lit_llm.model.scoring import CHUNK_LOGITS
 from lit_llm.optim import ADAMW_8BIT, OptimizerOptions
@@ -166,6 +166,8 @@ class Footprint:
         layer = norms + products * self._computing_bytes / (1 if experts else self.division.tensor)
         # A pipeline's first stage has a share of the layers, but as many passes under way as there are stages.
         kept = layers * width * 4 + 2 * layer if self.checkpointing else layers * layer
+        if self.division.stages > 1:  # what arrives and what goes back, in fp32
+            kept += PASSES_PER_STAGE * self.division.stages * 8 * width
         return kept / self.division.context * _SLACK.get(self.launch.device, _SLACK["cpu"])
 
     def _casts(self) -> float:

@@ -6,6 +6,9 @@ from typing import Self
 
 import lightning as L
 
+# In one run of a pipeline's schedule, which keeps buffers for every pass. With fewer, the stages would idle more.
+PASSES_PER_STAGE = 8
+
 
 @dataclass(frozen=True)
 class Launch:

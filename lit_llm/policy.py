@@ -83,6 +83,7 @@ class Policy:
         self._trained = set(self.active.trainable.values())
         self.groups = by_decay(self.active.trainable)
         self.shapes = {name: tensor.shape for name, tensor in self.model.state_dict().items()}
+        self._loaded_buffers = self._present_buffers()
         self.census = Census.of(self.model, self.active)
 
         weights = dict(self.model.named_parameters(remove_duplicate=False))
@@ -126,7 +127,10 @@ class Policy:
         self._trained.clear()
 
     def buffers(self) -> dict[str, Tensor]:
-        """Those that a checkpoint holds."""
+        """Those that a checkpoint holds, even of layers that are in another stage of a pipeline."""
+        return self._loaded_buffers | self._present_buffers()
+
+    def _present_buffers(self) -> dict[str, Tensor]:
         return {name: one for name, one in self.model.named_buffers(remove_duplicate=False) if name in self.shapes}
 
     def at_step_0(self) -> dict[str, Any]:
@@ -165,7 +169,7 @@ class Policy:
     @classmethod
     def from_description(cls, saved: dict[str, Any], **changes: Any) -> Self:
         """The policy that was described, on the host, with `changes` to its origin. Its weights are yet to load."""
-        settings = saved["origin"] | changes
+        settings = saved["origin"] | {"trust_remote_code": False} | changes  # only the caller can give that trust
         with tempfile.TemporaryDirectory() as scratch:
             for key in saved["files"].keys() - changes.keys():
                 settings[key] = _from_files(saved["files"][key], Path(scratch) / key)
@@ -201,7 +205,8 @@ class Policy:
         """With a model that transformers or peft can save: no projector in it, and masters for quantised weights."""
         plain = copy.copy(self)
         plain.model = without_projector(self.model) if self.projector else self.model
-        plain.model = host_copy(plain.model) if self.tuning.quantizes else plain.model
+        if self.tuning.quantizes and not self.tuning.freezes_base:
+            plain.model = host_copy(plain.model, may_share=True)
         return plain
 
     def save_extras(self, folder: Path) -> None:

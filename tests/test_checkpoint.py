@@ -1,4 +1,6 @@
+import contextlib
 import copy
+import json
 import os
 import shutil
 from pathlib import Path
@@ -10,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from lit_llm import Full, LoRA, SFTData, SFTModule, UserError
 from tests import plain, tiny
-from tests.running import fit
+from tests.running import board, command, fit
 
 
 def saving(folder, **when):
@@ -151,3 +153,36 @@ def test_a_file_that_is_not_our_checkpoint_is_refused(content, message):
 
     with pytest.raises(UserError, match=message):
         SFTModule.load_from_checkpoint("other.ckpt")
+
+
+@pytest.mark.parametrize("way", ["model", "optimizer"])
+def test_a_checkpoint_cannot_name_code_to_run(way, llama, rows, monkeypatch):
+    fit(*lora_run(llama), **saving("saved"))
+    checkpoint = torch.load("saved/3.ckpt")
+    Path(tiny.saved("own"), "payload.py").write_text("open('ran', 'w').close()\n")
+    monkeypatch.syspath_prepend("own")
+    config = json.loads(Path("own/config.json").read_text())
+    Path("own/config.json").write_text(json.dumps(config | {"auto_map": {"AutoConfig": "payload.Config"}}))
+    if way == "model":
+        checkpoint["lit_llm"]["policy"]["origin"] |= {"pretrained": "own", "trust_remote_code": True}
+    else:
+        checkpoint["lit_llm"]["settings"]["optimizer"]["name"] = "payload.Optimizer"
+    torch.save(checkpoint, "crafted.ckpt")
+
+    with contextlib.suppress(UserError):
+        SFTModule.load_from_checkpoint("crafted.ckpt")
+
+    assert command("export crafted.ckpt exported") == 0
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("name", ["sft-full", "dpo-lora", "sft-rotation"])
+def test_checkpoints_of_format_1_resume_and_export(name):
+    shutil.copytree(Path(__file__).parent / "fixtures/format-1", ".", dirs_exist_ok=True)
+    start = f"--config {name}.yaml --ckpt_path {name}.ckpt"
+
+    assert command(f"fit {start} --trainer.default_root_dir resumed") == command(f"export {name}.ckpt exported") == 0
+
+    assert torch.load(f"{name}.ckpt")["lit_llm"]["format_version"] == 1
+    losses = json.loads(Path("losses.json").read_text())[name]
+    assert board("resumed")["train/loss"] == pytest.approx({3: losses[2], 4: losses[3]}, abs=2e-5)

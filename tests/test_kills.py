@@ -71,6 +71,20 @@ def test_a_signal_ends_the_step_saves_and_says_how_to_resume_and_no_second_run_g
     assert board("run")["train/loss"] == board("alone")["train/loss"]
 
 
+def test_a_scheduler_s_signal_to_every_process_stops_in_good_order(llama):
+    arguments = f"{line(llama)} --trainer.devices 2 --data.loader.workers 1 {RUN} --trainer.max_steps 1000"
+    whole = [sys.executable, "-m", "lit_llm", *shlex.split(arguments), "--checkpoint.every_n_steps=3"]
+
+    with subprocess.Popen(whole, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        while not newest_step() and process.poll() is None:
+            time.sleep(0.1)
+        os.killpg(process.pid, signal.SIGTERM)
+        _, said = process.communicate(timeout=300)
+
+    assert process.returncode == 143, said
+    assert f"Stopped after step {newest_step()}." in said and "Traceback" not in said
+
+
 def test_a_signal_to_one_rank_stops_all_after_the_same_step(llama):
     processes = ranks.start_ranks(2, f"{line(llama)} {overlay('fsdp')} {RUN} --trainer.max_steps 1000")
     assert ranks.wait_for(Path("run/config.yaml").exists, processes)

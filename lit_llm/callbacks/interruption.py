@@ -7,6 +7,7 @@ from typing import Any
 
 import lightning as L
 import torch
+from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from lit_llm import terminal
 from lit_llm.callbacks.checkpoints import Checkpoints
@@ -27,8 +28,10 @@ class Interruption(L.Callback):
         self._before: dict[signal.Signals, Any] = {}
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        if threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is threading.main_thread() and not self._before:
             self._before = {number: signal.signal(number, self._receive) for number in SIGNALS}
+
+    on_sanity_check_start = on_train_start
 
     def _receive(self, number: int, _: Any) -> None:
         if self._received and number == signal.SIGINT:
@@ -46,14 +49,16 @@ class Interruption(L.Callback):
         if trainer.should_stop:  # the run is over anyway
             self._agreed = 0
 
-    def _stop_if_agreed(self, trainer: L.Trainer, *_: Any) -> None:
-        """By now the last step has been logged."""
-        if self._agreed:
-            if self.checkpoints:
-                self.checkpoints.save(trainer)
-            raise Interrupted(trainer.global_step, self._agreed)
-
-    on_train_batch_start = on_validation_start = _stop_if_agreed  # type: ignore[assignment]
+    def on_train_batch_start(self, trainer: L.Trainer, *_: Any) -> None:
+        """By now the last step has been logged, and validated if that was due."""
+        if not self._agreed:
+            return
+        if self.checkpoints:
+            self.checkpoints.save(trainer)
+        trainer.strategy.barrier()
+        if trainer.local_rank > 0 and type(trainer.strategy.cluster_environment) is LightningEnvironment:  # type: ignore[attr-defined]
+            raise SystemExit(0)  # Lightning started this rank, and would answer another status by killing the first
+        raise Interrupted(trainer.global_step, self._agreed)
 
     def _restore(self, *_: Any, **__: Any) -> None:
         for number, handler in self._before.items():

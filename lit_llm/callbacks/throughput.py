@@ -52,7 +52,7 @@ class Throughput(L.Callback):
     def on_before_optimizer_step(self, trainer: L.Trainer, pl_module: Any, optimizer: Any) -> None:
         # Only now is it certain which weights this step trained: a tuning may change them at either end of it.
         if self._peak:
-            self._flops = _own_flops(trainer, pl_module.model, self._step)
+            self._flops = _own_flops(trainer, pl_module, self._step)
 
     def on_train_batch_end(
         self, trainer: L.Trainer, pl_module: L.LightningModule, _: Any, step: Step, index: int
@@ -65,12 +65,11 @@ class Throughput(L.Callback):
         self.restart()
 
 
-def _own_flops(trainer: L.Trainer, model: Any, step: Step) -> float:
+def _own_flops(trainer: L.Trainer, module: Any, step: Step) -> float:
     """The first rank's work. In a pipeline its model has only the first stage's layers, and its head is idle."""
-    sampling = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
-    stages = getattr(trainer.strategy, "pipeline_stages", 1)
-    sharing_the_work = trainer.world_size / sampling.get("num_replicas", trainer.world_size) / stages
-    return training_flops(model, step.batches, runs_head=stages == 1) / sharing_the_work
+    stages = module.engine.pipeline_stages
+    sharing_the_work = trainer.world_size / module.engine.data_ranks / stages
+    return training_flops(module.model, step.batches, runs_head=stages == 1) / sharing_the_work
 
 
 def peak_flops(device: torch.device, precision: str) -> float | None:

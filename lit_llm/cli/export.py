@@ -21,20 +21,21 @@ def export(arguments: list[str]) -> None:
     from lit_llm import checkpoint as checkpoints
     from lit_llm.callbacks.history import History
     from lit_llm.cli.quiet import quiet_libraries
+    from lit_llm.cli.results import policy_in
     from lit_llm.cli.run_folder import RunFolder
+    from lit_llm.cli.start import chosen
     from lit_llm.export.exporting import export_adapter, export_model
     from lit_llm.export.hub import check_access, publish
     from lit_llm.export.writing import require_vacant
-    from lit_llm.objectives.sft import SFTModule
 
     quiet_libraries()
     run = RunFolder(given.checkpoint)
-    path = run.last if run.checkpoints.is_dir() else given.checkpoint
     require_vacant(given.folder, given.overwrite)
-    history = History.saved_in(checkpoints.read(path))
+    path = chosen("last", run) if run.checkpoints.is_dir() else given.checkpoint
+    history = History.saved_in(checkpoints.read(path, verify=path == given.checkpoint))
     check_access(options)
     moved = {"pretrained": given.pretrained} if given.pretrained else {}
-    policy = SFTModule.load_from_checkpoint(path, **moved).policy.unpacked()  # the objective has no part in an export
+    policy = policy_in(path, trust_remote_code=given.trust_remote_code, **moved)
     _require_replaceable(given.folder, needed=[path, policy.origin.name, *policy.origin.adapters])
     (export_adapter if given.adapter else export_model)(policy, given.folder, options, history, given.overwrite)
     terminal.out.print(terminal.visible(f"The {'adapter' if given.adapter else 'model'} is in {given.folder}"))
@@ -64,6 +65,7 @@ def _export_parser() -> argparse.ArgumentParser:
     add("--quantize", choices=get_args(Quantization), help="store the linear layers so, with bitsandbytes")
     add("--adapter", action="store_true", help="write the LoRA adapter alone, for peft")
     add("--pretrained", help="where a LoRA run's base model is now, if it has moved")
+    add("--trust_remote_code", action="store_true", help="allow the model to run code that comes with it")
     add("--overwrite", action="store_true", help="replace an earlier export in the folder")
     add("--no_compare", dest="compare", action="store_false", help="do not load the export again to check it")
     add("--license", help="the licence to name in the model card, such as apache-2.0")

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -43,7 +44,7 @@ class Forecast:
         device = "cuda" if on_gpu or self.stand_in else "cpu"
         precision = "bf16-mixed" if self.stand_in and given.precision is None else precision_for(given)
         clipping = given.gradient_clip_val or 0.0, given.gradient_clip_algorithm == "value"
-        return Launch(device, workers or self._local_devices(device) * given.num_nodes, precision, *clipping)
+        return Launch(device, workers or len(self._local_devices(device)) * given.num_nodes, precision, *clipping)
 
     @cached_property
     def engine(self) -> Engine:
@@ -71,7 +72,7 @@ class Forecast:
         if self.stand_in:
             return self.stand_in, self.stand_in
         if self.launch.device == "cuda" and torch.cuda.is_available():
-            free, total = min(map(torch.cuda.mem_get_info, range(torch.cuda.device_count())))
+            free, total = min(map(torch.cuda.mem_get_info, self._cards or [0]))
             return total, free
         host, ranks = psutil.virtual_memory(), max(self.launch.ranks // self.given.num_nodes, 1)
         return host.total, (host.available + self.runtime) / ranks if self.runtime else host.available
@@ -86,7 +87,9 @@ class Forecast:
         data, train = self.cli.datamodule, self.cli.datamodule.prepared.splits["train"]
         budget = data.micro_batch_tokens or self.footprint.fitting_tokens(self.memory[0])
         packer, ranks = Packer(share=data.share_prefixes), self.footprint.division.data
-        splitter = Splitter(packer, budget, self.given.accumulate_grad_batches, ranks)
+        splitter = Splitter(
+            packer, budget, self.given.accumulate_grad_batches, ranks, stages=self.engine.pipeline_stages
+        )
         steps = [self.plan.step(number) for number in range(int(min(self.steps, self.plan.steps_per_epoch)))]
         if sum(map(len, steps)) > _EXAMPLES_TO_SPLIT or self.steps > len(steps):
             longest = len(packer.pack([train[int(train.lengths.argmax())]]).input_ids)
@@ -132,11 +135,17 @@ class Forecast:
             needed <= free or (self.cli.config_init.ray.address and not self.stand_in), f"{problem}. Either {advice}"
         )
 
-    def _local_devices(self, device: str) -> int:
+    @property
+    def _cards(self) -> list[int]:
+        """Those that the run would use, as far as they are here."""
+        return [index for index in self._local_devices("cuda") if index < torch.cuda.device_count()]
+
+    def _local_devices(self, device: str) -> Sequence[int]:
         devices = self.given.devices
         if devices in ("auto", -1, "-1"):
-            return max(torch.cuda.device_count(), 1) if device == "cuda" else 1
+            return range(max(torch.cuda.device_count(), 1) if device == "cuda" else 1)
         if isinstance(devices, str) and "," in devices:
             devices = devices.strip(",").split(",")
-        require(isinstance(devices, list) or str(devices).isdecimal(), f"trainer.devices cannot be {devices}")
-        return len(devices) if isinstance(devices, list) else int(devices)
+        numbers = [str(one).strip() for one in (devices if isinstance(devices, list) else [devices])]
+        require(all(one.isdecimal() for one in numbers), f"trainer.devices cannot be {self.given.devices}")
+        return list(map(int, numbers)) if isinstance(devices, list) else range(int(devices))

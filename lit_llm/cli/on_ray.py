@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
+
 from lit_llm import terminal
 from lit_llm.callbacks.interruption import SIGNALS
 from lit_llm.cli import start
@@ -32,6 +34,7 @@ def fit(cli: CommandLine, folder: RunFolder, path: Path | None) -> None:
             "arguments": [config, place, checkpoint and checkpoint.absolute()],
             "folder": str(Path.cwd()),
             "environment": environment,
+            "timeout": getattr(cli.config_init.trainer.strategy, "_timeout", default_pg_timeout),
             "ray_folder": str(place / "ray"),
         }
 

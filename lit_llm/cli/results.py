@@ -1,5 +1,6 @@
 """What a finished run leaves in its folder."""
 
+from pathlib import Path
 from typing import Any
 
 from lit_llm import checkpoint as checkpoints
@@ -13,12 +14,17 @@ from lit_llm.objectives.sft import SFTModule
 from lit_llm.policy import Policy
 
 
-def best_of(folder: RunFolder) -> tuple[Policy, Any]:
+def policy_in(checkpoint: Path, **origin: Any) -> Policy:
+    """Ready to export, in which the objective and the optimizer have no part."""
+    return SFTModule.load_from_checkpoint(checkpoint, optimizer=None, schedule=None, **origin).policy.unpacked()
+
+
+def best_of(folder: RunFolder, trust_remote_code: bool) -> tuple[Policy, Any]:
     """The policy with the lowest validation loss, and its history."""
     require(folder.best.exists(), "export.checkpoint is best, but no validation gave a finite loss")
-    checkpoint = checkpoints.read(folder.best)
+    checkpoint = checkpoints.read(folder.best, verify=True)
     terminal.note(f"The best checkpoint, which is exported, is that of step {checkpoint['global_step']:,}")
-    return SFTModule.load_from_checkpoint(folder.best).policy.unpacked(), History.saved_in(checkpoint)
+    return policy_in(folder.best, trust_remote_code=trust_remote_code), History.saved_in(checkpoint)
 
 
 def write_results(policy: Policy, history: Any, folder: RunFolder, options: ExportOptions) -> None:

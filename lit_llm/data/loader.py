@@ -1,5 +1,8 @@
 """Serves steps to Lightning. One item is one rank's whole optimizer step, so every interval counts steps."""
 
+import os
+import signal
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -76,6 +79,7 @@ class StepLoader:
             num_workers=self.options.workers,
             prefetch_factor=self.options.prefetch,
             pin_memory=self.device.type == "cuda" if pin is None else pin,
+            worker_init_fn=_outlast_signals,
             generator=torch.Generator(),  # or each epoch would draw from the global one
         )
 
@@ -85,6 +89,20 @@ class StepLoader:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
+
+
+def _outlast_signals(_: int) -> None:
+    """A terminal or scheduler signals every process, and the step must still end. A worker heeds its parent alone."""
+
+    def wait_for_parent() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=wait_for_parent, daemon=True).start()
 
 
 def rest_of_epoch(plan: Plan, steps_done: int) -> list[np.ndarray]:

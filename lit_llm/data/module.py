@@ -28,6 +28,15 @@ from lit_llm.seeds import run_seed
 DEFAULT_BATCH_SIZE, DEFAULT_MAX_LENGTH = 16, 2048
 
 
+class Layout(Protocol):
+    """Where this process is among those that get different examples."""
+
+    data_rank: int
+    data_ranks: int
+    pipeline_stages: int
+    shards: bool
+
+
 class Consumer(Protocol):
     """What the data needs to know of the module that it feeds."""
 
@@ -35,7 +44,7 @@ class Consumer(Protocol):
     max_positions: int | None
     takes_trees: bool
     fitting_tokens: int  # in one forward pass on its device
-    is_sharded: bool
+    engine: Layout
     balancing_weight: float  # of a loss in which every token counts, even one that predicts nothing
 
     def accept(self, data: "PostTrainingData") -> None:
@@ -139,6 +148,9 @@ class PostTrainingData(L.LightningDataModule):
             "max_target_length": max_target_length,
             "score_source": score_source,
         }
+        for name, value in self.encoding.items():
+            is_idle = self.pairs and name != "overflow" and value not in (None, False, "assistant")
+            require(not is_idle, f"{name} has no effect on pairs, whose answers are scored and cut by max_length")
         self.features = None if features is None else Features(features)
         is_set = feature_column is not None or placeholder != "<video>"
         require(features is not None or not is_set, "feature_column and placeholder need data.features")
@@ -193,13 +205,14 @@ class PostTrainingData(L.LightningDataModule):
 
     def splitter(self, takes_trees: bool | None = None) -> Splitter:
         """How steps are split for the module, or for another model that `takes_trees` or does not."""
-        trainer, module = self._attached()
+        _, module = self._attached()
         trees = module.takes_trees if takes_trees is None else takes_trees
         # The plain path gives the model each sequence just as plain transformers would.
         width = self.features.width if self.features else None
         packer = Packer(self.share_prefixes and trees, trees and not module.balancing_weight, width)
-        tokens = self.micro_batch_tokens or module.fitting_tokens
-        return Splitter(packer, tokens, self._least_passes, _place(trainer)[1], module.is_sharded and not trees)
+        tokens, layout = self.micro_batch_tokens or module.fitting_tokens, module.engine
+        even_rows = layout.shards and not trees
+        return Splitter(packer, tokens, self._least_passes, layout.data_ranks, even_rows, layout.pipeline_stages)
 
     def train_dataloader(self) -> StepLoader:
         trainer, _ = self._attached()
@@ -218,8 +231,8 @@ class PostTrainingData(L.LightningDataModule):
 
     def loader_of(self, split: str, steps: Sequence[np.ndarray], takes_trees: bool | None = None) -> StepLoader:
         """Serves `steps`, each of which lists examples of `split` by their indices."""
-        trainer, _ = self._attached()
-        packed = Steps(self.prepared.splits[split], self.splitter(takes_trees), _place(trainer)[0], split != "train")
+        (trainer, module), splitter = self._attached(), self.splitter(takes_trees)
+        packed = Steps(self.prepared.splits[split], splitter, module.engine.data_rank, split != "train")
         return StepLoader(packed, lambda: steps, len(steps), self.loader, trainer.strategy.root_device)
 
     def state_dict(self) -> dict[str, Any]:
@@ -276,12 +289,6 @@ _NEEDS = {
     "validate": ("validation", "data.holdout or data.val_sources"),
     "test": ("test", "data.test_holdout or data.test_sources"),
 }
-
-
-def _place(trainer: L.Trainer) -> tuple[int, int]:
-    """This process's rank among those that get different data, and their number."""
-    sampler = trainer.distributed_sampler_kwargs if trainer.world_size > 1 else None
-    return (sampler["rank"], sampler["num_replicas"]) if sampler else (0, 1)
 
 
 def _require_positive(**settings: int | None) -> None:

@@ -28,6 +28,7 @@ class Splitter:
         micro_batch_tokens: Most tokens in a forward pass, after sharing. A longer example gets a pass of its own.
         least_passes: Split a rank's part into at least this many passes, as far as its examples allow.
         even_rows: On the plain path, have all ranks call the model equally often, as they must if it is sharded.
+        stages: A pipeline needs a pass for each, and gets fillers if there are too few examples.
     """
 
     packer: Packer
@@ -35,12 +36,13 @@ class Splitter:
     least_passes: int = 1
     ranks: int = 1
     even_rows: bool = False
+    stages: int = 1
 
     def step(self, examples: Sequence[Example], rank: int = 0, source: str | None = None) -> Step:
         split = self.split(examples)
         batches = [self.packer.pack(members) for members in split[rank]]
         # Ranks communicate in every pass, so all must make equally many.
-        batches += [self.packer.pack([_FILLER], filler=True)] * (max(map(len, split)) - len(batches))
+        batches += [self.packer.pack([_FILLER], filler=True)] * (max(self.stages, *map(len, split)) - len(batches))
         if self.even_rows:
             batches = [self._evened(batch, number, split) for number, batch in enumerate(batches)]
         sequences = [sequence for example in examples for sequence in example.sequences]
@@ -113,7 +115,7 @@ class Splitter:
             else:
                 passes.append([item])
                 room = self.micro_batch_tokens - item.cost
-        while len(passes) < min(self.least_passes, len(items)):
+        while len(passes) < min(max(self.least_passes, self.stages), len(items)):
             fullest = max(range(len(passes)), key=lambda i: len(passes[i]))
             run = passes[fullest]
             passes[fullest : fullest + 1] = run[: len(run) // 2], run[len(run) // 2 :]

@@ -226,6 +226,7 @@ def _explained(what: str, name: str) -> Iterator[None]:
         yield
     except Exception as error:
         if "trust_remote_code" in str(error):
-            raise UserError(f"{name} runs code of its own; if you trust it, set model.trust_remote_code") from error
+            advice = "set model.trust_remote_code, or for an export pass --trust_remote_code"
+            raise UserError(f"{name} runs code of its own; if you trust it, {advice}") from error
         place = "" if is_local else " (it is no folder here, so the hub was asked)"
         raise UserError(f"cannot load the {what} {name}{place}: {first_line(error)}") from error

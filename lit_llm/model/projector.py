@@ -59,7 +59,7 @@ class Projector(nn.Linear):
             nonlocal done
             own, done = places - done, done + embedded.shape[1]
             # All frames are projected, even none: the ranks of a sharded model must call the same modules.
-            projected = self(frames.to(embedded.dtype)).to(embedded.dtype)
+            projected = self(frames.to(self.weight.dtype)).to(embedded.dtype)
             # Those of other calls go to a spare row at the end, which needs no look at the device's values.
             own = own.masked_fill((own < 0) | (own >= embedded.shape[1]), embedded.shape[1])
             return torch.cat([embedded[0], embedded[0, :1]]).index_put((own,), projected)[None, :-1]

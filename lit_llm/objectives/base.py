@@ -80,8 +80,9 @@ class PostTrainingModule(ConfiguredModule):
         moved = {field.name: changes.pop(field.name) for field in fields(Origin) if field.name in changes}
         settings = saved["settings"] | (saved["objective"] if saved["module"] == cls.__name__ else {})
         # A checkpoint must not be able to name code to run.
-        is_code = "." in settings.get("loss", "") and "loss" not in changes
-        require(not is_code, f"the checkpoint was trained with the loss {settings.get('loss')}; pass it as `loss`")
+        for kind, name in (("loss", settings.get("loss", "")), ("optimizer", settings["optimizer"]["name"])):
+            is_code = "." in name and kind not in changes
+            require(not is_code, f"the checkpoint was trained with the {kind} {name}; pass it as `{kind}`")
         policy, settings = Policy.from_description(saved["policy"], **moved), settings | changes
         module = cls(policy.origin.pretrained, tuning=policy.tuning, **settings)
         module._adopt(policy)

@@ -134,4 +134,4 @@ class DPOModule(PostTrainingModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         if self.reference:
-            self.reference.load(checkpoint, resuming=self.is_fitting)
+            self.reference.load(checkpoint, self)

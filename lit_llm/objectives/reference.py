@@ -43,6 +43,7 @@ class Reference:
         self.name = None if name is None else str(Path(name).expanduser()) if str(name)[:1] == "~" else str(name)
         self._known: tables.Table = {}
         self._digest: str | None = None  # of the weights that gave what is known
+        self._precision: str | None = None  # in which they gave it
         self._by_index: dict[str, Tensor] = {}
 
     def of(self, batch: Batch, split: str) -> Tensor:
@@ -62,6 +63,9 @@ class Reference:
 
     def require(self, module: PostTrainingModule, splits: Sequence[str]) -> None:
         """Make sure of the log-probs of all pairs of `splits` that the run will use. Every rank must call this."""
+        if self._precision not in (None, module.trainer.precision) and not module.is_fitting:
+            self._known, self._digest = {}, None  # a margin must not hold the difference between two precisions
+        self._precision = module.trainer.precision
         work = {split: _steps(module, split) for split in splits if split not in self._by_index}
         if self._unknown(module, work):
             self._find(module, work)
@@ -71,15 +75,23 @@ class Reference:
             self._by_index[split] = torch.tensor(values, device=module.device)
 
     def save(self, checkpoint: dict[str, Any]) -> None:
-        saved = {"name": self.name, "digest": self._digest, "table": tables.to_tensors(self._known)}
-        checkpoints.entry(checkpoint)["reference"] = saved
+        saved = {"name": self.name, "digest": self._digest, "precision": self._precision}
+        checkpoints.entry(checkpoint)["reference"] = saved | {"table": tables.to_tensors(self._known)}
 
-    def load(self, checkpoint: dict[str, Any], resuming: bool) -> None:
+    def load(self, checkpoint: dict[str, Any], module: PostTrainingModule) -> None:
         saved = checkpoints.entry(checkpoint).get("reference")
-        if saved and resuming:
+        if saved and module.is_fitting:
             checkpoints.require_same({"the reference": (saved["name"] or "step 0", self.name or "step 0")})
         if saved and saved["name"] == self.name:
-            self._known, self._digest = tables.from_tensors(saved["table"]), saved["digest"]
+            self._known = tables.from_tensors(saved["table"])
+            self._digest, self._precision = saved["digest"], saved["precision"]
+        if self.name is None and module.policy.digest is None:  # the policy itself was made from this checkpoint
+            require(
+                self._digest,
+                "the checkpoint is not from DPO against its own step 0. To start DPO from it, export it and name the "
+                "export as `pretrained` or in `adapters`; or name a `reference`",
+            )
+            module.policy.digest = self._digest
 
     def _unknown(self, module: PostTrainingModule, work: Work) -> Work:
         """`work` without the pairs that are known, and with each other one once."""

@@ -43,9 +43,13 @@ class Engine:
         return getattr(self.strategy, "global_rank", 0)
 
     @property
+    def data_ranks(self) -> int:
+        return getattr(self.strategy, "world_size", 1)
+
+    @property
     def averaging_ranks(self) -> int:
         """The ranks over which gradients are averaged."""
-        return getattr(self.strategy, "world_size", 1)
+        return self.data_ranks
 
     def check(self, module: Any, launch: Launch) -> None:
         """Refuse what this strategy alone cannot do, before any weight is loaded."""

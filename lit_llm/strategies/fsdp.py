@@ -96,6 +96,8 @@ class FSDP(Sharded):
             fully_shard(part, reshard_after_forward=self.reshard_after_forward and part is not model, **options)
         policy.release()
         register_fsdp_forward_method(model, "generate")
+        # FSDP notes which weights train at its first pass, which may be a reference's with the adapter switched off.
+        model._get_fsdp_state()._lazy_init()
         # The optimizer gets each shard as a plain tensor, which every fused kernel takes, on any mesh.
         self._weights_by_name: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
         trained = [name for name in self._trained() if name in self._weights_by_name]

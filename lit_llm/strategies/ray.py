@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -78,7 +79,7 @@ def connected(options: RayOptions) -> Iterator[None]:
 def run_on_workers(options: RayOptions, wants_gpu: bool, job: Callable[[int], dict[str, Any]]) -> None:
     """Have each worker `_work` on `job(attempt)`. A user's error is not worth another attempt, and is raised."""
     import ray.train
-    from ray.train.torch import TorchTrainer
+    from ray.train.torch import TorchConfig, TorchTrainer
 
     assert options.num_workers
     cluster = ray.cluster_resources()
@@ -96,8 +97,10 @@ def run_on_workers(options: RayOptions, wants_gpu: bool, job: Callable[[int], di
     for attempt in range(options.max_restarts + 1):
         given = job(attempt)
         run = ray.train.RunConfig(f"attempt-{attempt + 1}", given["ray_folder"], **_quiet_logs())
+        group = TorchConfig(timeout_s=int(given["timeout"].total_seconds()))
         try:
-            TorchTrainer(_work, train_loop_config=given, scaling_config=scaling, run_config=run).fit()
+            # Not as Ray's `train_loop_config`, which it shows in its dashboard: the job holds access tokens.
+            TorchTrainer(partial(_work, given), torch_config=group, scaling_config=scaling, run_config=run).fit()
             return
         except ray.train.WorkerGroupError as failure:
             errors = [getattr(error, "_base_exc", error) for error in failure.worker_failures.values()]

@@ -123,7 +123,7 @@ class Sharded(DDPStrategy, Engine):
         if not self.is_global_zero:
             return None
         description = policy.describe()
-        whole = Policy.from_description(description)
+        whole = Policy.from_description(description, trust_remote_code=policy.origin.trust_remote_code)
         whole.accept(weights, description)
         whole.model.load_state_dict(weights, strict=False)
         return whole

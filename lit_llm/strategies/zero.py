@@ -7,7 +7,7 @@ import math
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, cast
 
 import lightning as L
@@ -65,11 +65,19 @@ class ZeRO(Sharded):
         super().setup_distributed()
         places = {"RANK": self.global_rank, "LOCAL_RANK": self.local_rank, "WORLD_SIZE": self.world_size}
         os.environ.update({name: str(place) for name, place in places.items()})
-        if self.root_device.type == "cuda":
-            os.environ["LOCAL_RANK"] = str(self.root_device.index)  # which is how DeepSpeed chooses its device
-        with _quietly():
+        with self._starting():
             _import_deepspeed(self.root_device).init_distributed(self.process_group_backend)
-        os.environ["LOCAL_RANK"] = str(self.local_rank)
+
+    @contextlib.contextmanager
+    def _starting(self) -> Iterator[None]:
+        """DeepSpeed takes LOCAL_RANK for its device's index, and prints to standard output, where our results go."""
+        rank = self.local_rank
+        os.environ["LOCAL_RANK"] = str(self.root_device.index if self.root_device.type == "cuda" else rank)
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                yield
+        finally:
+            os.environ["LOCAL_RANK"] = str(rank)
 
     def check(self, module: Any, launch: Launch) -> None:
         require(not launch.clips_by_value, f"{self.name} clips by norm only")
@@ -102,7 +110,7 @@ class ZeRO(Sharded):
             config = config | {"zero_optimization": {"stage": 0}, "data_types": {}}
         arguments = argparse.Namespace(device_rank=self.root_device.index or 0)
         try:
-            with _quietly():
+            with self._starting():
                 self._deepspeed, *_ = deepspeed.initialize(arguments, module, optimizer, config=config)
         except (ValueError, AssertionError) as error:
             raise UserError(f"DeepSpeed refuses {self._config_name}: {_gist(error)}") from error
@@ -129,7 +137,7 @@ class ZeRO(Sharded):
                     weight.data = weight.data.to(self.root_device, dtype)
             if self.stage == 3:
                 remote = self.config["zero_optimization"].get("offload_param", {}).get("device")
-                with _quietly():
+                with self._starting():
                     deepspeed.zero.Init(part, config_dict_or_path=self.config, dtype=dtype, remote_device=remote)
         return unrounded
 
@@ -254,11 +262,6 @@ def _import_deepspeed(device: torch.device) -> Any:
     # On a CPU it would first compile, for a minute and with g++, a way to reduce that only inference uses.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return deepspeed
-
-
-def _quietly() -> contextlib.AbstractContextManager:
-    """DeepSpeed prints to standard output, where our results go."""
-    return contextlib.redirect_stdout(sys.stderr)
 
 
 def _gist(error: Exception) -> str:

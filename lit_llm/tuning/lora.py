@@ -18,7 +18,7 @@ from lit_llm.model.adapters import merged
 from lit_llm.model.layers import Settle, layers_of
 from lit_llm.tuning.active import ActiveSet
 from lit_llm.tuning.base import Tuning
-from lit_llm.tuning.packed import Bits, Packed, Slots, host_copy, packed
+from lit_llm.tuning.packed import Bits, Packed, Slots, host_copy, packable, packed
 
 _BITS: dict[str, Bits] = {"int4": 4, "int8": 8}
 
@@ -164,7 +164,7 @@ class _OnPackedBase(ActiveSet):
         return sum(weight.numel() for weight in self._frozen_matrices()), self.bits
 
     def _frozen_matrices(self) -> list[nn.Parameter]:
-        return [weight for weight in layers_of(self.model).parameters() if weight.ndim > 1 and not weight.requires_grad]
+        return [weight for weight in packable(layers_of(self.model)) if not weight.requires_grad]
 
     def place(self, device: torch.device, settle: Settle) -> None:
         slots = Slots(self.model)

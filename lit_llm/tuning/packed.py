@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
+from transformers.pytorch_utils import Conv1D
 
 Bits = Literal[4, 8]
 View = Callable[[Tensor], Tensor]
@@ -90,7 +91,8 @@ class Packed(Tensor):
         """What loading a checkpoint does."""
         if not (isinstance(weight, Packed) and weight.codes is self.codes):
             if (master := self.codes.master) is not None:
-                master.data = master.data.copy_(weight) if master.dtype == weight.dtype else weight.to("cpu", copy=True)
+                has_room = torch.promote_types(master.dtype, weight.dtype) == master.dtype
+                master.data = master.data.copy_(weight) if has_room else weight.to("cpu", copy=True)
             self.codes.pack(weight)
         return self
 
@@ -100,6 +102,18 @@ def packed(weight: nn.Parameter, bits: Bits, device: torch.device, dtype: torch.
     return nn.Parameter(Packed(Codes(weight, bits, device, keep_master), like), requires_grad=False)
 
 
+def packable(model: nn.Module) -> list[nn.Parameter]:
+    """The large matrices. Routers and recurrences are small, and rounding them would change much."""
+    found = []
+    for path, module in model.named_modules():
+        path = path.replace(".base_layer", "")
+        is_product = isinstance(module, nn.Linear | Conv1D | nn.Embedding) and not path.endswith(("gate", "router"))
+        for name, weight in module.named_parameters(recurse=False):
+            if "bias" not in name and (is_product or (weight.ndim == 3 and "experts" in path)):
+                found.append(weight)
+    return list(dict.fromkeys(found))
+
+
 def exact(weight: Tensor) -> Tensor:
     """The best that there is of a weight: itself, its master, or what its codes stand for."""
     if not isinstance(weight, Packed):
@@ -107,10 +121,10 @@ def exact(weight: Tensor) -> Tensor:
     return weight.unpacked() if weight.codes.master is None else weight.codes.master.detach()
 
 
-def host_copy(model: nn.Module) -> Any:
-    """A copy with plain fp32 weights, which go straight to the host."""
+def host_copy(model: nn.Module, may_share: bool = False) -> Any:
+    """A copy with plain fp32 weights, which go straight to the host. One that is only read `may_share` them."""
     on_host = {
-        id(weight): nn.Parameter(exact(weight).to("cpu", torch.float32, copy=True), weight.requires_grad)
+        id(weight): nn.Parameter(exact(weight).to("cpu", torch.float32, copy=not may_share), weight.requires_grad)
         for weight in model.parameters()
     }
     return copy.deepcopy(model, on_host).cpu()

@@ -16,11 +16,11 @@ from transformers import PreTrainedModel
 from lit_llm.errors import UserError, require
 from lit_llm.extras import require_package
 from lit_llm.model.layers import Settle, move_buffers
-from lit_llm.terminal import abridged, counted
+from lit_llm.terminal import abridged, counted, warn
 from lit_llm.tuning.active import ActiveSet
 from lit_llm.tuning.base import Tuning
 from lit_llm.tuning.groups import Group, groups_of
-from lit_llm.tuning.packed import Slots, packed
+from lit_llm.tuning.packed import Slots, packable, packed
 from lit_llm.tuning.turns import Turns
 
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9}
@@ -63,6 +63,11 @@ class Rotation(Tuning):
     def quantizes(self) -> bool:
         return self.quantize_inactive
 
+    def apply(self, model: PreTrainedModel, new_tokens: list[int]) -> PreTrainedModel:
+        if new_tokens and not self.train_non_linear:
+            warn(f"the embeddings of {counted(len(new_tokens), 'new token')} stay untrained; set train_non_linear")
+        return model
+
     def active_set(self, model: PreTrainedModel, seed: int) -> "Rotor":
         return Rotor(model, self, seed)
 
@@ -87,6 +92,7 @@ class Rotor(ActiveSet):
         self.turns = Turns([group.size for group in self.groups], settings.budget(self.groups), settings.churn, seed)
         rotating = {weight for group in self.groups for weight in group.weights}
         self._masters, self._slots = list(model.parameters()), Slots(model)
+        self._packable = set(packable(model) if settings.quantize_inactive else [])
         for weight in self._masters:
             weight.requires_grad_(weight in rotating)
         super().__init__(model)
@@ -122,7 +128,7 @@ class Rotor(ActiveSet):
         return min(self.settings.budget(self.groups), sum(group.size for group in self.groups))
 
     def packing(self) -> tuple[int, int]:
-        matrices = sum(weight.numel() for weight in self._masters if weight.ndim > 1)
+        matrices = sum(weight.numel() for weight in self._packable)
         return (max(matrices - self.most_active(), 0), 8) if self.settings.quantize_inactive else (0, 0)
 
     def metrics(self) -> dict[str, float]:
@@ -159,7 +165,7 @@ class Rotor(ActiveSet):
         """Put a weight on the device, or an inactive matrix's codes. No rounded value is ever copied back."""
         if self._device is None:
             return
-        if weight.requires_grad or weight.ndim < 2 or not self.settings.quantize_inactive:
+        if weight.requires_grad or weight not in self._packable:
             self._settle(weight, self._device)
             self._slots.hang(weight, weight)
             return
@@ -167,7 +173,7 @@ class Rotor(ActiveSet):
         self._settle(weight, self._device)
         self._slots.hang(weight, packed(weight, 8, self._device, weight.dtype, keep_master=True))
         folder = self.settings.masters_folder
-        weight.data = at_home.cpu() if folder is None else _mapped(at_home, Path(folder).expanduser())
+        weight.data = at_home.cpu() if folder is None else _mapped(weight.data, Path(folder).expanduser())
 
 
 def _mapped(tensor: Tensor, folder: Path) -> Tensor:

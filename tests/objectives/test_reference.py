@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
-from lit_llm import DPOModule, Full, LoRA, PreferenceData, UserError
+from lit_llm import DPOModule, Full, LoRA, PreferenceData, SFTData, SFTModule, UserError
 from tests import plain, tiny
 from tests.running import SGD, assert_same_run, fit, trainer
 
@@ -117,3 +117,42 @@ def test_a_built_model_that_has_trained_cannot_be_its_own_reference_for_new_pair
 def test_a_reference_with_another_vocabulary_is_refused(llama, pairs):
     with pytest.raises(UserError, match="has another vocabulary"):
         fit(DPOModule(llama, reference=tiny.saved("other", vocab_size=257)), in_order())
+
+
+@pytest.mark.parametrize("tuning", [Full(), LoRA()], ids=["full", "lora"])
+def test_a_module_from_a_checkpoint_scores_new_pairs_against_step_0(tuning, llama, pairs):
+    module, new = DPOModule(llama, tuning=tuning, **SGD), tiny.pairs(3, seed=5)
+    fit(module, in_order())
+    module.trainer.save_checkpoint("last.ckpt")
+    data = PreferenceData(val_sources=tiny.write("new.jsonl", new))
+
+    (figures,) = trainer().validate(DPOModule.load_from_checkpoint("last.ckpt"), datamodule=data, verbose=False)
+
+    expected = plain.dpo_loss(AutoModelForCausalLM.from_pretrained(llama))(module.model, new)
+    assert figures["val/loss"] == pytest.approx(expected.item(), abs=2e-5)
+
+
+def test_a_checkpoint_of_sft_is_no_start_for_dpo(llama, rows):
+    fit(module := SFTModule(llama), SFTData("chats.jsonl"))
+    module.trainer.save_checkpoint("last.ckpt")
+
+    with pytest.raises(UserError, match="export it and name the export as `pretrained`"):
+        DPOModule.load_from_checkpoint("last.ckpt")
+
+
+def test_validating_in_another_precision_computes_the_reference_in_that_one(llama, pairs):
+    settings, data = {"tuning": LoRA(), "optimizer": {"lr": 0}}, in_order(val_sources="pairs.jsonl")
+    fit(module := DPOModule(llama, **settings), data)
+    module.trainer.save_checkpoint("last.ckpt")
+
+    (figures,) = trainer(precision="bf16-mixed").validate(
+        DPOModule(llama, **settings), datamodule=data, ckpt_path="last.ckpt", verbose=False
+    )
+
+    assert figures["val/reward_margin"] == 0
+
+
+@pytest.mark.parametrize("setting", [{"score": "all"}, {"score_source": True}, {"max_target_length": 9}], ids=str)
+def test_settings_that_do_nothing_to_pairs_are_refused(setting):
+    with pytest.raises(UserError, match=f"{next(iter(setting))} has no effect on pairs"):
+        PreferenceData("pairs.jsonl", **setting)

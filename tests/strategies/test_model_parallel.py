@@ -67,6 +67,17 @@ def test_so_do_two_kinds_together_on_four(name, sizes, objective, models):
 
 
 @pytest.mark.slow
+def test_a_pipeline_takes_more_passes_than_one_schedule_holds_and_saves_every_stage_s_buffers():
+    sizes = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "first_k_dense_replace": 0}
+    folder = tiny.saved("model", "glm4_moe", **tiny.GROUPED, **sizes)
+    tiny.write("chats.jsonl", tiny.chats(20))
+
+    assert_as_alone(f"{line(folder)} --data.global_batch_size 19 --data.micro_batch_tokens 1", sized(pipeline=2), 2)
+
+    assert command("export run again") == 0
+
+
+@pytest.mark.slow
 def test_a_run_resumes_from_one_layout_to_another(models):
     arguments = line(models["moe"], "dpo")
     layouts = [sized(tensor=2), sized(pipeline=2), sized(expert=2), "--trainer.strategy zero3"]

@@ -102,6 +102,12 @@ def test_bf16_stays_near_one_process_and_keeps_fp32_masters(strategy, tuning, ll
     assert not any(one.equal(one.bfloat16().float()) for one in trained.values())
 
 
+def test_fsdp_trains_adapters_in_bf16_after_a_reference_pass_without_them(llama):
+    on_ranks(2, f"{line(llama, 'dpo', 'lora')} --trainer.precision bf16-mixed {overlay('fsdp')} {INTO}")
+
+    assert board("run")["train/reward_margin"][1] == 0 < board("run")["val/reward_margin"][4]
+
+
 @pytest.mark.parametrize(
     ("strategy", "tuning"),
     matrix(STRATEGIES, TUNINGS, usual=lambda *case: case in [("fsdp", "full"), ("zero2", "full")]),

@@ -4,7 +4,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from lit_llm import Full, LoRA, Rotation, SFTData, SFTModule
-from lit_llm.tuning.packed import packed
+from lit_llm.tuning.packed import Packed, packed
 from tests import plain, tiny
 from tests.running import fit, trainer
 
@@ -83,3 +83,33 @@ def test_a_bf16_file_trains_quantised_under_mixed_precision(device, tuning, rows
     assert losses[0] == pytest.approx(plain.sft_loss(tiny.model(), rows).item(), rel=0.02)
     assert losses[-1] < losses[0] - 0.05
     assert {one.dtype for one in module.parameters() if one.requires_grad} == {torch.float32}
+
+
+@pytest.mark.parametrize("tuning", [LoRA(quantize="int8"), Rotation(quantize_inactive=True)], ids=["qlora", "rotation"])
+def test_experts_are_packed_but_not_their_routers_or_biases(tuning, rows):
+    fit(module := SFTModule(tiny.saved("model", "gpt_oss"), tuning=tuning), SFTData("chats.jsonl"))
+
+    names = [name for name, weight in module.named_parameters() if isinstance(weight, Packed)]
+    assert any(name.endswith("gate_up_proj") for name in names)
+    assert not any("router" in name or "bias" in name for name in names)
+
+
+def test_masters_of_a_bf16_file_stay_in_their_folder_after_a_resume(rows):
+    def run(**settings):
+        module = SFTModule("model", tuning=Rotation(9000, 1, quantize_inactive=True, masters_folder="masters"))
+        fit(module, SFTData("chats.jsonl", global_batch_size=2), **settings)
+        return module
+
+    tiny.saved("model")
+    tiny.model().bfloat16().save_pretrained("model")
+    run(max_steps=3).trainer.save_checkpoint("last.ckpt")
+
+    masters = [one.codes.master for one in run(max_steps=3, ckpt_path="last.ckpt").parameters() if type(one) is Packed]
+
+    assert masters and all(master.untyped_storage().filename for master in masters)
+
+
+def test_rotation_says_when_new_tokens_stay_untrained(llama, rows, capsys):
+    fit(SFTModule(llama, tuning=Rotation(train_non_linear=False), added_tokens=["river"]), SFTData("chats.jsonl"))
+
+    assert "1 new token stay untrained; set train_non_linear" in capsys.readouterr().err

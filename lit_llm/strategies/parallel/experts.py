@@ -13,6 +13,10 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from lit_llm.strategies.parallel.collectives import computing_with, forked, joined
 
 
+def is_divisible(module: nn.Module) -> bool:
+    return hasattr(module, "_is_expert_parallel")
+
+
 def divide(layer: nn.Module, mesh: DeviceMesh) -> Iterator[nn.Parameter]:
     """Yields the weights that stay whole and get only a part of their gradient on each rank: the experts' adapters."""
     for name, outermost in list(layer.named_modules()):
@@ -20,7 +24,7 @@ def divide(layer: nn.Module, mesh: DeviceMesh) -> Iterator[nn.Parameter]:
         while isinstance(experts, ParamWrapper):
             wrappers.append(experts)
             experts = experts.base_layer
-        if name.endswith("base_layer") or not hasattr(experts, "_is_expert_parallel"):
+        if name.endswith("base_layer") or not is_divisible(experts):
             continue
         for own, weight in list(experts.named_parameters(recurse=False)):
             part = distribute_tensor(weight.detach(), mesh, [Shard(0)], src_data_rank=None)

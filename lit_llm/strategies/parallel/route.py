@@ -1,8 +1,10 @@
 """The fast path, over ranks that share the work on one batch."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
 from lit_llm.batch import Batch
+from lit_llm.launch import PASSES_PER_STAGE
 from lit_llm.model.attention import Tree
 from lit_llm.model.route import Route, hidden_states
 from lit_llm.model.routers import members_of
@@ -59,8 +62,12 @@ class ParallelRoute(Route):
 
     def train(self, model: PreTrainedModel, batches: Sequence[Batch], loss: Callable[[Batch], Tensor]) -> None:
         """Forward and backward through the pipeline. The last stage calls `loss`, which comes back to `score`."""
+        runs = math.ceil(len(batches) / (PASSES_PER_STAGE * self.team.stage.group.size()))
+        for start, end in pairwise(len(batches) * run // runs for run in range(runs + 1)):
+            self._run_schedule(model, batches[start:end], loss)
+
+    def _run_schedule(self, model: PreTrainedModel, batches: Sequence[Batch], loss: Callable[[Batch], Tensor]) -> None:
         stage = self.team.stage
-        batches = [*batches, *[replace(batches[-1], filler=True)] * (stage.group.size() - len(batches))]
 
         def forward(number: int, arriving: Tensor | None) -> Tensor:
             if not stage.is_last:

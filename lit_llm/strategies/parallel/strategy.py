@@ -60,6 +60,9 @@ class ModelParallel(FSDP):
         self.sizes.require_fit(module.origin.config, launch.ranks)
         is_divided = self.sizes.tensor * self.sizes.expert > 1
         require(not (is_divided and getattr(module.tuning, "use_dora", False)), "DoRA needs whole weights; use fsdp")
+        if self.sizes.expert > 1:
+            is_grouped = any(map(experts.is_divisible, module.origin.skeleton().modules()))
+            require(is_grouped, f"the experts of {module.origin.name} have no grouped products to divide; use fsdp")
 
     def division(self, launch: Launch) -> Division:
         sizes, whole = self.sizes, super().division(launch)
@@ -76,7 +79,7 @@ class ModelParallel(FSDP):
     @cached_property
     def team(self) -> Team:
         sizes = self.sizes
-        shape = sizes.pipeline, self.world_size // sizes.team, sizes.context, sizes.expert, sizes.tensor
+        shape = sizes.pipeline, self.data_ranks, sizes.context, sizes.expert, sizes.tensor
         names = "pipeline", "data", "context", "expert", "tensor"
         return Team(init_device_mesh(self.root_device.type, shape, mesh_dim_names=names))
 
@@ -85,8 +88,8 @@ class ModelParallel(FSDP):
         return self.team.mesh["data"].get_local_rank()
 
     @property
-    def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        return {"num_replicas": self.world_size // self.sizes.team, "rank": self.data_rank}
+    def data_ranks(self) -> int:
+        return self.world_size // self.sizes.team
 
     @property
     def averaging_ranks(self) -> int:
