@@ -1,6 +1,7 @@
 """Reads the config that `fit`, `validate`, `test` and `preview` share, and builds the module and data from it."""
 
 import argparse
+import pkgutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -84,6 +85,10 @@ class CommandLine(LightningCLI):
             raise UserError("a --config is not UTF-8 text; save it as UTF-8") from error
 
     def instantiate_classes(self) -> None:
+        strategy = self.config.trainer.strategy
+        if getattr(strategy, "class_path", "").startswith("lit_llm."):
+            # Tried out here, since of a union's errors jsonargparse would keep only "this is no text".
+            pkgutil.resolve_name(strategy.class_path)(**strategy.get("init_args", {}))
         try:
             self.config_init = self.parser.instantiate(self.config)
         except (ValueError, argparse.ArgumentError) as error:
@@ -99,7 +104,7 @@ class CommandLine(LightningCLI):
 
     def as_given(self) -> str:
         """The whole config as YAML, secrets included, without the options that are one command's own."""
-        config = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        config = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
         lasting = {key: value for key, value in config.items() if key not in ("dry_run", "device_memory")}
         return yaml.safe_dump(lasting, sort_keys=False, allow_unicode=True)
 

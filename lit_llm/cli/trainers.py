@@ -1,5 +1,6 @@
 """Makes the Trainer that a config asks for, with our defaults where it is silent."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import lightning as L
 import torch
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.utilities import rank_zero_only
 
 from lit_llm.callbacks.progress import StepProgress
 from lit_llm.cli.parsing import CommandLine
@@ -29,9 +31,17 @@ def max_epochs_for(given: Any) -> int | None:
     return given.max_epochs
 
 
+class _Board(TensorBoardLogger):
+    """Flushes at every step, so that a killed run keeps its curves. With `flush_secs=0`, a thread would spin."""
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        super().log_metrics(metrics, step)
+        self.experiment.flush()
+
+
 def tensorboard(folder: Path, **options: Any) -> TensorBoardLogger:
-    # Flushed so often that a killed run loses no point from before its last checkpoint.
-    return TensorBoardLogger(folder, name="", version="", default_hp_metric=False, flush_secs=0, **options)
+    return _Board(folder, name="", version="", default_hp_metric=False, **options)
 
 
 def make_trainer(cli: CommandLine, callbacks: list[L.Callback], loggers: list[Logger], **settings: Any) -> L.Trainer:
