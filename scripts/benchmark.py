@@ -20,6 +20,9 @@ Method
   occurs, and without imports, loading, tokenising or saving. Tokens are the examples' own, before padding and
   sharing. Memory is the process's peak resident size, or on a GPU the peak that torch allocated.
 
+  The limit is the matrix work that the steps' distinct tokens need, with one pass of DPO's reference, divided by the
+  best rate that the machine reaches on large square matrices.
+
   Preparation is timed from a JSON Lines file to tokenised rows. Its rows are those of --data, repeated with a number
   added to each prompt so that all differ. Its memory is the peak proportional set size of the whole process tree,
   sampled five times a second. The second start and the bare imports are timed as whole processes.

@@ -5,12 +5,13 @@ import math
 import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import Any, cast
 
 import lightning as L
 
 from lit_llm.data.prepared import Prepared
 from lit_llm.data.reading.sources import is_hub_name
+from lit_llm.export.provenance import HistoryState
 
 MOST_POINTS = 500  # in one curve; even, so that they pair up
 _ROWS, _HEAD_TOKENS, _TAIL_TOKENS = 3, 32, 128
@@ -36,19 +37,6 @@ class Curve:
             self.steps.append(step)
             self.means.append(value)
         self.count += 1
-
-
-class HistoryState(TypedDict, total=False):
-    """Plain data, whose size does not depend on the length of the run."""
-
-    step: int
-    curves: dict[str, dict[str, Any]]  # by tag, the fields of a `Curve`
-    last: dict[str, tuple[int, float]]  # by tag, the latest step and value
-    settings: dict[str, Any]
-    data: list[dict[str, Any]]  # name, split, format, rows and weight
-    hub_datasets: list[str]
-    dropped: dict[str, int]  # rows by reason
-    rows: list[list[int]]  # token ids
 
 
 class History(L.Callback):

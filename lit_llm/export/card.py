@@ -10,11 +10,11 @@ import yaml
 
 from lit_llm.export.options import ExportOptions, is_hub_id
 from lit_llm.export.plot import loss_plot
+from lit_llm.export.provenance import HistoryState
 from lit_llm.export.text import fenced, inline, public, table
 from lit_llm.terminal import counted
 
 if TYPE_CHECKING:
-    from lit_llm.callbacks.history import HistoryState
     from lit_llm.export.checking import Check
     from lit_llm.policy import Policy
 
@@ -34,7 +34,7 @@ class Card:
     """Describes an export of `policy`: a model in `dtype`, or with None its adapter."""
 
     policy: "Policy"
-    history: "HistoryState"
+    history: HistoryState
     options: ExportOptions
     dtype: str | None
 

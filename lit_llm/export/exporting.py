@@ -13,6 +13,7 @@ from lit_llm.export.checking import Check
 from lit_llm.export.hub import check_access
 from lit_llm.export.hub import publish as publish
 from lit_llm.export.options import ExportOptions
+from lit_llm.export.provenance import HistoryState
 from lit_llm.export.quantizing import quantize
 from lit_llm.export.reading import write_format
 from lit_llm.export.writing import cast, require_vacant, save_model, save_tokenizer, vacant
@@ -22,7 +23,6 @@ from lit_llm.seeds import seeded
 from lit_llm.tuning import Tuning
 
 if TYPE_CHECKING:
-    from lit_llm.callbacks.history import HistoryState
     from lit_llm.policy import Policy
 
 # The dtype of what is not quantised. The int8 kernels take float16, and warn about anything else.
@@ -40,7 +40,7 @@ def export_model(
     policy: "Policy",
     folder: str | Path,
     options: ExportOptions | None = None,
-    history_state: "HistoryState | None" = None,
+    history_state: HistoryState | None = None,
     overwrite: bool = False,
 ) -> Check:
     """Write `policy` for plain transformers, and leave it as it was. `history_state` is a `History`'s.
@@ -78,7 +78,7 @@ def export_adapter(
     policy: "Policy",
     folder: str | Path,
     options: ExportOptions | None = None,
-    history_state: "HistoryState | None" = None,
+    history_state: HistoryState | None = None,
     overwrite: bool = False,
 ) -> Check:
     """As `export_model`, for the adapter alone. It stays as it was trained: `dtype` and `quantize` are the model's."""

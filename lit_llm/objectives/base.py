@@ -35,7 +35,7 @@ from lit_llm.objectives import preflight, resuming
 from lit_llm.objectives.settings import ConfiguredModule
 from lit_llm.objectives.sums import Sums
 from lit_llm.options import as_options
-from lit_llm.policy import Policy
+from lit_llm.policy import Build, Policy
 from lit_llm.strategies.engine import Engine
 
 
@@ -250,10 +250,20 @@ class PostTrainingModule(ConfiguredModule):
         if self._trainer is not None:
             self.engine.follow(self)
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        state = super().state_dict(*args, **kwargs)
+        return resuming.for_parent(state, self) if resuming.is_handing_back(self._trainer) else state
+
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """As ever, except that `state` may lack the frozen weights, as our checkpoints do."""
-        if self._policy is None and self._trainer is not None:  # spawned ranks are handing their weights back
-            self._build(self.data.prepare(self.tokenizer, self.max_positions))
+        if saved := state.get(checkpoints.KEY):  # from ranks that were forked or spawned
+            if self._policy is None:
+                build = Build(**saved["policy"]["build"])
+                self._adopt(Policy(self.origin, self.tuning, build, with_digest=self.needs_digest))
+                self.policy.place(torch.device("cpu"))
+            self.on_load_checkpoint(dict(state))
+            self.history.load_state_dict(state["history"])
+            state = state["state_dict"]
         if self.is_sharded:
             return self.engine.load_weights(self.policy, resuming.weights_in(dict(state)))
         own = self.state_dict()

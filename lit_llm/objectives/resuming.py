@@ -3,6 +3,8 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+import lightning as L
+
 from lit_llm import checkpoint as checkpoints
 
 if TYPE_CHECKING:
@@ -35,6 +37,19 @@ def complete(checkpoint: dict[str, Any], module: "PostTrainingModule") -> None:
         "objective_name": module.objective,
         "objective": module.objective_settings,
     }
+
+
+def is_handing_back(trainer: L.Trainer | None) -> bool:
+    """Whether a rank that was forked or spawned, as from a notebook, has ended its fit."""
+    is_child = trainer is not None and getattr(trainer.strategy, "_start_method", "popen") != "popen"
+    return trainer is not None and is_child and trainer.state.finished and trainer.state.fn == "fit"
+
+
+def for_parent(state: dict[str, Any], module: "PostTrainingModule") -> dict[str, Any]:
+    """Lightning passes on only a module's state, and the parent has no model yet. So that state is a checkpoint."""
+    checkpoint = {"state_dict": state, "global_step": module.global_step, "history": module.history.state_dict()}
+    module.on_save_checkpoint(checkpoint)
+    return checkpoint
 
 
 def accept(checkpoint: dict[str, Any], module: "PostTrainingModule") -> None:

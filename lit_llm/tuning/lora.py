@@ -18,6 +18,7 @@ from lit_llm.model.adapters import merged
 from lit_llm.model.layers import Settle, layers_of
 from lit_llm.tuning.active import ActiveSet
 from lit_llm.tuning.base import Tuning
+from lit_llm.tuning.lora_layer import accumulate_in_place
 from lit_llm.tuning.packed import Bits, Packed, Slots, host_copy, packable, packed
 
 _BITS: dict[str, Bits] = {"int4": 4, "int8": 8}
@@ -112,9 +113,11 @@ class LoRA(Tuning):
             "trainable_token_indices": self._token_rows(model, new_tokens),
         }
         try:
-            return get_peft_model(model, LoraConfig(**settings | (self.peft_options or {}), task_type="CAUSAL_LM"))
+            model = get_peft_model(model, LoraConfig(**settings | (self.peft_options or {}), task_type="CAUSAL_LM"))
         except (TypeError, ValueError) as error:
             raise UserError(f"LoRA: {first_line(error)}") from error
+        accumulate_in_place(model)
+        return model
 
     def merged(self, model: PreTrainedModel) -> PreTrainedModel:
         return merged(host_copy(model))  # in fp32, which does not round the adapter's changes away

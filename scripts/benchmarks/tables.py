@@ -12,18 +12,21 @@ def heading(model: str, device: str) -> str:
 
 def training(title: str, results: dict[str, Figures]) -> str:
     entrants = {name: results[name] for name in CONTESTANTS if name in results}
-    columns = ["contestant", "seconds", "tokens/s", "lit-llm's speed", "peak GB", "lit-llm's memory", "last loss"]
-    rows = []
+    columns = ["contestant", "seconds", "tokens/s", "of the limit", "lit-llm's speed", "peak GB", "lit-llm's memory"]
+    rows, ours = [], results.get(OURS)
+    limit = ours and ours["flops"] / ours["product_rate"]
     for name, figures in entrants.items():
         speed, memory = _ratios(name, results)
         seconds, peak, loss = figures["seconds"], figures["memory_gb"], figures["last_loss"]
         rate = f"{results.get(OURS, figures)['tokens'] / seconds:,.0f}"
-        rows.append([name, f"{seconds:.1f}", rate, speed, f"{peak:.2f}", memory, f"{loss:.4f}"])
+        share = f"{limit / seconds:.0%}" if limit else ""
+        rows.append([name, f"{seconds:.1f}", rate, share, speed, f"{peak:.2f}", memory, f"{loss:.4f}"])
     counts = {
         name: "{steps} steps, {tokens:,} tokens, {scored:,} scored".format(**figures)
         for name, figures in entrants.items()
     }
-    return section(title, columns, rows, [_agreement(counts)])
+    notes = [f"The limit is {limit:.1f} s, at {ours['product_rate'] / 1e9:,.0f} GFLOP/s."] if ours else []
+    return section(title, [*columns, "last loss"], rows, [_agreement(counts), *notes])
 
 
 def preparation(count: int, results: dict[str, Figures]) -> str:

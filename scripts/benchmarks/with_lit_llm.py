@@ -4,22 +4,44 @@ import time
 from typing import Any
 
 import lightning as L
+import torch
 from transformers import AutoTokenizer
 
 import lit_llm
 from benchmarks.jobs import ALPHA, MAX_LENGTH, RANK, SEED, Figures, Job, now, peak_memory_gb, serve
 from lit_llm import SFTData
+from lit_llm.batch import Batch, Step
+from lit_llm.model.flops import training_flops
 
 
 class Stopwatch(L.Callback):
     def __init__(self, device: str) -> None:
-        self.device = device
+        self.device, self.batches = device, list[Batch]()
 
     def on_train_start(self, *_: Any) -> None:  # before the module's own hook, where DPO makes its reference pass
         self.start = now(self.device)
 
-    def on_train_batch_end(self, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: L.Trainer, module: Any, loss: Any, step: Step, index: int) -> None:
         self.seconds = now(self.device) - self.start
+        self.batches += step.batches
+
+
+def needed_flops(job: Job, model: Any, batches: list[Batch]) -> float:
+    training = training_flops(model, batches)
+    reference = training_flops(model.requires_grad_(False), batches) / job.epochs if job.task == "dpo" else 0
+    return training + reference
+
+
+def product_rate(device: str) -> float:
+    """Operations a second, in the best of some products of large square matrices."""
+    size, dtype = (8192, torch.bfloat16) if device == "cuda" else (2048, torch.float32)
+    left, right, product = torch.randn(3, size, size, dtype=dtype, device=device)
+    seconds = []
+    for _ in range(20):
+        start = now(device)
+        torch.mm(left, right, out=product)
+        seconds.append(now(device) - start)
+    return 2 * size**3 / min(seconds)
 
 
 def train(job: Job) -> Figures:
@@ -54,6 +76,8 @@ def train(job: Job) -> Figures:
         "tokens": job.epochs * sum(int(mask.nonzero()[0][-1]) + 1 for mask in masks),
         "scored": job.epochs * sum(int(mask.sum()) for mask in masks),
         "last_loss": float(trainer.callback_metrics["train/loss"]),
+        "flops": needed_flops(job, module.model, stopwatch.batches),
+        "product_rate": product_rate(job.device),
     }
 
 

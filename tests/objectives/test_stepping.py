@@ -100,6 +100,18 @@ def test_pure_bf16_warns_and_leaves_rotary_frequencies_exact(llama, rows, capsys
 
 
 @pytest.mark.slow
+def test_ranks_that_are_forked_hand_the_trained_model_back_for_an_export(llama, rows):
+    module = SFTModule(llama, **SGD)
+    fit(module, SFTData("chats.jsonl", global_batch_size=4, shuffle=False), devices=2, strategy="ddp_fork")
+
+    module.export("exported")
+
+    plain.train(expected := AutoModelForCausalLM.from_pretrained(llama), rows, 4)
+    exported = AutoModelForCausalLM.from_pretrained("exported")
+    torch.testing.assert_close(exported.state_dict(), expected.state_dict(), rtol=0, atol=1e-5)
+
+
+@pytest.mark.slow
 def test_three_ranks_give_one_process_s_run_even_when_a_rank_has_nothing_to_do(llama, rows):
     arguments = f"""
         fit --model.pretrained {llama} --model.optimizer.name sgd --model.optimizer.lr 0.1

@@ -145,7 +145,7 @@ def test_a_sharded_checkpoint_is_validated_and_exported_by_one_process_or_by_sev
 
 @pytest.mark.parametrize("strategy", ["FSDP", "ZeRO"])
 def test_in_a_stock_trainer_no_rank_ever_has_the_whole_model_on_its_device(strategy):
-    on_ranks(2, partial(probes.never_whole, strategy, tiny.saved("model", num_hidden_layers=12)))
+    on_ranks(2, partial(probes.never_whole, strategy, tiny.saved("model", num_hidden_layers=24)))
 
     assert Path("exported/model.safetensors").exists()
 
