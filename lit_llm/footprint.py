@@ -1,5 +1,6 @@
 """How much memory a run takes on each device, worked out from shapes alone."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -61,7 +62,7 @@ class Footprint:
     census: Census
     tuning: Tuning
     optimizer: OptimizerOptions
-    checkpointing: bool
+    checkpointing: int  # N for every Nth layer, or 0 for none
     launch: Launch
     division: Division
 
@@ -88,9 +89,9 @@ class Footprint:
         """What to change to take less, beginning with what leaves the result as it is."""
         now, census = self.parts(tokens, runtime), self.census
         changes = []
-        if not self.checkpointing:
-            saved = now["activations"] - replace(self, checkpointing=True).parts(tokens)["activations"]
-            changes.append(f"set model.gradient_checkpointing, which saves {gigabytes(saved)}")
+        if self.checkpointing != 1:
+            saved = now["activations"] - replace(self, checkpointing=1).parts(tokens)["activations"]
+            changes.append(f"set model.gradient_checkpointing to true, which saves {gigabytes(saved)}")
         saved = tokens * self._per_token() / 2
         changes.append(
             f"lower data.micro_batch_tokens and max_length to {tokens // 2:,}, which saves {gigabytes(saved)}"
@@ -129,6 +130,11 @@ class Footprint:
             return self._trained_bytes * bool(self.optimizer.momentum)
         return 2 if name == ADAMW_8BIT else 2 * self._trained_bytes
 
+    @property
+    def _layers_computed_again(self) -> int:
+        layers = self.config.get_text_config().num_hidden_layers
+        return math.ceil(layers / self.checkpointing) if self.checkpointing else 0
+
     def _state(self) -> dict[str, float]:
         census, division = self.census, self.division
         resting = census.total - census.active - census.packed
@@ -165,7 +171,8 @@ class Footprint:
         products = attention + mlp - max(experts, 1) * inner + keeping * inputs
         layer = norms + products * self._computing_bytes / (1 if experts else self.division.tensor)
         # A pipeline's first stage has a share of the layers, but as many passes under way as there are stages.
-        kept = layers * width * 4 + 2 * layer if self.checkpointing else layers * layer
+        again = self._layers_computed_again
+        kept = again * width * 4 + (layers - again + 2 * bool(again)) * layer
         if self.division.stages > 1:  # what arrives and what goes back, in fp32
             kept += PASSES_PER_STAGE * self.division.stages * 8 * width
         return kept / self.division.context * _SLACK.get(self.launch.device, _SLACK["cpu"])
@@ -173,7 +180,8 @@ class Footprint:
     def _casts(self) -> float:
         if self._resting_bytes == self._computing_bytes or not self.division.casts:
             return 0
-        return 2 * (self.census.layer if self.checkpointing else self.census.total - self.census.packed)
+        kept = 1 - self._layers_computed_again / max(self.config.get_text_config().num_hidden_layers, 1)
+        return 2 * max(self.census.layer, kept * (self.census.total - self.census.packed))
 
     def _scoring(self, tokens: int) -> float:
         """A chunk of logits in two forms, and two gradients of the head that are not yet added up."""

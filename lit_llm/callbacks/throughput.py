@@ -37,10 +37,12 @@ class Throughput(L.Callback):
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         given = self.peak_tflops
         self._peak = given * 1e12 if given else peak_flops(trainer.strategy.root_device, trainer.precision)
-        self.restart()
+        self.restart()  # a run that resumes in mid-epoch starts no epoch
 
-    def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        self.restart()
+    def on_train_epoch_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self.restart()  # DPO's reference pass is over by now
+
+    on_validation_end = on_train_epoch_start
 
     def restart(self) -> None:
         """Leave the time since the last step out of the next one's."""

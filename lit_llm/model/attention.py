@@ -61,9 +61,11 @@ class Tree:
         gather = None
         if self.key_sizes != self.sizes:
             spans = [self.segments[i] for lineage in self.lineages for i in lineage]
-            gather = torch.cat([torch.arange(span.start, span.end) for span in spans]).to(self.device)
+            gather = torch.cat([torch.arange(span.start, span.end) for span in spans]).to(
+                self.device, non_blocking=True
+            )
         bounds = [list(accumulate(sizes, initial=0)) for sizes in (self.sizes, self.key_sizes)]
-        query_bounds, key_bounds = torch.tensor(bounds, dtype=torch.int32).to(self.device)
+        query_bounds, key_bounds = torch.tensor(bounds, dtype=torch.int32).to(self.device, non_blocking=True)
         return gather, query_bounds, key_bounds
 
 

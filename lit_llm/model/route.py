@@ -79,13 +79,19 @@ class Route:
         if self.kernel is None:
             return torch.cat([hidden_states(model, row) for row in _rows(batch)])
         tree = Tree(batch.segments, batch.input_ids.device, self.kernel)
-        return hidden_states(model, batch.input_ids[None], position_ids=batch.positions[None], prefix_tree=tree)
+        return tree_states(model, batch.input_ids, batch.positions, tree)
 
 
 def _rows(batch: Batch) -> list[Tensor]:
     assert all(segment.parent < 0 for segment in batch.segments), "the plain path takes batches that share nothing"
     rows = [batch.input_ids[None, segment.start : segment.end] for segment in batch.segments]
     return rows + [rows[0][:, :2]] * batch.spare_rows
+
+
+def tree_states(model: PreTrainedModel, input_ids: Tensor, positions: Tensor, tree: Tree) -> Tensor:
+    # With no mask, transformers would look at the positions' values, and so wait for the device.
+    mask = torch.ones_like(input_ids, dtype=torch.bool)[None]
+    return hidden_states(model, input_ids[None], position_ids=positions[None], attention_mask=mask, prefix_tree=tree)
 
 
 def hidden_states(model: PreTrainedModel, input_ids: Tensor, **inputs: Any) -> Tensor:

@@ -88,7 +88,7 @@ class Routers:
             totals = summed(members @ F.pad(routing, (0, 1), value=len(self._routers)))
         probabilities, choices = (totals[:, :-1] / totals[:, -1:]).chunk(2, dim=1)
         owners = [owner for _, owner in batch.leaves]
-        shares = members.new_tensor([1 / owners.count(owner) for owner in owners])
+        shares = torch.tensor([1 / owners.count(owner) for owner in owners]).to(members.device, non_blocking=True)
         self.imbalance = self.experts * (shares[:, None] * probabilities * choices).sum()
 
 
@@ -99,4 +99,4 @@ def members_of(batch: Batch) -> Tensor:
         while number >= 0:
             start, end, number = batch.segments[number]
             members[sequence, start:end] = 1
-    return members.to(batch.input_ids.device)
+    return members.to(batch.input_ids.device, non_blocking=True)

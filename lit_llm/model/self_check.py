@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -21,13 +22,19 @@ _SEQUENCES = (list(range(7)), list(range(7, 16)), [*range(7, 12), *range(16, 22)
 
 # The mean error of a log-prob that rounding explains, as a share of the largest logit.
 _FP32_ERROR, _HALF_ERROR = 1e-5, 5e-3
+_FLASH_NEEDS = "it needs a CUDA device, 16-bit precision, and trainer.deterministic off"
 
+Attention = Literal["auto", "flash", "sdpa", "plain"]
 Precision = Callable[[], AbstractContextManager]
 
 
 @torch.no_grad()
 def choose_route(
-    model: PreTrainedModel, longest: int, precision: Precision = nullcontext, device: torch.device | None = None
+    model: PreTrainedModel,
+    longest: int,
+    precision: Precision = nullcontext,
+    device: torch.device | None = None,
+    attention: Attention = "auto",
 ) -> Route:
     """The fastest exact route for sequences of up to `longest` tokens, under the run's `precision` context.
 
@@ -36,24 +43,29 @@ def choose_route(
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        return _choose(_Probe(model, precision, device or model.device), longest)
+        route = _choose(_Probe(model, precision, device or model.device), longest, attention)
+        require(route.kernel or attention in ("auto", "plain"), f"attention: {attention} cannot serve: {route.reason}")
+        return route
     finally:
         for module, training in modes:
             module.training = training
 
 
-def _choose(probe: "_Probe", longest: int) -> Route:
+def _choose(probe: "_Probe", longest: int, attention: Attention) -> Route:
     # Whatever goes wrong on the fast path, the plain one is right; errors of the model itself came up in the probe.
     try:
         plain = Route(logit_map=probe.logit_map())
         probe.compare(plain)
     except Exception:
         return Route(reason="its logits are not a plain projection of its hidden states")
-    reason = _known_obstacle(probe.model, longest)
+    reason = "model.attention asks for it" if attention == "plain" else _known_obstacle(probe.model, longest)
     # The flash kernel's backward pass adds up in no fixed order.
     has_flash = probe.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
-    kernels: list[Kernel] = [] if reason else ["varlen", "sdpa"] if has_flash else ["sdpa"]
-    for kernel in kernels:
+    kernels: list[Kernel] = ["varlen", "sdpa"] if has_flash and attention != "sdpa" else ["sdpa"]
+    if attention == "flash":
+        kernels = ["varlen"]
+        reason = reason or (None if has_flash and probe.in_half else _FLASH_NEEDS)
+    for kernel in [] if reason else kernels:
         try:
             probe.compare(fast := replace(plain, kernel=kernel))
             return fast
@@ -99,7 +111,7 @@ class _Probe:
             autocasts = torch.is_autocast_enabled(device.type)
         in_fp32 = all(weight.dtype == torch.float32 for weight in weights_outside(model))
         precisions: list[Precision] = [nullcontext, precision] if autocasts and in_fp32 else [precision]
-        self.precision = precision
+        self.precision, self.in_half = precision, autocasts or not in_fp32
         self.expected = [(context, *self._own_scores(context)) for context in precisions]
 
     def _own_scores(self, precision: Precision) -> tuple[Tensor, float]:

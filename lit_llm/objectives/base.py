@@ -1,8 +1,8 @@
 """What the modules of all objectives share: the model, the optimizer, checkpoints and the export."""
 
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Self
@@ -25,6 +25,7 @@ from lit_llm.export.exporting import export_adapter, export_model, publish
 from lit_llm.export.options import ExportOptions
 from lit_llm.footprint import Footprint
 from lit_llm.launch import Launch, total_steps
+from lit_llm.model.fusing import fused
 from lit_llm.model.layers import excerpt, streamed
 from lit_llm.model.loading import Origin
 from lit_llm.model.route import Route
@@ -177,20 +178,22 @@ class PostTrainingModule(ConfiguredModule):
     def _checked_route(self, device: torch.device, longest: int) -> Route:
         precision = self.trainer.precision_plugin.forward_context
         if not self.is_sharded:
-            return choose_route(self.model, longest, precision, device)
+            return choose_route(self.model, longest, precision, device, self.attention)
         # Whether the fast path is exact depends on the kinds of layers, so one of each will do, and one at a time.
         with streamed(model := excerpt(self.model), device, self.policy.settle):
-            return choose_route(model, longest, precision, device)
+            return choose_route(model, longest, precision, device, self.attention)
 
     def _adopt(self, policy: Policy) -> None:
         self._policy, self.origin, self.model = policy, policy.origin, policy.model
         if self.gradient_checkpointing:
             require(self.model.supports_gradient_checkpointing, f"{self.origin.name} has no gradient checkpointing")
-            self.model.activation_checkpointing_enable({"use_reentrant": False})
+            self.model.activation_checkpointing_enable({"use_reentrant": False}, int(self.gradient_checkpointing))
             self.model.disable_input_require_grads()  # only the re-entrant kind needs that extra backward work
 
-    def engaged(self) -> AbstractContextManager:
-        return self.route.engaged(self.model)
+    @contextmanager
+    def engaged(self) -> Iterator[None]:
+        with self.route.engaged(self.model), fused(self.model) if self.compiles else nullcontext():
+            yield
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """As ever, except that fp32 buffers stay fp32: `bf16-true` would round rotary frequencies, and so positions."""

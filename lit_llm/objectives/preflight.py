@@ -32,6 +32,8 @@ def check_launch(launch: Launch, engine: Engine, module: Any) -> None:
     require(launch.precision in _DTYPES, f"precision {launch.precision} is not supported; use {', '.join(_DTYPES)}")
     reason = obstacle(engine.name, module.tuning, module.optimizer_options.name, launch.precision)
     require(reason is None, reason or "")
+    is_plain = engine.name in ("ddp", "fsdp") and not module.tuning.quantizes
+    require(is_plain or not module.compiles, "model.compile needs unquantised weights, and one device, ddp or fsdp")
     engine.check(module, launch)
 
 

@@ -31,6 +31,8 @@ def complete(checkpoint: dict[str, Any], module: "PostTrainingModule") -> None:
             "optimizer": asdict(module.optimizer_options) | {"lr": module.lr},
             "schedule": asdict(module.schedule),
             "gradient_checkpointing": module.gradient_checkpointing,
+            "attention": module.attention,
+            "compile": module.compiles,
             "tf32": module.tf32,
             "router_aux_loss": module.router_aux_loss,
         },

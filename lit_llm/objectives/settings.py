@@ -4,7 +4,7 @@ import os
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -14,6 +14,7 @@ from lit_llm.errors import require
 from lit_llm.footprint import Census
 from lit_llm.model.loading import Origin
 from lit_llm.model.projector import ProjectorOptions
+from lit_llm.model.self_check import Attention
 from lit_llm.objectives import preflight
 from lit_llm.objectives.stepping import SteppingModule
 from lit_llm.optim import OptimizerOptions, ScheduleOptions
@@ -35,7 +36,9 @@ class ConfiguredModule(SteppingModule):
         tuning: Tuning | None = None,
         optimizer: OptimizerOptions | None = None,
         schedule: ScheduleOptions | None = None,
-        gradient_checkpointing: bool = False,
+        gradient_checkpointing: bool | int = False,
+        attention: Attention = "auto",
+        compile: bool = False,
         tf32: bool = False,
         router_aux_loss: float | None = None,
         config_overrides: dict[str, Any] | None = None,
@@ -57,7 +60,11 @@ class ConfiguredModule(SteppingModule):
             tuning: Which weights move: `Full` (the default), `LoRA` or `Rotation`.
             optimizer: The optimizer and its learning rate.
             schedule: How that rate changes over the run.
-            gradient_checkpointing: Keep less in memory, and compute each layer again in the backward pass.
+            gradient_checkpointing: Keep less in memory, and compute each layer again in the backward pass. With a
+                number N, only every Nth layer.
+            attention: The kernel: `flash`, `sdpa`, or `plain` for the model's own on one sequence at a time. By default
+                the fastest that is exact. One that is named and cannot serve is refused.
+            compile: Fuse the norms and MLPs with `torch.compile`, which takes a while at the start.
             tf32: Let a CUDA device round the inputs of fp32 matrix products, which is faster.
             router_aux_loss: For a mixture of experts, the weight of the loss that evens out their load. By default
                 the config's `router_aux_loss_coef` if it has `output_router_logits`, and otherwise 0.
@@ -97,7 +104,10 @@ class ConfiguredModule(SteppingModule):
         lr = self.optimizer_options.lr
         self.lr = self.default_lr * self.tuning.lr_factor if lr is None else lr
         require(self.schedule.min_lr <= self.lr, f"schedule.min_lr is above the peak rate of {self.lr:g}")
+        require(gradient_checkpointing >= 0, "gradient_checkpointing is true, false, or N for every Nth layer")
+        require(attention in get_args(Attention), f"attention is one of {', '.join(get_args(Attention))}")
         self.gradient_checkpointing, self.tf32 = gradient_checkpointing, tf32
+        self.attention, self.compiles = attention, compile
         require((router_aux_loss or 0) >= 0, f"router_aux_loss cannot be negative, and is {router_aux_loss}")
         self.router_aux_loss = router_aux_loss
         self.history = History()

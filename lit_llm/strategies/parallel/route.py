@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from lit_llm.batch import Batch
 from lit_llm.launch import PASSES_PER_STAGE
 from lit_llm.model.attention import Tree
-from lit_llm.model.route import Route, hidden_states
+from lit_llm.model.route import Route, tree_states
 from lit_llm.model.routers import members_of
 from lit_llm.model.scoring import Scores, from_hidden
 from lit_llm.strategies.parallel import context, vocabulary
@@ -99,9 +99,7 @@ class ParallelRoute(Route):
         if arriving is not None:
             self.team.stage.arriving = arriving[:, :width]
         with self.watching(batch, stretch.start):
-            hidden = hidden_states(
-                model, batch.input_ids[None, stretch], position_ids=batch.positions[None, stretch], prefix_tree=tree
-            )
+            hidden = tree_states(model, batch.input_ids[stretch], batch.positions[stretch], tree)
         if not self.routers:
             nothing = hidden.new_zeros(len(hidden), 0, dtype=torch.float32)
             return hidden, nothing, nothing
