@@ -92,7 +92,8 @@ def parse_arguments() -> argparse.Namespace:
 
     needs = {name: "pairs" if workload.pairs else "data" for name, workload in WORKLOADS.items()}
     needs[PREPARATION] = "data"
-    args.workloads = args.workloads or [name for name, option in needs.items() if getattr(args, option)]
+    usual = [name for name, option in needs.items() if getattr(args, option)]
+    args.workloads = args.workloads or [name for name in usual if name != "sft-long" or args.device == "cuda"]
     if not args.workloads:
         parser.error("give --data, --pairs or both")
     for name in args.workloads:

@@ -68,3 +68,10 @@ def test_a_race_is_on_the_same_tokens_and_may_be_run_one_contestant_at_a_time():
 def test_all_contestants_do_the_same_work(workload, counts):
     table = benchmark(f"{workload} --data rows.json --pairs pairs.json --preparation-rows 100")
     assert f"The counts agree: {counts}" in table
+
+
+@pytest.mark.exhaustive
+def test_the_run_on_a_card_can_be_rehearsed_without_one():
+    finished = subprocess.run([sys.executable, SCRIPT.with_name("on_card.py"), "--rehearse"], capture_output=True)
+
+    assert b"The counts agree: 1 steps" in finished.stdout, finished.stderr

@@ -26,7 +26,7 @@ class Run:
 
     @property
     def tokens_per_second(self) -> float:
-        return harmonic_mean(self.curves["perf/tokens_per_second"].values())
+        return harmonic_mean(list(self.curves["perf/tokens_per_second"].values()))
 
 
 @dataclass(frozen=True)

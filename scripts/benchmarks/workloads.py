@@ -54,6 +54,7 @@ def long_prompts_with_short_answers(rows: list[Row]) -> list[Row]:
 
 WORKLOADS = {
     "sft": Workload("all weights, the first rows, in steps of 16", lambda rows: rows[:32], lora=False),
+    "sft-long": Workload("as sft, on enough rows to time a GPU", lambda rows: rows[:256], lora=False),
     "sft-system-prompt": Workload(
         "LoRA, rows under 400 characters behind one 280-word system prompt, in steps of 16",
         short_rows_behind_system_prompt,
