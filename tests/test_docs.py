@@ -1,6 +1,7 @@
 """The manual's links lead somewhere, and its examples work."""
 
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -39,6 +40,12 @@ def test_the_readme_lists_every_page():
     listed = re.findall(r"\| \[[^]]+\]\(docs/([\w-]+\.md)\)", PAGES[0].read_text(encoding="utf-8"))
 
     assert sorted(listed) == [page.name for page in PAGES[1:]]
+
+
+def test_the_reference_is_what_the_code_says():
+    page = runpy.run_path(ROOT / "scripts/reference.py")["page"]()
+
+    assert (ROOT / "docs/reference.md").read_text(encoding="utf-8") == f"{page}\n", "run scripts/reference.py"
 
 
 FITS = [
