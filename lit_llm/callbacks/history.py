@@ -55,6 +55,8 @@ class History(L.Callback):
             self.load_state_dict({})
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: Any) -> None:
+        if self._facts.get("step", -1) >= pl_module.total_steps:
+            return  # no step is left, so today's settings have no part in the model
         prepared = pl_module.data.prepared
         paths = [source["path"] for source in pl_module.data.sources["train"] if isinstance(source["path"], str)]
         facts = {

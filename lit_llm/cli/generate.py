@@ -120,6 +120,8 @@ def _model_source(name: str) -> str:
         return str(path / "model")
     advice = "write one with `lit-llm export CHECKPOINT FOLDER`"
     require(not (path / "checkpoints").is_dir(), f"the run in {name} has no model/; {advice}")
+    if (path.parent / "model" / "config.json").is_file():
+        advice = f"use {path.parent / 'model'}"
     require(not (path / "adapter_config.json").is_file(), f"{name} holds an adapter, not a merged model; {advice}")
     require(not path.is_file() and path.suffix != ".ckpt", f"{name} is not a model's folder; {advice}")
     return name

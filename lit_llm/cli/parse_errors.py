@@ -121,7 +121,7 @@ def _place(message: str, found: re.Match[str], *last: str) -> str:
 
 def _hint(name: str, known: list[str]) -> str:
     by_lower_case = {one.lower(): one for one in known}
-    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.65)
+    close = difflib.get_close_matches(name.lower().replace("learning_rate", "lr"), by_lower_case, n=1, cutoff=0.65)
     return f"; did you mean {by_lower_case[close[0]]}?" if close else ""
 
 

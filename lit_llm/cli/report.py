@@ -89,7 +89,8 @@ def model_line(module: PostTrainingModule, census: Census) -> str:
     share = "all" if trained == total else f"{abridged(trained)} ({trained / total:.1%})"
     at_once = f", up to {abridged(census.active)} at a time" if census.active < trained else ""
     method = f"{module.objective}, {type(module.tuning).__name__}"
-    return f"{module.origin.name}: {abridged(total)} parameters, {share} trainable{at_once} ({method})"
+    name = " + ".join([module.origin.name, *module.origin.adapters])
+    return f"{name}: {abridged(total)} parameters, {share} trainable{at_once} ({method})"
 
 
 def rows_line(prepared: Prepared) -> str:
@@ -122,7 +123,7 @@ def steps_line(module: PostTrainingModule, plan: Plan, total: float) -> str:
     schedule = module.schedule
     size = f"up to {counted(plan.batch_tokens, 'token')}" if plan.batch_tokens else counted(plan.batch_size, "example")
     epochs = total / plan.steps_per_epoch
-    length = f"{total:,} of {size} ({epochs:.3g} epoch{'' if epochs == 1 else 's'})"
+    length = f"{total:,}, each of {size} ({epochs:.3g} epoch{'' if epochs == 1 else 's'})"
     warmup = f" after {counted(schedule.warmup(total), 'warm-up step')}" if schedule.warmup(total) else ""
     rate = f"{module.optimizer_options.name} at {module.lr:g}, {schedule.name}{warmup}"
     return f"{length if math.isfinite(total) else f'each of {size}, until stopped'}; {rate}"

@@ -111,6 +111,8 @@ class _Records(L.Callback):
         self.folder, self.config = folder, config
 
     def on_train_start(self, trainer: L.Trainer, module: Any) -> None:
+        if trainer.global_step >= module.total_steps and self.folder.config.exists():
+            return  # no step is left, so the config that was trained with stays
         if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             with atomically(self.folder.config) as path:
                 path.write_text(self.config, encoding="utf-8")

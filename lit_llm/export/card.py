@@ -120,6 +120,8 @@ class Card:
         settings = {"revision": origin.revision} if origin.revision else {}
         extra = "".join(f", {key}={value!r}" for key, value in settings.items()) + self._trust
         lines = [f"model = AutoModelForCausalLM.from_pretrained({self._base!r}{extra})"]
+        if Path(origin.name).is_dir():
+            lines[0] += "  # put the base's folder here"
         if origin.config_overrides:
             lines.insert(0, "# Give the base the config_overrides that are listed under Settings.")
         rows = self.policy.model.get_input_embeddings().weight.shape[0]

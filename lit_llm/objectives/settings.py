@@ -102,7 +102,7 @@ class ConfiguredModule(SteppingModule):
         self.optimizer_options.check()
         self.schedule = as_options(ScheduleOptions, schedule, "schedule")
         lr = self.optimizer_options.lr
-        self.lr = self.default_lr * self.tuning.lr_factor if lr is None else lr
+        self.lr = round(self.default_lr * self.tuning.lr_factor, 12) if lr is None else lr
         require(self.schedule.min_lr <= self.lr, f"schedule.min_lr is above the peak rate of {self.lr:g}")
         require(gradient_checkpointing >= 0, "gradient_checkpointing is true, false, or N for every Nth layer")
         require(attention in get_args(Attention), f"attention is one of {', '.join(get_args(Attention))}")

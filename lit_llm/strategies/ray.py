@@ -53,6 +53,11 @@ class RayOptions:
 @contextmanager
 def connected(options: RayOptions) -> Iterator[None]:
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0", "RAY_COLOR_PREFIX": "0"}
+    # Ray's own watchers would warn every second that there is no dashboard, and of their own restarts.
+    quiet |= {
+        "RAY_LOGGER_LEVEL": os.environ.get("RAY_LOGGER_LEVEL", "error"),
+        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    }
     with tempfile.TemporaryDirectory() as home:
         if options.address is None:
             # Without this file in its home, Ray asks the clouds' metadata addresses where it runs. Without the
@@ -115,6 +120,7 @@ def run_on_workers(options: RayOptions, wants_gpu: bool, job: Callable[[int], di
 def _work(job: dict[str, Any]) -> None:
     """On a worker: take the driver's surroundings, before any library has read its own."""
     os.environ.update(job["environment"])
+    logging.getLogger().setLevel(logging.WARNING)  # Ray Train has every library tell of every request
     if Path(job["folder"]).is_dir():
         os.chdir(job["folder"])
     import pkgutil

@@ -155,7 +155,7 @@ class Rotor(ActiveSet):
         )
         return (
             f"a cycle of rotation takes {turns * every:,} steps, and in this run's {counted(int(total_steps), 'step')} "
-            f"only {covered:.0%} of the weights train. For a whole cycle, train longer or have {shorter}"
+            f"only {covered:.0%} of the weights train. For a whole cycle, train longer or have Rotation's {shorter}"
         )
 
     def _weights_at(self, turn: int) -> set[nn.Parameter]:

@@ -121,7 +121,7 @@ def test_a_dry_run_prints_a_config_with_the_plan_and_trains_nothing(llama, capsy
 
     printed = capsys.readouterr().out
     assert yaml.safe_load(printed)["model"]["init_args"]["optimizer"]["lr"] == 2e-5
-    assert "# Steps    3 of 4 examples" in printed
+    assert "# Steps    3, each of 4 examples" in printed
     assert not Path("runs").exists()
 
 

@@ -118,7 +118,7 @@ def test_the_terminal_shows_the_plan_the_progress_and_what_to_run_next(finished)
         r"Model +base: [\d,]+ parameters, [\d,]+ \(.*%\) trainable",
         r"Rows +8 train, 2 validation; 1 dropped",
         r"Tokens +[\d,]+ an epoch.*sharing saves \d+%",
-        r"Steps +5 of 3 examples",
+        r"Steps +5, each of 3 examples",
         r"step 4/5 +loss \d.* tokens/s .* left",
         r"Model +runs/demo/model",
         r"lit-llm generate runs/demo/model",
@@ -233,3 +233,12 @@ def test_an_access_token_is_used_and_is_in_no_file_or_output(llama, rows, monkey
     assert saved["data"]["init_args"]["sources"] == [{"path": "me/set"}]
     assert not [path for path in Path().rglob("*") if path.is_file() and b"verySecret" in path.read_bytes()]
     assert "verySecret" not in "".join(capsys.readouterr())
+
+
+def test_resuming_a_finished_run_keeps_the_settings_that_it_was_trained_with(llama, rows):
+    line = f"fit --model.pretrained {llama} --data.sources chats.jsonl --trainer.default_root_dir run --ckpt_path last"
+
+    assert command(f"{line} --model.optimizer.lr 0.125") == command(f"{line} --model.optimizer.lr 0.375") == 0
+
+    for file in ("config.yaml", "model/README.md"):
+        assert "lr: 0.125" in Path("run", file).read_text()
