@@ -27,6 +27,7 @@ def lora_run(llama, **module):
 @pytest.mark.parametrize("tuning", [Full(), LoRA(dropout=0.2)], ids=["full", "lora"])
 @pytest.mark.parametrize("length", [{"max_epochs": 3}, {"max_epochs": None, "max_steps": 8}], ids=["epochs", "steps"])
 @pytest.mark.parametrize("size", [{"global_batch_size": 4}, {"global_batch_tokens": 450}], ids=["rows", "tokens"])
+@pytest.mark.slow
 def test_resuming_after_any_step_gives_the_unbroken_run_exactly(tuning, length, size, rows):
     folder = tiny.saved("model", "gpt2", resid_pdrop=0.1)
 

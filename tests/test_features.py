@@ -87,6 +87,7 @@ def test_dpo_scores_every_turn_of_a_chain_and_its_reference_sees_the_features(ll
     assert_equal_runs(curves, module, expected, plain.train(expected, video.PAIRS, 3, loss_of=loss_of))
 
 
+@pytest.mark.slow
 def test_other_features_or_another_projector_give_another_loss_and_a_new_reference(llama, clips, capsys):
     def run():
         module = DPOModule(llama, projector={"path": "projector.bin"}, tuning=LoRA(), optimizer={"lr": 0.01})
@@ -215,6 +216,7 @@ def test_the_projector_trains_alone_with_the_rest_or_not_at_all(settings, moving
 
 
 @pytest.mark.parametrize("tuning", ["full", "lora"])
+@pytest.mark.slow
 def test_a_run_resumes_and_its_export_answers_about_the_features(tuning, llama, clips, capsys):
     arguments = f"{line(llama, tuning=tuning)} --data.features clips.pth"
     alone(f"{arguments} --trainer.max_steps 1", "run")

@@ -39,6 +39,7 @@ def test_rotation_on_a_small_pythia(capsys):
     assert "> What keeps the Moon in its orbit?" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_dpo_quickstart_raises_the_margin_on_held_out_pairs():
     assert (
         command(f"{recipe('quickstart-dpo')} --model.pretrained {tiny.saved('model')} --model.optimizer.lr 0.003") == 0

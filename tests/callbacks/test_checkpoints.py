@@ -68,6 +68,7 @@ def test_checkpoints_can_be_off_and_validation_capped(fit, llama, rows):
 
 
 @pytest.mark.parametrize("damage", ["cut short", "a flipped byte", "gone"])
+@pytest.mark.slow
 def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(damage, fit, capsys):
     assert command(f"{fit} --checkpoint.every_n_steps 2") == 0
     before, last = shutil.move("run/model", "before/model"), Path("run/checkpoints/last.ckpt")

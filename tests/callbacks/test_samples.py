@@ -14,6 +14,7 @@ def texts(tag):
 
 
 @pytest.mark.parametrize(("objective", "tuning"), [("sft", "rotation"), ("dpo", "lora")])
+@pytest.mark.slow
 def test_prompts_are_answered_at_each_validation_and_the_run_is_undisturbed(objective, tuning, rows, pairs, capsys):
     arguments = f"{line(tiny.saved('model', attention_dropout=0.2), objective, tuning)} --validation.every_n_steps 2"
     asking = """--validation.prompts '["<b>why</b> [red]"]' --validation.max_new_tokens 6"""

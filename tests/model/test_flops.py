@@ -24,7 +24,8 @@ def counted(model, batch):
     if hasattr(model.config, "num_experts_per_tok"):
         model.set_experts_implementation("eager")
     model.set_attn_implementation("eager")
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1]}
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         output = model(batch.input_ids[None], logits_to_keep=5, output_attentions=True, use_cache=False)
         output.logits.sum().backward()
     hidden = sum(int((weights == 0).sum()) * (3 if weights.requires_grad else 1) for weights in output.attentions)

@@ -28,6 +28,7 @@ def loaded(folder):
 
 
 @pytest.mark.parametrize("settings", LOSSES.values(), ids=LOSSES)
+@pytest.mark.slow
 def test_each_loss_equals_a_plain_loop(settings, llama, pairs):
     module, expected = DPOModule(llama, **settings, **SGD), loaded(llama)
 
@@ -38,6 +39,7 @@ def test_each_loss_equals_a_plain_loop(settings, llama, pairs):
 
 
 @pytest.mark.parametrize(("family", "share"), [("llama", False), ("gemma2", True), ("phi", True), ("lfm2", True)])
+@pytest.mark.slow
 def test_other_models_and_no_sharing_give_that_too(family, share, pairs):
     folder = tiny.saved("model", family)
     module, expected = DPOModule(folder, gradient_checkpointing=True, **SGD), loaded(folder)
@@ -92,6 +94,7 @@ def test_rewards_and_log_probs_are_logged_for_training_and_validation(llama, pai
 @pytest.mark.parametrize(
     ("family", "rates"), [("gpt2", {"resid_pdrop": 0.5}), ("opt", {"dropout": 0.5, "pad_token_id": 1})]
 )
+@pytest.mark.slow
 def test_dropout_is_off_in_policy_and_reference(family, rates, checkpointing, pairs):
     folder = tiny.saved("model", family, **rates)
     module = DPOModule(folder, tuning=LoRA(dropout=0.5), optimizer={"lr": 0}, gradient_checkpointing=checkpointing)
@@ -100,6 +103,7 @@ def test_dropout_is_off_in_policy_and_reference(family, rates, checkpointing, pa
 
 
 @pytest.mark.parametrize("tuning", [None, LoRA(), LoRA(use_dora=True), LoRA(quantize="int4")], ids=str)
+@pytest.mark.slow
 def test_after_an_sft_adapter_the_first_loss_is_ln_2_and_the_export_holds_both(tuning, llama, rows, pairs):
     first = SFTModule(llama, tuning=LoRA(), optimizer={"lr": 0.05})
     fit(first, SFTData("chats.jsonl", global_batch_size=4))

@@ -31,6 +31,7 @@ def test_only_the_pairs_of_the_run_are_computed_and_once_for_all_epochs_and_beta
 
 
 @pytest.mark.parametrize("change", ["one weight", "config", "precision", "rows", "quantising", "damage"])
+@pytest.mark.slow
 def test_the_cache_is_not_used_after_a_change(change, pairs, computed):
     def run(source="pairs.jsonl", precision="32-true", **settings):
         fit(DPOModule("model", **settings), in_order(source), precision=precision)
@@ -79,6 +80,7 @@ def test_another_reference_gives_a_plain_loop_s_run_and_is_gone_before_the_first
 @pytest.mark.parametrize(
     "tuning", [Full(), LoRA(), LoRA(bias="all", peft_options={"init_lora_weights": False})], ids=str
 )
+@pytest.mark.slow
 def test_a_resumed_run_keeps_the_original_reference_even_for_new_pairs_and_with_no_cache(tuning, pairs):
     def run(**settings):
         module = DPOModule(tiny.saved("model", "gpt_neox"), tuning=tuning, **SGD)
@@ -120,6 +122,7 @@ def test_a_reference_with_another_vocabulary_is_refused(llama, pairs):
 
 
 @pytest.mark.parametrize("tuning", [Full(), LoRA()], ids=["full", "lora"])
+@pytest.mark.slow
 def test_a_module_from_a_checkpoint_scores_new_pairs_against_step_0(tuning, llama, pairs):
     module, new = DPOModule(llama, tuning=tuning, **SGD), tiny.pairs(3, seed=5)
     fit(module, in_order())

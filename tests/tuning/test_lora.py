@@ -37,6 +37,7 @@ def assert_exports_agree(module, base):
 
 @pytest.mark.parametrize("options", VARIANTS.values(), ids=VARIANTS)
 @pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.slow
 def test_lora_equals_a_plain_loop_with_peft_and_so_do_its_exports(options, checkpointing, llama, rows):
     module = SFTModule(llama, tuning=LoRA(r=4, alpha=8, **options), gradient_checkpointing=checkpointing, **SGD)
     fit(module, in_order(), max_steps=0)
@@ -52,6 +53,7 @@ def test_lora_equals_a_plain_loop_with_peft_and_so_do_its_exports(options, check
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.slow
 def test_lora_trains_and_merges_in_every_family(family, rows):
     folder = tiny.saved("model", family)
     module = SFTModule(folder, tuning=LoRA(), optimizer={"lr": 0.01})

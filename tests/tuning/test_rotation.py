@@ -124,6 +124,7 @@ def test_rounding_never_reaches_a_master(folder, llama, rows):
 
 
 @pytest.mark.parametrize("quantize", [False, True])
+@pytest.mark.slow
 def test_memory_is_flat_over_twenty_exchanges(quantize, llama, rows):
     held = []
 
@@ -169,6 +170,7 @@ def test_without_train_non_linear_only_the_layers_matrices_move(llama, rows):
 
 @pytest.mark.parametrize("quantize", [False, True])
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw_8bit"])
+@pytest.mark.slow
 def test_resuming_at_or_between_exchanges_is_exact(optimizer, quantize, llama, pairs):
     def run(**settings):
         tuning = Rotation(13_000, 2, churn=0.3, quantize_inactive=quantize)

@@ -118,6 +118,7 @@ VALUES = st.recursive(
     escape=st.booleans(),
     chunk=st.integers(1, 40),
 )
+@pytest.mark.slow
 def test_rows_come_back_as_written_wherever_the_reads_end(read, rows, layout, indent, escape, chunk):
     start, between, end = layout
     content = start + between.join(json.dumps(row, indent=indent, ensure_ascii=escape) for row in rows) + end
