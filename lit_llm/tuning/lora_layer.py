@@ -11,7 +11,8 @@ class AccumulatingLinear(lora.Linear):
     """The adapter's second product is added straight into the base's output. Anything unusual is left to peft."""
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if args or kwargs or not self._is_ordinary(x):
+        # In 16 bits this rounds once where peft does twice, and validation is to score what an adapter's users get.
+        if args or kwargs or not torch.is_grad_enabled() or not self._is_ordinary(x):
             return super().forward(x, *args, **kwargs)
         (name,) = self.active_adapters
         rows = x.flatten(0, -2)
