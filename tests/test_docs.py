@@ -43,7 +43,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_reference_is_what_the_code_says():
-    page = runpy.run_path(ROOT / "scripts/reference.py")["page"]()
+    page = runpy.run_path(str(ROOT / "scripts/reference.py"))["page"]()
 
     assert (ROOT / "docs/reference.md").read_text(encoding="utf-8") == f"{page}\n", "run scripts/reference.py"
 
