@@ -12,8 +12,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from lit_llm.batch import Batch, Segment
-
-_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+from lit_llm.model.config import expert_count
+from lit_llm.model.projector import NAME as PROJECTOR
 
 
 def training_flops(model: PreTrainedModel, batches: Iterable[Batch], runs_head: bool = True) -> float:
@@ -23,7 +23,7 @@ def training_flops(model: PreTrainedModel, batches: Iterable[Batch], runs_head: 
     scored = sum(len(batch.targets) for batch in batches) if runs_head else 0
     config = model.config.get_text_config()
     # A feature projector is too small to count, but if it trains, gradients must reach it through every layer.
-    projector = _parts(getattr(model, "mm_projector", None))
+    projector = _parts(getattr(model, PROJECTOR, None))
     lookups, head = _parts(model.get_input_embeddings()) | projector, _parts(model.get_output_embeddings())
     active_share = _active_share(config)
     pairs: dict[int | None, int] = {}
@@ -90,9 +90,8 @@ def _shape(weight: Any) -> tuple[int, ...]:
 
 def _active_share(config: Any) -> float:
     """The share of a mixture's experts that one token passes through."""
-    experts = next(filter(None, (getattr(config, name, None) for name in _EXPERT_COUNTS)), None)
-    chosen = getattr(config, "num_experts_per_tok", None)
-    return chosen / experts if isinstance(chosen, int) and isinstance(experts, int) else 1.0
+    experts, chosen = expert_count(config), getattr(config, "num_experts_per_tok", None)
+    return chosen / experts if isinstance(chosen, int) and experts else 1.0
 
 
 def _attends(module: nn.Module, config: Any) -> bool:

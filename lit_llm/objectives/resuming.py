@@ -43,8 +43,9 @@ def complete(checkpoint: dict[str, Any], module: "PostTrainingModule") -> None:
 
 def is_handing_back(trainer: L.Trainer | None) -> bool:
     """Whether a rank that was forked or spawned, as from a notebook, has ended its fit."""
-    is_child = trainer is not None and getattr(trainer.strategy, "_start_method", "popen") != "popen"
-    return trainer is not None and is_child and trainer.state.finished and trainer.state.fn == "fit"
+    if trainer is None or getattr(trainer.strategy, "_start_method", "popen") == "popen":
+        return False
+    return trainer.state.finished and trainer.state.fn == "fit"
 
 
 def for_parent(state: dict[str, Any], module: "PostTrainingModule") -> dict[str, Any]:
