@@ -8,8 +8,10 @@ from lit_llm import terminal
 from lit_llm.callbacks.history import History
 from lit_llm.cli.run_folder import RunFolder
 from lit_llm.errors import require
-from lit_llm.export.exporting import export_adapter, export_model, publish
+from lit_llm.export.exporting import export_adapter, export_model
+from lit_llm.export.hub import publish
 from lit_llm.export.options import ExportOptions
+from lit_llm.export.provenance import HistoryState
 from lit_llm.objectives.sft import SFTModule
 from lit_llm.policy import Policy
 
@@ -19,7 +21,7 @@ def policy_in(checkpoint: Path, **origin: Any) -> Policy:
     return SFTModule.load_from_checkpoint(checkpoint, optimizer=None, schedule=None, **origin).policy.unpacked()
 
 
-def best_of(folder: RunFolder, trust_remote_code: bool) -> tuple[Policy, Any]:
+def best_of(folder: RunFolder, trust_remote_code: bool) -> tuple[Policy, HistoryState]:
     """The policy with the lowest validation loss, and its history."""
     require(folder.best.exists(), "export.checkpoint is best, but no validation gave a finite loss")
     checkpoint = checkpoints.read(folder.best, verify=True)
@@ -27,7 +29,7 @@ def best_of(folder: RunFolder, trust_remote_code: bool) -> tuple[Policy, Any]:
     return policy_in(folder.best, trust_remote_code=trust_remote_code), History.saved_in(checkpoint)
 
 
-def write_results(policy: Policy, history: Any, folder: RunFolder, options: ExportOptions) -> None:
+def write_results(policy: Policy, history: HistoryState, folder: RunFolder, options: ExportOptions) -> None:
     if policy.tuning.freezes_base:
         export_adapter(policy, folder.adapter, options, history, overwrite=True)
     if options.model:

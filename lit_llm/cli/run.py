@@ -84,7 +84,7 @@ def train(cli: CommandLine, folder: RunFolder, path: Path | None, on_ray: bool =
             last = module.whole_policy() if options.export.checkpoint == "last" else None
         if trainer.is_global_zero:
             is_trusted = module.origin.trust_remote_code
-            policy, history = (last, module.history.state_dict()) if last else best_of(folder, is_trusted)
+            policy, history = (last, module.history.state) if last else best_of(folder, is_trusted)
             write_results(policy, history, folder, options.export)
             trackers.log_artifacts([folder.config, folder.adapter, folder.model])
             print_ending(folder, has_validation=bool(len(data.prepared.splits["validation"])))

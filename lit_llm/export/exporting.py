@@ -11,7 +11,6 @@ from lit_llm.errors import UserError, first_line, require
 from lit_llm.export.card import Card
 from lit_llm.export.checking import Check
 from lit_llm.export.hub import check_access
-from lit_llm.export.hub import publish as publish
 from lit_llm.export.options import ExportOptions
 from lit_llm.export.provenance import HistoryState
 from lit_llm.export.quantizing import quantize

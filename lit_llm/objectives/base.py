@@ -21,7 +21,8 @@ from lit_llm.checkpoint_files import CheckpointFiles
 from lit_llm.data.module import PostTrainingData
 from lit_llm.data.prepared import Prepared
 from lit_llm.errors import UserError, require
-from lit_llm.export.exporting import export_adapter, export_model, publish
+from lit_llm.export.exporting import export_adapter, export_model
+from lit_llm.export.hub import publish
 from lit_llm.export.options import ExportOptions
 from lit_llm.footprint import Footprint
 from lit_llm.launch import Launch, total_steps

@@ -8,7 +8,8 @@ from huggingface_hub import constants
 
 from lit_llm import Full, LoRA, UserError
 from lit_llm.cli.export import push
-from lit_llm.export.exporting import check_ahead, export_model, publish
+from lit_llm.export.exporting import check_ahead, export_model
+from lit_llm.export.hub import publish
 from lit_llm.export.options import ExportOptions
 from tests.export.mock_hub import TOKEN, Repo, serving
 
