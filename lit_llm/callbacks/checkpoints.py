@@ -8,7 +8,7 @@ from typing import Any
 import lightning as L
 from lightning.pytorch.callbacks import Checkpoint
 
-from lit_llm.callbacks.throughput import Throughput
+from lit_llm.callbacks.throughput import leave_untimed
 from lit_llm.checkpoint_files import link
 from lit_llm.errors import require
 from lit_llm.storage import remove
@@ -103,9 +103,7 @@ class Checkpoints(Checkpoint):
             for leftover in self.folder.glob(".*.ckpt.*"):  # from a run that was killed while it saved
                 remove(leftover)
         trainer.save_checkpoint(path, weights_only=False)
-        for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(callback, Throughput):
-                callback.restart()
+        leave_untimed(trainer)
 
 
 def by_step(folder: Path) -> list[Path]:

@@ -14,6 +14,7 @@ from lit_llm.callbacks.checkpoints import Checkpoints
 from lit_llm.errors import Interrupted
 
 SIGNALS = signal.SIGINT, signal.SIGTERM
+STOPPING = "Stopping after this step. Ctrl-C once more stops at once, and saves nothing."
 
 
 class Interruption(L.Callback):
@@ -37,7 +38,7 @@ class Interruption(L.Callback):
         if self._received and number == signal.SIGINT:
             raise KeyboardInterrupt
         if not self._received:
-            terminal.note("Stopping after this step. Ctrl-C once more stops at once, and saves nothing.")
+            terminal.note(STOPPING)
         self._received = number
 
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, *_: Any) -> None:

@@ -10,7 +10,7 @@ from lightning.pytorch.profilers import PyTorchProfiler
 from torch.profiler import ProfilerActivity, profile
 
 from lit_llm import terminal
-from lit_llm.callbacks.throughput import Throughput
+from lit_llm.callbacks.throughput import leave_untimed
 from lit_llm.errors import first_line, require
 from lit_llm.options import as_options
 from lit_llm.storage import atomically
@@ -112,9 +112,7 @@ class Profiler(L.Callback):
             terminal.err.print(f"Warning: the profile {trace} was not written: {first_line(error)}", style="yellow")
         else:
             terminal.err.print(f"Profile: {trace} opens in ui.perfetto.dev; its summary is the .txt", style="dim")
-        for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(callback, Throughput):
-                callback.restart()
+        leave_untimed(trainer)
 
 
 def _as_set(numbers: int | list[int] | None) -> set[int]:

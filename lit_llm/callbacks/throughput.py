@@ -67,6 +67,13 @@ class Throughput(L.Callback):
         self.restart()
 
 
+def leave_untimed(trainer: L.Trainer) -> None:
+    """Keep the work that was just done, such as saving, out of the next step's speed."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, Throughput):
+            callback.restart()
+
+
 def _own_flops(trainer: L.Trainer, module: Any, step: Step) -> float:
     """The first rank's work. In a pipeline its model has only the first stage's layers, and its head is idle."""
     stages = module.engine.pipeline_stages

@@ -10,7 +10,7 @@ from typing import Any
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
 
 from lit_llm import terminal
-from lit_llm.callbacks.interruption import SIGNALS
+from lit_llm.callbacks.interruption import SIGNALS, STOPPING
 from lit_llm.cli import start
 from lit_llm.cli.parsing import CommandLine
 from lit_llm.cli.run_folder import RunFolder
@@ -41,7 +41,7 @@ def fit(cli: CommandLine, folder: RunFolder, path: Path | None) -> None:
     def request_stop(*_: Any) -> None:
         if folder.stop_request.exists():
             raise KeyboardInterrupt
-        terminal.note("Stopping after this step. Ctrl-C once more stops at once, and saves nothing.")
+        terminal.note(STOPPING)
         folder.stop_request.touch()
 
     folder.stop_request.unlink(missing_ok=True)
