@@ -4,7 +4,7 @@ import datetime
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Protocol, cast
+from typing import Any, ClassVar, Protocol, cast
 
 import lightning as L
 import numpy as np
@@ -12,7 +12,8 @@ from transformers import PreTrainedTokenizerBase
 
 from lit_llm.checkpoint import require_same
 from lit_llm.data.chat import ChatTemplate
-from lit_llm.data.encoding import Encoder
+from lit_llm.data.chat.layout import Score
+from lit_llm.data.encoding import Encoder, Overflow
 from lit_llm.data.features import Features
 from lit_llm.data.loader import LoaderOptions, StepLoader, Steps, evaluation_steps, rest_of_epoch
 from lit_llm.data.packing import Packer
@@ -68,9 +69,9 @@ class PostTrainingData(L.LightningDataModule):
         chat_template: str | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         template_date: str | None = None,
-        score: Literal["assistant", "last", "all"] = "assistant",
+        score: Score = "assistant",
         max_length: int | None = None,
-        overflow: Literal["truncate", "drop"] = "truncate",
+        overflow: Overflow = "truncate",
         max_source_length: int | None = None,
         max_target_length: int | None = None,
         score_source: bool = False,

@@ -5,7 +5,6 @@ when it is the same video, and whatever is keyed by tokens is keyed by the featu
 """
 
 import copy
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,6 +18,7 @@ from transformers import AddedToken, PreTrainedTokenizerBase
 from lit_llm.batch import Tokens
 from lit_llm.data.features import Features
 from lit_llm.data.formats.cells import fold
+from lit_llm.data.tokenizing import any_of
 from lit_llm.errors import RowError, require
 
 ID_COLUMNS = ("vid", "video", "video_id", "feature_id", "features", "id")  # the first that a row has
@@ -96,7 +96,7 @@ def with_times(fields: dict[str, Any]) -> dict[str, Any]:
         }
     except (LookupError, TypeError, ArithmeticError, ValueError, AttributeError):
         raise RowError('"meta" needs a "duration" above 0, and under "token" the seconds of each time token') from None
-    tokens = re.compile("|".join(map(re.escape, sorted(times, key=len, reverse=True))) or "(?!)")
+    tokens = any_of(times)
 
     def spelled(value: Any) -> Any:
         if isinstance(value, dict):

@@ -16,12 +16,11 @@ from lit_llm.data.corpus import Corpus
 from lit_llm.data.encoding import Encoder
 from lit_llm.data.placeholder import NO_FEATURES
 from lit_llm.data.reading import open_source
+from lit_llm.data.reading.splits import SPLITS
 from lit_llm.data.source import Source
 from lit_llm.data.split import Part, Split, hold_out
 from lit_llm.errors import require
 from lit_llm.terminal import counted
-
-SPLITS = ("train", "validation", "test")
 
 
 @dataclass(frozen=True)

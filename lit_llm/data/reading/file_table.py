@@ -15,7 +15,7 @@ from lit_llm.data.reading.file import CHUNK, GZIP_MAGIC, File, type_suffix
 from lit_llm.data.reading.grid import Record
 from lit_llm.data.reading.json_rows import LINES_SUFFIXES, read_json
 from lit_llm.data.reading.plain_text import read_plain_text
-from lit_llm.data.reading.table import Note, Row, Table, refuse_options
+from lit_llm.data.reading.table import READING_OPTIONS, Note, Row, Table, refuse_options
 from lit_llm.data.reading.workbook import read_workbook
 from lit_llm.data.source import Source
 from lit_llm.errors import UserError
@@ -57,7 +57,7 @@ def files_to_read(name: str, paths: dict[Path, str], source: Source) -> dict[Pat
         if mend := UNREADABLE.get(suffix := type_suffix(path)):
             raise UserError(f"{file_name}: {suffix} files cannot be read; {mend}")
     usable = {option for path in paths for option in OPTIONS[reader_for(path)]}
-    unusable = sorted({"subset", "revision", "token", "encoding", "delimiter"} - usable)
+    unusable = sorted(set(READING_OPTIONS) - usable)
     suffixes = " or ".join(sorted({type_suffix(path) or "text" for path in paths}))
     refuse_options(source, unusable, name, f"local {suffixes} files")
     encoding, delimiter = source.get("encoding"), source.get("delimiter")

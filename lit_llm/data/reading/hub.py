@@ -7,7 +7,7 @@ from datasets import Dataset, load_dataset, load_from_disk
 
 from lit_llm.data.reading.arrow import DatasetTable
 from lit_llm.data.reading.splits import assign_splits, find_split
-from lit_llm.data.reading.table import Table, listing, refuse_options
+from lit_llm.data.reading.table import READING_OPTIONS, Table, listing, refuse_options
 from lit_llm.data.source import Source
 from lit_llm.errors import UserError
 
@@ -26,7 +26,7 @@ def is_hub_clone(folder: Path) -> bool:
 
 
 def open_saved(name: str, folder: Path, source: Source) -> dict[str, Table]:
-    refuse_options(source, ["subset", "revision", "token", "encoding", "delimiter"], name, "a saved data set")
+    refuse_options(source, READING_OPTIONS, name, "a saved data set")
     try:
         loaded = load_from_disk(str(folder))
     except (OSError, ValueError, KeyError) as error:

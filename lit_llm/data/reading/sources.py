@@ -12,7 +12,7 @@ from lit_llm.data.reading.file import type_suffix
 from lit_llm.data.reading.file_table import READERS, UNREADABLE, FileTable, files_to_read
 from lit_llm.data.reading.folder import is_visible, open_folder
 from lit_llm.data.reading.hub import is_hub_clone, is_saved_dataset, open_hub, open_saved, split_tables
-from lit_llm.data.reading.table import Table, listing, refuse_options
+from lit_llm.data.reading.table import READING_OPTIONS, Table, listing, refuse_options
 from lit_llm.data.source import Source
 from lit_llm.errors import UserError
 
@@ -27,7 +27,7 @@ def open_source(source: Source, *, cache_dir: str | None = None) -> dict[str, Ta
     """
     given = source.get("path")
     if isinstance(given, Dataset | DatasetDict):
-        refuse_options(source, ["subset", "revision", "token", "encoding", "delimiter"], "dataset", "a Dataset")
+        refuse_options(source, READING_OPTIONS, "dataset", "a Dataset")
         return split_tables("dataset", {"train": given} if isinstance(given, Dataset) else given, source.get("split"))
     if not isinstance(given, str | os.PathLike) or not given:
         found = "nothing" if given in (None, "") else f"a {type(given).__name__}"

@@ -11,6 +11,9 @@ MAX_DEPTH = 100
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARS:,} characters"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels"
 
+# The options of a source that only some kinds of source can use.
+READING_OPTIONS = ("subset", "revision", "token", "encoding", "delimiter")
+
 Note = Callable[[str], None]
 
 
