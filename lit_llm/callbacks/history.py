@@ -55,20 +55,14 @@ class History(L.Callback):
             self.load_state_dict({})
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: Any) -> None:
-        if self._facts.get("step", -1) >= pl_module.total_steps:
-            return  # no step is left, so today's settings have no part in the model
-        prepared = pl_module.data.prepared
-        paths = [source["path"] for source in pl_module.data.sources["train"] if isinstance(source["path"], str)]
-        facts = {
-            "settings": _settings(trainer, pl_module),
-            "data": _parts(prepared),
-            "hub_datasets": sorted({path for path in paths if is_hub_name(path) and not Path(path).exists()}),
-            "dropped": prepared.account.dropped,
-            "rows": _sample_rows(prepared),
-        }
-        self._facts |= json.loads(json.dumps(facts, default=str))  # settings can hold any object
+        self._is_current = False
+        if "step" not in self._facts:
+            self._describe(trainer, pl_module)
 
-    def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any) -> None:
+        # A resumed run's settings have a part in the model only once it has taken a step with them.
+        if not self._is_current:
+            self._describe(trainer, pl_module)
         self._facts["step"] = trainer.global_step
         self._record(trainer, "train/")
 
@@ -86,9 +80,23 @@ class History(L.Callback):
         return self._facts | {"curves": curves, "last": dict(self._last)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._is_current = False  # a sharding strategy restores a checkpoint after `on_fit_start`
         self._facts = dict(state_dict)
         self._curves = {tag: Curve(**curve) for tag, curve in self._facts.pop("curves", {}).items()}
         self._last: dict[str, tuple[int, float]] = dict(self._facts.pop("last", {}))
+
+    def _describe(self, trainer: L.Trainer, module: Any) -> None:
+        prepared = module.data.prepared
+        paths = [source["path"] for source in module.data.sources["train"] if isinstance(source["path"], str)]
+        facts = {
+            "settings": _settings(trainer, module),
+            "data": _parts(prepared),
+            "hub_datasets": sorted({path for path in paths if is_hub_name(path) and not Path(path).exists()}),
+            "dropped": prepared.account.dropped,
+            "rows": _sample_rows(prepared),
+        }
+        self._facts |= json.loads(json.dumps(facts, default=str))  # settings can hold any object
+        self._is_current = True
 
     def _record(self, trainer: L.Trainer, prefix: str) -> None:
         for logged_as, logged in trainer.callback_metrics.items():

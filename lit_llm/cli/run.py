@@ -105,14 +105,25 @@ def _resolved(cli: CommandLine, folder: RunFolder, accelerator: str | None = Non
 
 
 class _Records(L.Callback):
-    """Writes the config and the list of dropped rows, once it is certain that the run will start."""
+    """Writes the config and the list of dropped rows, once it is certain that the run will start.
+
+    An earlier start's are replaced only by a run that takes a step, so the config is always one that trained.
+    """
 
     def __init__(self, folder: RunFolder, config: str) -> None:
         self.folder, self.config = folder, config
+        self._is_written = False
 
     def on_train_start(self, trainer: L.Trainer, module: Any) -> None:
-        if trainer.global_step >= module.total_steps and self.folder.config.exists():
-            return  # no step is left, so the config that was trained with stays
+        if not self.folder.config.exists():
+            self._write(trainer, module)
+
+    def on_train_batch_start(self, trainer: L.Trainer, module: Any, *_: Any) -> None:
+        if not self._is_written:
+            self._write(trainer, module)
+
+    def _write(self, trainer: L.Trainer, module: Any) -> None:
+        self._is_written = True
         if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             with atomically(self.folder.config) as path:
                 path.write_text(self.config, encoding="utf-8")

@@ -56,6 +56,16 @@ def test_early_stopping_keeps_its_count_through_a_resume(overfitting, capsys):
     assert "Stopped early" in capsys.readouterr().err
 
 
+@pytest.mark.slow
+def test_resuming_a_run_that_stopped_early_keeps_the_settings_that_it_was_trained_with(overfitting):
+    patient = f"{overfitting} --validation.patience 1 --ckpt_path last"
+
+    assert command(patient) == command(f"{patient} --model.optimizer.lr 0.375") == 0
+
+    for file in ("config.yaml", "model/README.md"):
+        assert "lr: 0.03" in Path("run", file).read_text()
+
+
 def test_checkpoints_can_be_off_and_validation_capped(fit, llama, rows):
     assert (
         command(f"{fit} --trainer.enable_checkpointing false --data.val_sources chats.jsonl --data.max_val_examples 1")

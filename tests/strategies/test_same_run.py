@@ -126,6 +126,15 @@ def test_a_run_resumes_on_the_same_ranks_exactly_and_on_others_up_to_rounding(st
     assert Path("run/checkpoints/last.ckpt").is_dir() == (strategy != "ddp")
 
 
+def test_a_sharded_resume_records_the_settings_that_it_went_on_with(llama):
+    alone(f"{line(llama)} --trainer.max_steps 1", "run")
+
+    on_ranks(2, f"{line(llama)} {overlay('fsdp')} --model.optimizer.lr 0.375 --ckpt_path last {INTO}")
+
+    for file in ("config.yaml", "model/README.md"):
+        assert "lr: 0.375" in Path("run", file).read_text()
+
+
 @pytest.mark.parametrize("strategy", ["fsdp", rarely("zero2"), rarely("zero3")])
 def test_a_sharded_checkpoint_is_validated_and_exported_by_one_process_or_by_several(strategy, llama, capsys):
     arguments, ask = line(llama), "--validation.prompts [why] --validation.max_new_tokens 4"
