@@ -8,7 +8,6 @@ from lit_llm import terminal
 
 _HARMLESS = (
     r".*isinstance\(treespec, LeafSpec\)",  # Lightning's use of a torch class that is deprecated
-    r"Total length of `list` across ranks is zero",  # a run with no validation rows
     r"The number of training batches .* is smaller than the logging interval",  # the last step is always logged
     r"Be aware that when using `ckpt_path`, callbacks used",  # validate and test need none of fit's
 )

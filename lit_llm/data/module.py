@@ -161,6 +161,7 @@ class PostTrainingData(L.LightningDataModule):
         self.loader, self.cache_dir = as_options(LoaderOptions, loader, "loader"), cache_dir
         self._prepared_for: tuple[str, int] | None = None
         self._least_passes = 1
+        self._overridden: dict[str, Any] = {}
 
     def prepare(self, tokenizer: PreTrainedTokenizerBase, max_positions: int | None = None) -> Prepared:
         """Read, tokenise and split the rows, and report on them. `setup` calls this."""
@@ -190,11 +191,17 @@ class PostTrainingData(L.LightningDataModule):
         if stage == "fit":
             self.plan = self.make_plan(trainer.limit_train_batches)
             # A loader's item is a whole step already, so accumulation only says how finely to split it.
-            self._least_passes, trainer.accumulate_grad_batches = trainer.accumulate_grad_batches, 1
+            self._least_passes = trainer.accumulate_grad_batches
+            self._override(accumulate_grad_batches=1)
+            if not len(self.prepared.splits["validation"]):
+                # Lightning would warn of an empty loader, and schedule validations that never reach a callback.
+                self._override(limit_val_batches=0)
 
     def teardown(self, stage: str) -> None:
-        if stage == "fit":
-            self._attached()[0].accumulate_grad_batches = self._least_passes
+        self._restore()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._restore()  # Lightning calls no teardown then
 
     def make_plan(self, limit: float = 1.0) -> Plan:
         """The run's steps. `limit` is the Trainer's `limit_train_batches`: a count, or a share of an epoch."""
@@ -266,6 +273,16 @@ class PostTrainingData(L.LightningDataModule):
         self.plan = self.make_plan(trainer.limit_train_batches)
         now = self.state_dict()["steps"]
         require_same({name: (was, now[name]) for name, was in state["steps"].items()})
+
+    def _override(self, **settings: Any) -> None:
+        """Change the Trainer's `settings` until the fit ends."""
+        for name, value in settings.items():
+            self._overridden.setdefault(name, getattr(self.trainer, name))
+            setattr(self.trainer, name, value)
+
+    def _restore(self) -> None:
+        while self._overridden:
+            setattr(self.trainer, *self._overridden.popitem())
 
     def _attached(self) -> tuple[L.Trainer, Consumer]:
         if self.trainer is None:

@@ -43,6 +43,12 @@ def test_the_last_few_and_the_best_are_kept_and_the_best_can_be_the_export(overf
     assert exported.item() == pytest.approx(losses[best], abs=1e-5)
 
 
+def test_without_validation_rows_a_checkpoint_that_is_due_at_an_epoch_s_end_is_saved(fit):
+    assert command(f"{fit} --checkpoint.every_n_steps 5 --trainer.max_steps 6 --export.model false") == 0
+
+    assert saved() == ["last.ckpt", "step-000005.ckpt", "step-000006.ckpt"]
+
+
 def test_early_stopping_keeps_its_count_through_a_resume(overfitting, capsys):
     patient = f"{overfitting} --validation.patience 3 --ckpt_path last"
     assert command(f"{patient} --trainer.default_root_dir unbroken") == 0

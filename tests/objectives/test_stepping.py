@@ -3,16 +3,36 @@ import sys
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins import MixedPrecision
 from transformers import AutoModelForCausalLM
 
 from lit_llm import LoRA, SFTData, SFTModule, UserError
 from tests import plain, tiny
-from tests.running import SGD, board, fit
+from tests.running import SGD, board, fit, trainer
 
 
 def in_order(**settings):
     return SFTData("chats.jsonl", global_batch_size=4, shuffle=False, **settings)
+
+
+def test_without_validation_rows_a_stock_trainer_does_not_warn_and_keeps_its_settings(llama, rows, recwarn):
+    stock = trainer(num_sanity_val_steps=2, accumulate_grad_batches=2, limit_val_batches=3)
+
+    stock.fit(SFTModule(llama), datamodule=in_order())
+
+    assert [str(one.message) for one in recwarn if "across ranks is zero" in str(one.message)] == []
+    assert (stock.accumulate_grad_batches, stock.limit_val_batches) == (2, 3)
+
+
+def test_a_trainer_keeps_its_settings_through_a_fit_that_fails(llama, rows):
+    failing = LambdaCallback(on_train_start=lambda *_: 1 / 0)
+    stock = trainer(callbacks=[failing], accumulate_grad_batches=2, limit_val_batches=3)
+
+    with pytest.raises(ZeroDivisionError):
+        stock.fit(SFTModule(llama), datamodule=in_order())
+
+    assert (stock.accumulate_grad_batches, stock.limit_val_batches) == (2, 3)
 
 
 def test_the_logged_rate_is_the_one_that_the_step_used(llama, rows):
