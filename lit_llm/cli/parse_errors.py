@@ -6,14 +6,10 @@ import difflib
 import inspect
 import pkgutil
 import re
-from pathlib import Path
-
-import lightning as L
-import yaml
 
 import lit_llm
-from lit_llm.callbacks.checkpoints import CheckpointOptions
-from lit_llm.callbacks.validation import ValidationOptions
+from lit_llm.cli.config_files import syntax_fault
+from lit_llm.cli.groups import GROUPS
 from lit_llm.data.source import listed
 from lit_llm.errors import UserError
 
@@ -27,12 +23,11 @@ _KINDS = {
     "tuple": "a list, as in [a, b]",
 }
 _EXPECTED = re.compile(rf"Expected a (?:<class '({'|'.join(_KINDS)})'>|typing\.Literal\[(.*?)\])")
-_GROUPS = {"trainer": L.Trainer, "validation": ValidationOptions, "checkpoint": CheckpointOptions}
 
 
 def shortened(message: str, arguments: list[str]) -> str:
     if message.startswith(("Problems parsing config", "Unexpected config")):
-        return _broken_config(arguments) or "a --config is not a YAML mapping of settings"
+        return syntax_fault(arguments) or "a --config is not a YAML mapping of settings"
     if found := re.search(r"(?:File does not exist|Path is not a file): '(.*)'", message):
         return f"there is no config file {found[1]}"
     if fault := _fault_in_a_source(message):
@@ -88,10 +83,10 @@ def _unknown_setting(message: str, found: re.Match[str]) -> str:
     if group := re.search(r"Group '(.*?)'", message):
         name = f"{group[1]}.{name}"
     first, _, rest = name.partition(".")
-    if first in _GROUPS:
-        hint = _hint(rest, _settings_of(_GROUPS[first]))
+    if first in GROUPS:
+        hint = _hint(rest, _settings_of(GROUPS[first]))
     else:
-        known = ["model", "data", "export", "seed_everything", "ckpt_path", *_GROUPS]
+        known = ["model", "data", "export", "seed_everything", "ckpt_path", *GROUPS]
         hint = "" if first in known else _hint(first, known)
         name = first if hint else name
     return f"there is no setting {name}{hint or '; --help lists them'}"
@@ -123,18 +118,3 @@ def _hint(name: str, known: list[str]) -> str:
     by_lower_case = {one.lower(): one for one in known}
     close = difflib.get_close_matches(name.lower().replace("learning_rate", "lr"), by_lower_case, n=1, cutoff=0.65)
     return f"; did you mean {by_lower_case[close[0]]}?" if close else ""
-
-
-def _broken_config(arguments: list[str]) -> str | None:
-    for before, argument in zip(["", *arguments], arguments, strict=False):
-        path = Path(argument.removeprefix("--config="))
-        if (before in ("-c", "--config") or argument.startswith("--config=")) and path.is_file():
-            try:
-                if not isinstance(yaml.safe_load(path.read_bytes()), dict):
-                    return f"{path} holds no settings; `lit-llm recipes quickstart` prints an example"
-            except yaml.MarkedYAMLError as error:
-                line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-                return f"{path}{line}: this is not valid YAML: {error.problem}"
-            except yaml.YAMLError:
-                return f"{path} is not valid YAML: it holds a character that is not text"
-    return None

@@ -11,21 +11,17 @@ import yaml
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 import lit_llm
-from lit_llm.callbacks.checkpoints import CheckpointOptions
-from lit_llm.callbacks.profiler import ProfileOptions
-from lit_llm.callbacks.validation import ValidationOptions
+from lit_llm.cli.config_files import require_nothing_lost
+from lit_llm.cli.groups import GROUPS, OWN_GROUPS, not_a_group
 from lit_llm.cli.main import COMMANDS
 from lit_llm.cli.parse_errors import shortened
 from lit_llm.cli.quiet import quiet_libraries
 from lit_llm.cli.run_folder import RunFolder
 from lit_llm.data.module import PostTrainingData
-from lit_llm.errors import UserError, first_line
-from lit_llm.export.options import ExportOptions
+from lit_llm.errors import UserError, first_line, require
 from lit_llm.objectives.base import PostTrainingModule
 from lit_llm.secrets import scrub_config
 from lit_llm.seeds import DEFAULT_SEED
-from lit_llm.strategies.ray import RayOptions
-from lit_llm.tracking.options import TrackingOptions
 
 _TRAINER_DEFAULTS = {"gradient_clip_val": 1.0, "log_every_n_steps": 1, "num_sanity_val_steps": 0}
 # Given as arguments, since jsonargparse leaks the defaults of a default class into whichever class replaces it.
@@ -67,22 +63,21 @@ class CommandLine(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint, or the run folder's `last` or `best`.")
-        parser.add_class_arguments(ValidationOptions, "validation")
-        parser.add_class_arguments(CheckpointOptions, "checkpoint")
-        parser.add_class_arguments(ExportOptions, "export")
-        parser.add_class_arguments(TrackingOptions, "tracking")
-        parser.add_class_arguments(ProfileOptions, "profile")
-        parser.add_class_arguments(RayOptions, "ray")
+        for name, options in OWN_GROUPS.items():
+            parser.add_class_arguments(options, name)
         if self._add_own:
             self._add_own(parser)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        require_nothing_lost(args)
         try:
             self.config = parser.parse_args(args)
         except argparse.ArgumentError as error:
             raise UserError(shortened(str(error), args)) from error
         except UnicodeDecodeError as error:
             raise UserError("a --config is not UTF-8 text; save it as UTF-8") from error
+        for name in GROUPS:  # a config that is no file has not been looked at yet
+            require(isinstance(self.config[name], argparse.Namespace), not_a_group(name))
 
     def instantiate_classes(self) -> None:
         strategy = self.config.trainer.strategy

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from lit_llm.cli.parsing import CommandLine
 from tests import tiny
 from tests.running import command
 
@@ -99,12 +100,40 @@ def test_a_wrong_option_is_named_in_one_line(option, message, refusal):
         ("trainer:\n  max_steps: 1\n max_epochs: 1", "my.yaml, line 3: this is not valid YAML"),
         (f"data:\n  sources: [{{token: {SECRET}, path: 'a}}]", "this is not valid YAML"),
         ("- fit", "my.yaml holds no settings"),
+        (
+            "trainer: {max_steps: 1}\nseed_everything: 1\ntrainer: {devices: 1}",
+            "my.yaml, line 3: trainer is given twice, first on line 1",
+        ),
+        ("data:\n  sources:\n  - path: a\n    path: b", "my.yaml, line 4: path is given twice, first on line 3"),
+        ("trainer: 3", "my.yaml, line 1: trainer is a group of settings"),
+        ("trainer:\nseed_everything: 1", "my.yaml, line 1: trainer is a group of settings"),
+        ("export: false", "my.yaml, line 1: export is a group of settings"),
+        ("export: {quantise: int8}", "there is no setting export.quantise; did you mean quantize?"),
+        ("traking: {csv: true}", "there is no setting traking; did you mean tracking?"),
     ],
 )
 def test_a_fault_in_a_config_file_is_named_and_no_token_is_shown(config, cause, refusal):
     Path("my.yaml").write_text(config)
 
     assert cause in refusal("FIT --config my.yaml")
+
+
+def test_a_plain_value_for_a_group_is_refused_before_a_later_option_and_in_an_argument(refusal):
+    Path("my.yaml").write_text("trainer: 3")
+
+    assert "trainer is a group of settings" in refusal("FIT --config my.yaml --trainer.max_steps 1")
+    assert "trainer is a group of settings" in refusal("FIT --config '{trainer: 3}'")
+
+
+def test_a_config_may_override_a_merged_key_and_keep_a_group_in_another_file():
+    Path("trainer.yaml").write_text("max_steps: 7")
+    Path("my.yaml").write_text(
+        "{model: {pretrained: any}, data: {sources: [&a {path: a}, {<<: *a, path: b}]}, trainer: trainer.yaml}"
+    )
+
+    cli = CommandLine("fit", ["--config", "my.yaml"])
+
+    assert (cli.datamodule.sources["train"], cli.config.trainer.max_steps) == ([{"path": "a"}, {"path": "b"}], 7)
 
 
 def test_a_config_that_powershell_saved_as_utf16_is_refused(refusal):

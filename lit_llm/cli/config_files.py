@@ -1,0 +1,67 @@
+"""Finds the faults in a `--config` file that jsonargparse lets through, or does not place."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+
+from lit_llm.cli.groups import GROUPS, not_a_group
+from lit_llm.errors import UserError
+
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # jsonargparse's choice: this one takes tabs in JSON
+
+
+def require_nothing_lost(arguments: list[str]) -> None:
+    """Refuse a key that is given twice, or a plain value for a group. Either would silently wipe settings out."""
+    for path in _files(arguments):
+        try:
+            root = yaml.compose(path.read_bytes(), _LOADER)
+        except yaml.YAMLError:
+            continue  # parsing fails too, and `syntax_fault` then says why
+        for key, fault in _losses(root) if isinstance(root, yaml.MappingNode) else ():
+            raise UserError(f"{path}, line {key.start_mark.line + 1}: {fault}")
+
+
+def syntax_fault(arguments: list[str]) -> str | None:
+    for path in _files(arguments):
+        try:
+            if not isinstance(yaml.safe_load(path.read_bytes()), dict):
+                return f"{path} holds no settings; `lit-llm recipes quickstart` prints an example"
+        except yaml.MarkedYAMLError as error:
+            line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+            return f"{path}{line}: this is not valid YAML: {error.problem}"
+        except yaml.YAMLError:
+            return f"{path} is not valid YAML: it holds a character that is not text"
+    return None
+
+
+def _files(arguments: list[str]) -> Iterator[Path]:
+    """Not pipes, which can be read only once, nor configs that are written out in the argument."""
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        name = argument.removeprefix("--config=")
+        # `Path.is_file` would raise on text that is longer than a file's name may be.
+        if (before in ("-c", "--config") or name != argument) and os.path.isfile(name):  # noqa: PTH113
+            yield Path(name)
+
+
+def _losses(root: yaml.MappingNode) -> Iterator[tuple[yaml.Node, str]]:
+    yield from _repeats(root, set())
+    for key, value in root.value:
+        is_group = isinstance(key, yaml.ScalarNode) and key.value in GROUPS
+        if is_group and not value.tag.endswith((":map", ":str")):  # text names a file that holds the group
+            yield key, not_a_group(key.value)
+
+
+def _repeats(node: yaml.Node, visited: set[yaml.Node]) -> Iterator[tuple[yaml.Node, str]]:
+    if isinstance(node, yaml.ScalarNode) or node in visited:  # an alias leads to a node a second time
+        return
+    visited.add(node)
+    lines: dict[str, int] = {}
+    for entry in node.value:
+        key, value = entry if isinstance(node, yaml.MappingNode) else (None, entry)
+        if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+            if key.value in lines:
+                yield key, f"{key.value} is given twice, first on line {lines[key.value]}; join the two, or remove one"
+            lines[key.value] = key.start_mark.line + 1
+        yield from _repeats(value, visited)
