@@ -125,9 +125,9 @@ def _saved_config(arguments: list[str]) -> list[str]:
     if found.own or not found.ckpt_path:
         return []
     folder = (
-        RunFolder(Path(found.root or "."))
+        RunFolder(Path(found.root or ".").expanduser())
         if found.ckpt_path in ("last", "best")
-        else RunFolder.around(Path(found.ckpt_path))
+        else RunFolder.around(Path(found.ckpt_path).expanduser())
     )
     return [f"--config={folder.config}", f"--trainer.default_root_dir={folder.path}"] if folder.config.is_file() else []
 

@@ -175,8 +175,18 @@ def test_last_resumes_a_run_that_was_cut_short(curves, capsys):
     assert board(RUN)["train/loss"] == curves["train/loss"]
 
 
-def test_validate_repeats_the_last_figure_from_the_checkpoint_alone(curves, capsys):
-    assert command(f"validate --ckpt_path {RUN}/checkpoints/last.ckpt") == 0
+@pytest.mark.parametrize(
+    "where",
+    [
+        f"--ckpt_path {RUN}/checkpoints/last.ckpt",
+        f"--ckpt_path=~/{RUN}/checkpoints/last.ckpt",
+        f"--ckpt_path last --trainer.default_root_dir=~/{RUN}",
+    ],
+)
+def test_validate_repeats_the_last_figure_from_the_checkpoint_alone(where, curves, capsys, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+
+    assert command(f"validate {where}") == 0
 
     assert figure(capsys.readouterr().out, "val/loss") == pytest.approx(curves["val/loss"][5], abs=1e-6)
     assert board(RUN) == curves
