@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
+from lit_llm.secrets import scrub_config
 from lit_llm.terminal import visible
 
-_TOKEN = re.compile(r"hf_[A-Za-z0-9]{20,}")
 _WHOLE_PATH = re.compile(r"(?:/|~[\w.-]*/|\.\.?/|[A-Za-z]:[\\/]|\\\\)(?:.*[\\/])?(?=[^\\/]+[\\/]*$)")
 _PATH_WITHIN = re.compile(r"(?<![\w./<~-])(?:~?/(?!/)|[A-Za-z]:\\)(?:[^\s\\/]+[\\/])+")
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
@@ -19,9 +19,10 @@ def public(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [public(one) for one in value]
     if isinstance(value, str):
+        value = scrub_config(value)
         if (folders := _WHOLE_PATH.match(value)) and re.search(r"[\\/]", value[1:]):  # `/no_think` is no path
             value = value[folders.end() :].rstrip("\\/")
-        return _TOKEN.sub("***", _PATH_WITHIN.sub("", value))
+        return _PATH_WITHIN.sub("", value)
     return value if isinstance(value, int | float | None) else public(str(value))
 
 

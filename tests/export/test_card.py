@@ -116,6 +116,12 @@ def test_only_paths_lose_their_folders(text, shown):
     assert public(text) == shown
 
 
+def test_a_card_hides_every_kind_of_credential_that_a_saved_config_does(monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "0123456789abcdef")
+
+    assert public("https://me:word@host/a, hf_oauth_abc.def, 0123456789abcdef") == "https://host/a, ***, ***"
+
+
 @pytest.mark.parametrize("export", [export_model, export_adapter])
 @pytest.mark.slow
 def test_the_code_in_the_card_loads_the_trained_model(export, llama):
