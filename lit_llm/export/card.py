@@ -11,7 +11,7 @@ import yaml
 from lit_llm.export.options import ExportOptions, is_hub_id
 from lit_llm.export.plot import loss_plot
 from lit_llm.export.provenance import HistoryState
-from lit_llm.export.text import fenced, inline, public, table
+from lit_llm.export.text import fenced, folder_name, inline, public, table
 from lit_llm.terminal import counted
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class Card:
     @property
     def _base(self) -> str:
         name = self.policy.origin.name
-        return name if self._base_is_on_hub else public(Path(name).resolve().name)
+        return name if self._base_is_on_hub else public(folder_name(name))
 
     def _metadata(self) -> dict[str, Any]:
         objective = self.history.get("settings", {}).get("module", "").removesuffix("Module")
@@ -119,7 +119,8 @@ class Card:
         origin = self.policy.origin
         settings = {"revision": origin.revision} if origin.revision else {}
         extra = "".join(f", {key}={value!r}" for key, value in settings.items()) + self._trust
-        lines = [f"model = AutoModelForCausalLM.from_pretrained({self._base!r}{extra})"]
+        base = self._base if self._base_is_on_hub else Path(self._base).name  # `run/model` would be sought on the hub
+        lines = [f"model = AutoModelForCausalLM.from_pretrained({base!r}{extra})"]
         if Path(origin.name).is_dir():
             lines[0] += "  # put the base's folder here"
         if origin.config_overrides:
@@ -157,7 +158,7 @@ class Card:
         origin = self.policy.origin
         names = ("revision", "config_overrides", "special_tokens", "added_tokens")
         model = {name: getattr(origin, name) for name in names}
-        model["adapters"] = [Path(folder).resolve().name for folder in origin.adapters]
+        model["adapters"] = list(map(folder_name, origin.adapters))
         return self.history.get("settings", {}) | {"tuning": self.policy.tuning.describe()} | model
 
 

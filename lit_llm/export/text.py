@@ -1,11 +1,13 @@
 """Makes users' text fit to publish: without secrets or local paths, and never read as Markdown."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 from lit_llm.secrets import scrub_config
 from lit_llm.terminal import visible
 
+_IN_EVERY_RUN = re.compile(r"model|adapter|earlier|\d")
 _WHOLE_PATH = re.compile(r"(?:/|~[\w.-]*/|\.\.?/|[A-Za-z]:[\\/]|\\\\)(?:.*[\\/])?(?=[^\\/]+[\\/]*$)")
 _PATH_WITHIN = re.compile(r"(?<![\w./<~-])(?:~?/(?!/)|[A-Za-z]:\\)(?:[^\s\\/]+[\\/])+")
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
@@ -24,6 +26,16 @@ def public(value: Any) -> Any:
             value = value[folders.end() :].rstrip("\\/")
         return _PATH_WITHIN.sub("", value)
     return value if isinstance(value, int | float | None) else public(str(value))
+
+
+def folder_name(folder: str) -> str:
+    """The folder's last part. Where every run has one of that name, its run's too, as in `sft/adapter`."""
+    path = Path(folder).resolve()
+    parts = [path.name]
+    # A home folder's name is its user's.
+    while _IN_EVERY_RUN.fullmatch(path.name) and (path := path.parent).name and path != Path.home().resolve():
+        parts.insert(0, path.name)
+    return "/".join(parts)
 
 
 def inline(text: str) -> str:

@@ -14,7 +14,7 @@ from lit_llm import LoRA
 from lit_llm.export.exporting import export_adapter, export_model
 from lit_llm.export.options import ExportOptions
 from lit_llm.export.plot import loss_plot
-from lit_llm.export.text import public
+from lit_llm.export.text import folder_name, public
 from tests import plain, tiny
 from tests.export.runs import train
 
@@ -114,6 +114,35 @@ def test_users_text_stays_text_and_no_path_or_token_shows(llama, tmp_path):
 )
 def test_only_paths_lose_their_folders(text, shown):
     assert public(text) == shown
+
+
+@pytest.mark.parametrize(
+    ("folder", "shown"),
+    [
+        ("runs/sft/adapter", "sft/adapter"),
+        ("runs/dpo/adapter/earlier/1", "dpo/adapter/earlier/1"),
+        ("private/my-adapter", "my-adapter"),
+        ("someone/adapter", "adapter"),
+        ("/model", "model"),
+    ],
+)
+def test_a_folder_that_every_run_has_is_named_with_its_run_but_never_with_its_user(folder, shown, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path("someone").absolute()))
+
+    assert folder_name(folder) == shown
+
+
+@pytest.mark.slow
+def test_the_card_names_the_runs_that_its_base_and_an_earlier_adapter_come_from():
+    base = tiny.saved("runs/first/model")
+    export_adapter(train(base, tuning=LoRA()).policy, "runs/second/adapter", UNCHECKED)
+
+    export_adapter(train(base, tuning=LoRA(), adapters="runs/second/adapter").policy, "out", UNCHECKED)
+
+    tokens = parsed()
+    assert "first/model, fine-tuned" in texts(tokens)
+    assert yaml.safe_load(code(tokens, "yaml"))["adapters"] == ["second/adapter"]
+    assert "from_pretrained('model')" in code(tokens, "python")
 
 
 def test_a_card_hides_every_kind_of_credential_that_a_saved_config_does(monkeypatch):
