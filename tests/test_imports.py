@@ -30,8 +30,8 @@ def test_a_part_imports_only_those_before_it(part):
     } == {}
 
 
-@pytest.mark.parametrize("command", ["--help", "recipes"])
-def test_help_and_recipes_import_no_torch(command):
-    code = f"import sys; from lit_llm.cli.main import main; main([{command!r}]); sys.exit('torch' in sys.modules)"
+@pytest.mark.parametrize("arguments", [[], ["--help"], ["--version"], ["recipes"]], ids=str)
+def test_help_version_and_recipes_import_no_torch(arguments):
+    code = f"import sys; from lit_llm.cli.main import main; main({arguments!r}); sys.exit('torch' in sys.modules)"
 
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
