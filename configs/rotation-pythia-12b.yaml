@@ -19,7 +19,7 @@ data:
     global_batch_size: 16
 validation:
   every_n_steps: 250
-  prompts: [What keeps the Moon in its orbit?]
+  prompts: ["What keeps the Moon in its orbit?"]
 checkpoint: {every_n_steps: 250, keep: 40}  # each takes about 57 GB
 trainer:
   max_epochs: 3

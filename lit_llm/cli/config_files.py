@@ -9,7 +9,9 @@ import yaml
 from lit_llm.cli.groups import GROUPS, not_a_group
 from lit_llm.errors import UserError
 
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # jsonargparse's choice: this one takes tabs in JSON
+_LOADER = getattr(
+    yaml, "CSafeLoader", yaml.SafeLoader
+)  # jsonargparse's choice: the other refuses some files that it takes
 
 
 def require_nothing_lost(arguments: list[str]) -> None:
@@ -26,7 +28,7 @@ def require_nothing_lost(arguments: list[str]) -> None:
 def syntax_fault(arguments: list[str]) -> str | None:
     for path in _files(arguments):
         try:
-            if not isinstance(yaml.safe_load(path.read_bytes()), dict):
+            if not isinstance(yaml.load(path.read_bytes(), _LOADER), dict):
                 return f"{path} holds no settings; `lit-llm recipes quickstart` prints an example"
         except yaml.MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""

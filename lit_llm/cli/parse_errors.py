@@ -86,7 +86,7 @@ def _unknown_setting(message: str, found: re.Match[str]) -> str:
     if first in GROUPS:
         hint = _hint(rest, _settings_of(GROUPS[first]))
     else:
-        known = ["model", "data", "export", "seed_everything", "ckpt_path", *GROUPS]
+        known = ["model", "data", "seed_everything", "ckpt_path", *GROUPS]
         hint = "" if first in known else _hint(first, known)
         name = first if hint else name
     return f"there is no setting {name}{hint or '; --help lists them'}"

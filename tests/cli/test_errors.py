@@ -136,6 +136,13 @@ def test_a_config_may_override_a_merged_key_and_keep_a_group_in_another_file():
     assert (cli.datamodule.sources["train"], cli.config.trainer.max_steps) == ([{"path": "a"}, {"path": "b"}], 7)
 
 
+def test_of_several_configs_the_broken_one_is_named(refusal):
+    Path("sound.yaml").write_text("validation: {prompts: [Why not?]}")  # PyYAML's Python loader stumbles on the mark
+    Path("broken.yaml").write_text("trainer:\n  max_steps: 1\n max_epochs: 1")
+
+    assert refusal("FIT --config sound.yaml --config broken.yaml").startswith("broken.yaml, line 3")
+
+
 def test_a_config_that_powershell_saved_as_utf16_is_refused(refusal):
     Path("my.yaml").write_text("trainer: {max_steps: 1}", encoding="utf-16")
 
