@@ -16,6 +16,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from lit_llm.batch import Segment
+from lit_llm.model.cascade import Cascade, Run, runs_of
 
 TREE_ATTENTION = "lit_llm_tree"
 
@@ -54,6 +55,10 @@ class Tree:
     def returned(self, output: Tensor) -> Tensor:
         """The reverse, for the output."""
         return output
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        return runs_of(self.segments)
 
     @cached_property
     def varlen_layout(self) -> tuple[Tensor | None, Tensor, Tensor]:
@@ -108,24 +113,42 @@ def tree_attention(
         query, key, value = (part.to(torch.get_autocast_dtype(device)) for part in (query, key, value))
 
     query, key, value, s_aux = prefix_tree.gathered(query, key, value, s_aux)
-    is_ordinary = softcap is None and s_aux is None
-    suits_flash = query.itemsize == 2 and not dropout and query.shape[-1] == value.shape[-1]
-    if prefix_tree.kernel == "varlen" and is_ordinary and suits_flash:
-        return prefix_tree.returned(_all_segments(query, key, value, prefix_tree, window, scale)), None
+    suits_flash = softcap is None and s_aux is None and not dropout and query.shape[-1] == value.shape[-1]
+    sees_all = window is None or window >= max(prefix_tree.key_sizes)
+    if suits_flash and prefix_tree.kernel == "varlen" and query.itemsize == 2:
+        output = _all_segments(query, key, value, prefix_tree, window, scale)
+    elif suits_flash and sees_all and device == "cpu" and query.dtype == torch.float32:
+        rows = (part if part.stride(-1) == 1 else part.contiguous() for part in (query, key, value))
+        output = Cascade.apply(*rows, prefix_tree.runs, scale)
+    else:
+        output = _each_segment(query, key, value, prefix_tree, window, dropout, scale, softcap, s_aux)
+    return prefix_tree.returned(output).contiguous(), None
 
+
+def _each_segment(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    tree: Tree,
+    window: int | None,
+    dropout: float,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
     # One split has one backward pass, where a slice for each segment would each fill a whole row with zeros.
-    queries, keys, values = (part.split(prefix_tree.sizes, dim=2) for part in (query, key, value))
+    queries, keys, values = (part.split(tree.sizes, dim=2) for part in (query, key, value))
     outputs = []
-    for q, lineage in zip(queries, prefix_tree.lineages, strict=True):
+    for q, lineage in zip(queries, tree.lineages, strict=True):
         k, v = (_joined([parts[i] for i in lineage], dim=2) for parts in (keys, values))
         shape = q.shape[2], k.shape[2], window, q.dtype
-        if is_ordinary:
+        if softcap is None and sinks is None:
             is_triangle = len(lineage) == 1 and (window is None or window >= k.shape[2])
-            output = _sdpa(q, k, v, None if is_triangle else prefix_tree.mask(*shape), dropout, scale)
+            output = _sdpa(q, k, v, None if is_triangle else tree.mask(*shape), dropout, scale)
         else:
-            output = _explicit(q, k, v, prefix_tree.mask(*shape), dropout, scale, softcap, s_aux)
+            output = _explicit(q, k, v, tree.mask(*shape), dropout, scale, softcap, sinks)
         outputs.append(output.transpose(1, 2))
-    return prefix_tree.returned(_joined(outputs, dim=1)).contiguous(), None
+    return _joined(outputs, dim=1)
 
 
 def _all_segments(query: Tensor, key: Tensor, value: Tensor, tree: Tree, window: int | None, scale: float) -> Tensor:

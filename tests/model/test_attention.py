@@ -77,6 +77,21 @@ def test_outputs_and_gradients_equal_those_of_a_dense_mask(options, window):
         torch.testing.assert_close(*(torch.autograd.grad(one, leaves, upstream) for one in (output, expected)))
 
 
+@pytest.mark.parametrize("stem", [193, 600, 1025])
+def test_long_segments_which_a_cpu_takes_in_runs_give_the_same(stem):
+    segments = (Segment(0, stem, -1), Segment(stem, stem + 200, 0), Segment(stem + 200, stem + 203, 0))
+    parts = inputs(segments)
+    mask = torch.ones(stem + 203, stem + 203, dtype=torch.bool).tril()
+    mask[-3:, stem:-3] = False
+    expected = attend(*(part[0] for part in parts), mask)[None].float()
+
+    output, _ = tree_attention(None, *parts, prefix_tree=Tree(segments, CPU))
+
+    torch.testing.assert_close(output, expected)
+    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+    torch.testing.assert_close(*(torch.autograd.grad(one, parts, upstream) for one in (output, expected)))
+
+
 @pytest.mark.parametrize("options", [{}, {"softcap": 5.0}])
 def test_dropout_drops_weights_and_scales_the_rest(options):
     query = key = torch.zeros(1, HEADS, 200, WIDTH)
