@@ -81,10 +81,12 @@ class _OnePass(torch.autograd.Function):
             weight = weight.to(torch.get_autocast_dtype(device))
         log_probs = torch.empty_like(targets, dtype=torch.float32)
         correct = torch.empty_like(targets, dtype=torch.bool)
+        room = weight.new_empty(min(size, len(targets)), len(weight))
         for start in range(0, len(targets), size):
             chunk = slice(start, start + size)
             states, ids = hidden[chunk].to(weight.dtype), targets[chunk, None]
-            logits = logit_map(nn.functional.linear(states, weight, bias))
+            raw = torch.mm(states, weight.T, out=room[: len(states)])
+            logits = logit_map(raw if bias is None else raw.add_(bias))
             slope = None if logit_map.cap is None else 1 - (logits / logit_map.cap).square()
             highest, likeliest = logits.max(-1, keepdim=True)
             own = logits.sub_(highest).gather(1, ids)
