@@ -28,17 +28,18 @@ class LoaderOptions:
     """How batches reach the device.
 
     Attributes:
-        workers: Processes that pack batches ahead of training. With 0, the training process does.
+        workers: Processes that pack batches ahead of training. With 0, the training process does. By default 1
+            on CUDA, and 0 where training itself needs the cores.
         pin_memory: Keep batches in pinned memory. By default, on CUDA.
         prefetch: Steps that each worker keeps ready; 2 by default.
     """
 
-    workers: int = 0
+    workers: int | None = None
     pin_memory: bool | None = None
     prefetch: int | None = None
 
     def __post_init__(self) -> None:
-        require(self.workers >= 0, f"loader.workers cannot be negative, and is {self.workers}")
+        require((self.workers or 0) >= 0, f"loader.workers cannot be negative, and is {self.workers}")
         require(self.prefetch is None or self.prefetch > 0, "loader.prefetch must be at least 1")
         require(self.prefetch is None or self.workers, "loader.prefetch needs loader.workers of 1 or more")
 
@@ -71,14 +72,14 @@ class StepLoader:
         return self.length
 
     def __iter__(self) -> Iterator[Step]:
-        pin = self.options.pin_memory
+        on_cuda, workers, pin = self.device.type == "cuda", self.options.workers, self.options.pin_memory
         yield from DataLoader(
             self.steps,
             sampler=self.remaining(),
             batch_size=None,
-            num_workers=self.options.workers,
+            num_workers=int(on_cuda) if workers is None else workers,
             prefetch_factor=self.options.prefetch,
-            pin_memory=self.device.type == "cuda" if pin is None else pin,
+            pin_memory=on_cuda if pin is None else pin,
             worker_init_fn=_outlast_signals,
             generator=torch.Generator(),  # or each epoch would draw from the global one
         )

@@ -55,6 +55,7 @@ class SteppingModule(L.LightningModule, ABC):
     def on_train_batch_start(self, step: Step, index: int) -> None:
         self._step, self._waiting, self._sums = step, deque(step.batches), Sums()
         self._metrics: dict[str, Any] = {}
+        self._unread: Tensor | None = None  # the loss and the gradient's norm, while only the device knows them
 
     def training_step(self, step: Step, index: int) -> Tensor:
         return self.engine.next_pass(self._waiting, self._loss)
@@ -76,6 +77,8 @@ class SteppingModule(L.LightningModule, ABC):
 
         optimizer.step(closure=all_passes)
         optimizer.zero_grad()
+        if self._unread is not None:
+            self._require_finite(*self._unread.tolist(), step=number)
         if self._metrics["train/grad_norm"] is None:
             self._metrics["train/grad_norm"] = norm = self.engine.applied_norm()
             self._require_finite(0.0, norm, number)
@@ -93,14 +96,22 @@ class SteppingModule(L.LightningModule, ABC):
         figures = {**means, "grad_norm": norm, "lr": optimizer.param_groups[0]["lr"]}
         self._metrics |= {f"train/{name}": value for name, value in figures.items()}
         loss = means["loss"]
-        values = torch.stack([loss, loss if norm is None else norm.to(loss)]).tolist()
-        self._require_finite(values[0], values[1], self.global_step + 1)
+        values = torch.stack([loss, loss if norm is None else norm.to(loss)])
+        if self._can_skip_on_device(optimizer):
+            # As a gradient scaler would say it. The host need not wait to decide, and learns of it afterwards.
+            optimizer.found_inf, self._unread = values.isfinite().all().logical_not().float(), values  # type: ignore[attr-defined]
+        else:
+            self._require_finite(*values.tolist(), step=self.global_step + 1)
         if norm is None:
             return
         if gradient_clip_val and gradient_clip_algorithm == "value":
             torch.nn.utils.clip_grad_value_(weights, gradient_clip_val)
         elif gradient_clip_val:
             torch.nn.utils.clip_grads_with_norm_(weights, gradient_clip_val, norm)
+
+    def _can_skip_on_device(self, optimizer: Optimizer) -> bool:
+        is_fused = type(optimizer) in (torch.optim.AdamW, torch.optim.Adam) and optimizer.param_groups[0]["fused"]
+        return bool(is_fused) and not self.scales_loss and self.engine.name in ("ddp", "fsdp")
 
     @property
     def scales_loss(self) -> bool:

@@ -91,12 +91,14 @@ class Waits(TorchFunctionMode):
 
 @pytest.mark.parametrize("tuning", [Full(), LoRA()], ids=["full", "lora"])
 @pytest.mark.parametrize("objective", ["sft", "dpo"])
-def test_no_pass_waits_for_the_device(objective, tuning, llama, rows, pairs):
+def test_nothing_waits_for_the_device_until_the_update_is_under_way(objective, tuning, llama, rows, pairs):
     kind, data, file = (SFTModule, SFTData, "chats") if objective == "sft" else (DPOModule, PreferenceData, "pairs")
     waits = Waits()
     hooks = LambdaCallback(
+        on_train_start=lambda trainer, _: trainer.optimizers[0].register_step_post_hook(
+            lambda *_: waits.__exit__(None, None, None)
+        ),
         on_train_batch_start=lambda *_: waits.__enter__(),
-        on_before_optimizer_step=lambda *_: waits.__exit__(None, None, None),
     )
 
     curves = fit(kind(llama, tuning=tuning), data(f"{file}.jsonl", micro_batch_tokens=200), callbacks=[hooks])

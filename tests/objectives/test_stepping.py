@@ -76,6 +76,21 @@ def test_a_loss_that_is_not_finite_stops_the_run_before_the_step_is_applied(llam
     assert all(weight.isfinite().all() for weight in module.parameters())
 
 
+@pytest.mark.parametrize("clip", [None, 1.0])
+def test_fused_adamw_skips_such_a_step_by_itself(clip, llama, rows):
+    module, before = SFTModule(llama), {}
+
+    def spoil(trainer, *_):
+        if trainer.global_step == 1:
+            before.update({name: weight.clone() for name, weight in module.state_dict().items()})
+            module.model.model.norm.weight.register_hook(lambda gradient: gradient * torch.inf)
+
+    with pytest.raises(UserError, match=r"gradient norm is (inf|nan) at step 2, which was not applied"):
+        fit(module, in_order(), gradient_clip_val=clip, callbacks=[LambdaCallback(on_train_batch_start=spoil)])
+
+    torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+
+
 def test_clipping_by_value_bounds_each_update(llama, rows):
     module, before = SFTModule(llama, **SGD), AutoModelForCausalLM.from_pretrained(llama).state_dict()
 
