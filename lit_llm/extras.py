@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from lit_llm.errors import require
 
-_EXTRAS = {"bitsandbytes": "quantize"}  # any other package has an extra of its own name
+_EXTRAS = {"bitsandbytes": "quantize", "liger_kernel": "liger"}  # any other package has an extra of its own name
 
 
 def require_package(package: str, purpose: str) -> None:

@@ -81,6 +81,11 @@ class Footprint:
         tokens = int((0.85 * memory - sum(self.parts(_LEAST_TOKENS).values())) / self._per_token())
         return min(max(tokens // _LEAST_TOKENS + 1, 1) * _LEAST_TOKENS, _MOST_TOKENS)
 
+    @property
+    def stretch(self) -> int:
+        """How many times `fitting_tokens` a pass may take if that saves work. Only a GPU's are all that fits."""
+        return 1 if self.launch.device == "cuda" else 2
+
     def checkpoint_bytes(self) -> float:
         saved = self.census.trained if self.tuning.freezes_base else self.census.total
         return saved * self._trained_bytes + self.census.active * self._moment_bytes

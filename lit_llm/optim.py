@@ -5,7 +5,7 @@ import math
 import pkgutil
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import nn
@@ -14,6 +14,8 @@ from lit_llm.errors import UserError, first_line, require
 from lit_llm.extras import require_package
 
 ADAMW_8BIT = "adamw_8bit"
+
+Shape = Literal["constant", "linear", "cosine"]
 
 
 @dataclass(frozen=True)
@@ -112,13 +114,13 @@ class ScheduleOptions:
         min_lr: The rate of the last step, for `linear` and `cosine`.
     """
 
-    name: Literal["constant", "linear", "cosine"] = "cosine"
+    name: Shape = "cosine"
     warmup_steps: int = 0
     warmup_ratio: float = 0.0
     min_lr: float = 0.0
 
     def __post_init__(self) -> None:
-        shapes = ("constant", "linear", "cosine")
+        shapes = get_args(Shape)
         require(self.name in shapes, f'schedule.name "{self.name}" is unknown; use {", ".join(shapes)}')
         require(self.warmup_steps >= 0 and self.min_lr >= 0, "schedule.warmup_steps and min_lr cannot be negative")
         require(0 <= self.warmup_ratio <= 1, f"schedule.warmup_ratio is from 0 to 1, not {self.warmup_ratio}")

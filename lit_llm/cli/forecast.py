@@ -87,15 +87,16 @@ class Forecast:
         data, train = self.cli.datamodule, self.cli.datamodule.prepared.splits["train"]
         budget = data.micro_batch_tokens or self.footprint.fitting_tokens(self.memory[0])
         packer, ranks = Packer(share=data.share_prefixes), self.footprint.division.data
-        splitter = Splitter(
-            packer, budget, self.given.accumulate_grad_batches, ranks, stages=self.engine.pipeline_stages
-        )
+        stages, stretch = self.engine.pipeline_stages, 1 if data.micro_batch_tokens else self.footprint.stretch
+        splitter = Splitter(packer, budget, self.given.accumulate_grad_batches, ranks, stages=stages, stretch=stretch)
         steps = [self.plan.step(number) for number in range(int(min(self.steps, self.plan.steps_per_epoch)))]
+        bound = 0
         if sum(map(len, steps)) > _EXAMPLES_TO_SPLIT or self.steps > len(steps):
             longest = len(packer.pack([train[int(train.lengths.argmax())]]).input_ids)
-            return max(min(budget, max(int(train.lengths[step].sum()) for step in steps)), longest)
+            bound = max(min(budget, max(int(train.lengths[step].sum()) for step in steps)), longest)
+            steps = steps[:8] if stretch > 1 else []  # enough to see whether passes stretch
         passes = (run for step in steps for rank in splitter.split([train[i] for i in step]) for run in rank)
-        return max((len(packer.pack(run).input_ids) for run in passes), default=0)
+        return max([bound, *(len(packer.pack(run).input_ids) for run in passes)])
 
     @cached_property
     def parts(self) -> dict[str, float]:

@@ -45,6 +45,7 @@ class Consumer(Protocol):
     max_positions: int | None
     takes_trees: bool
     fitting_tokens: int  # in one forward pass on its device
+    stretch: int  # how many times as many it can take, if that saves work
     engine: Layout
     balancing_weight: float  # of a loss in which every token counts, even one that predicts nothing
 
@@ -219,8 +220,10 @@ class PostTrainingData(L.LightningDataModule):
         width = self.features.width if self.features else None
         packer = Packer(self.share_prefixes and trees, trees and not module.balancing_weight, width)
         tokens, layout = self.micro_batch_tokens or module.fitting_tokens, module.engine
-        even_rows = layout.shards and not trees
-        return Splitter(packer, tokens, self._least_passes, layout.data_ranks, even_rows, layout.pipeline_stages)
+        even_rows, stretch = layout.shards and not trees, 1 if self.micro_batch_tokens else module.stretch
+        return Splitter(
+            packer, tokens, self._least_passes, layout.data_ranks, even_rows, layout.pipeline_stages, stretch
+        )
 
     def train_dataloader(self) -> StepLoader:
         trainer, _ = self._attached()

@@ -10,6 +10,7 @@ import numpy as np
 from lit_llm.batch import CHOSEN, REJECTED, Batch, Example, Step, Tokens
 from lit_llm.data.packing import LEAST_SHARED, Packer, common_start, prefix_order
 
+_STARTS_IN_A_PASS = 5  # a pass stretches until its shared start is a fifth of it
 _FILLER = Example(tuple(Tokens(np.zeros(2, np.int32), np.array([False, True]), side) for side in (CHOSEN, REJECTED)))
 
 
@@ -29,6 +30,7 @@ class Splitter:
         least_passes: Split a rank's part into at least this many passes, as far as its examples allow.
         even_rows: On the plain path, have all ranks call the model equally often, as they must if it is sharded.
         stages: A pipeline needs a pass for each, and gets fillers if there are too few examples.
+        stretch: A pass may be up to this many times as long, rather than end and have a long start computed again.
     """
 
     packer: Packer
@@ -37,6 +39,7 @@ class Splitter:
     ranks: int = 1
     even_rows: bool = False
     stages: int = 1
+    stretch: int = 1
 
     def step(self, examples: Sequence[Example], rank: int = 0, source: str | None = None) -> Step:
         split = self.split(examples)
@@ -107,14 +110,15 @@ class Splitter:
 
     def _passes(self, items: list[_Item]) -> list[list[_Item]]:
         passes: list[list[_Item]] = []
-        room = 0
+        used = 0
         for item, added in zip(items, self._added_costs(items), strict=True):
-            if passes and added <= room:
+            stretched = min(_STARTS_IN_A_PASS * (item.cost - added), self.stretch * self.micro_batch_tokens)
+            if passes and used + added <= max(self.micro_batch_tokens, stretched):
                 passes[-1].append(item)
-                room -= added
+                used += added
             else:
                 passes.append([item])
-                room = self.micro_batch_tokens - item.cost
+                used = item.cost
         while len(passes) < min(max(self.least_passes, self.stages), len(items)):
             fullest = max(range(len(passes)), key=lambda i: len(passes[i]))
             run = passes[fullest]

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from lit_llm.batch import Batch
 from lit_llm.model.attention import TREE_ATTENTION, Kernel, Tree
+from lit_llm.model.fusing import Fusing, fused
 from lit_llm.model.projector import Projector
 from lit_llm.model.routers import Routers, members_of
 from lit_llm.model.scoring import LogitMap, Scores, from_hidden, from_logits
@@ -24,6 +25,7 @@ class Route:
         kernel: Tree attention's. With None, each sequence gets a row of its own, and the model's own attention.
         logit_map: What follows the head. With None, the model makes its own logits, for all of a sequence.
         reason: Why this is not the fast path.
+        fusing: What runs the norms and MLPs. With None, the model's own code.
     """
 
     kernel: Kernel | None = None
@@ -31,6 +33,7 @@ class Route:
     reason: str | None = None
     routers: Routers | None = None
     projector: Projector | None = None
+    fusing: Fusing | None = None
 
     @property
     def takes_trees(self) -> bool:
@@ -39,15 +42,12 @@ class Route:
     @contextmanager
     def engaged(self, model: PreTrainedModel) -> Iterator[None]:
         """Wrap `score` and its backward pass in this. Outside it the model is an ordinary one, and can generate."""
-        own = model.config._attn_implementation
-        if self.kernel is None or own == TREE_ATTENTION:
+        with ExitStack() as stack:
+            stack.enter_context(fused(model, self.fusing))
+            if self.kernel and (own := model.config._attn_implementation) != TREE_ATTENTION:
+                stack.callback(model.set_attn_implementation, own)
+                model.set_attn_implementation(TREE_ATTENTION)
             yield
-            return
-        model.set_attn_implementation(TREE_ATTENTION)
-        try:
-            yield
-        finally:
-            model.set_attn_implementation(own)
 
     @contextmanager
     def watching(self, batch: Batch, start: int = 0) -> Iterator[None]:

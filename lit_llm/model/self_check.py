@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from itertools import product
 from typing import Literal
 
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from lit_llm.batch import Batch, Segment
-from lit_llm.errors import first_line, require
+from lit_llm.errors import UserError, first_line, require
 from lit_llm.model.attention import TREE_ATTENTION, Kernel, Unsupported
+from lit_llm.model.fusing import Fusing, replacements
 from lit_llm.model.layers import weights_outside
 from lit_llm.model.route import Route
 from lit_llm.model.scoring import LogitMap, from_logits
@@ -25,6 +27,7 @@ _FP32_ERROR, _HALF_ERROR = 1e-5, 5e-3
 _FLASH_NEEDS = "it needs a CUDA device, 16-bit precision, and trainer.deterministic off"
 
 Attention = Literal["auto", "flash", "sdpa", "plain"]
+Kernels = Literal["auto", "liger", "plain", "compiled"]
 Precision = Callable[[], AbstractContextManager]
 
 
@@ -35,6 +38,7 @@ def choose_route(
     precision: Precision = nullcontext,
     device: torch.device | None = None,
     attention: Attention = "auto",
+    kernels: Kernels = "auto",
 ) -> Route:
     """The fastest exact route for sequences of up to `longest` tokens, under the run's `precision` context.
 
@@ -43,37 +47,48 @@ def choose_route(
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        route = _choose(_Probe(model, precision, device or model.device), longest, attention)
+        route = _choose(_Probe(model, precision, device or model.device), longest, attention, kernels)
         require(route.kernel or attention in ("auto", "plain"), f"attention: {attention} cannot serve: {route.reason}")
-        return route
+        # What is compiled is the model's own code still, and a check would compile it once more.
+        return replace(route, fusing="compiled") if kernels == "compiled" else route
     finally:
         for module, training in modes:
             module.training = training
 
 
-def _choose(probe: "_Probe", longest: int, attention: Attention) -> Route:
-    # Whatever goes wrong on the fast path, the plain one is right; errors of the model itself came up in the probe.
-    try:
-        plain = Route(logit_map=probe.logit_map())
-        probe.compare(plain)
-    except Exception:
-        return Route(reason="its logits are not a plain projection of its hidden states")
+def _choose(probe: "_Probe", longest: int, attention: Attention, kernels: Kernels) -> Route:
+    """Whatever goes wrong on the fast path, the plain one is right; errors of the model itself came up in the probe."""
     reason = "model.attention asks for it" if attention == "plain" else _known_obstacle(probe.model, longest)
     # The flash kernel's backward pass adds up in no fixed order.
     has_flash = probe.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
-    kernels: list[Kernel] = ["varlen", "sdpa"] if has_flash and attention != "sdpa" else ["sdpa"]
+    choices: list[Kernel] = ["varlen", "sdpa"] if has_flash and attention != "sdpa" else ["sdpa"]
     if attention == "flash":
-        kernels = ["varlen"]
+        choices = ["varlen"]
         reason = reason or (None if has_flash and probe.in_half else _FLASH_NEEDS)
-    for kernel in [] if reason else kernels:
-        try:
-            probe.compare(fast := replace(plain, kernel=kernel))
+    try:
+        plain = Route(logit_map=probe.logit_map())
+    except Exception:
+        plain = Route()
+
+    fusings = _fusings(probe, kernels)
+    for kernel, fusing in product([] if reason or not plain.logit_map else choices, fusings):
+        if not (reason := probe.fault(fast := replace(plain, kernel=kernel, fusing=fusing))):
             return fast
-        except Unsupported as obstacle:
-            reason = str(obstacle)
-        except Exception as error:
-            reason = f"it fails on packed sequences ({first_line(error)})"
-    return replace(plain, reason=reason)
+    if not plain.logit_map or probe.fault(plain):
+        plain, reason = Route(), "its logits are not a plain projection of its hidden states"
+    for fusing in fusings:
+        if not (fault := fusing and probe.fault(replace(plain, fusing=fusing))):
+            return replace(plain, reason=reason, fusing=fusing)
+    raise UserError(f"kernels: liger cannot serve: {fault}")
+
+
+def _fusings(probe: "_Probe", kernels: Kernels) -> list[Fusing | None]:
+    """Those to try, in order."""
+    if kernels == "liger":
+        require(replacements(probe.model, "liger"), "kernels: liger cannot serve: the model has no part like Llama's")
+        return ["liger"]
+    suits_host = kernels == "auto" and probe.device.type == "cpu" and not probe.in_half
+    return ["host", None] if suits_host and replacements(probe.model, "host") else [None]
 
 
 def _known_obstacle(model: PreTrainedModel, longest: int) -> str | None:
@@ -115,8 +130,11 @@ class _Probe:
         self.expected = [(context, *self._own_scores(context)) for context in precisions]
 
     def _own_scores(self, precision: Precision) -> tuple[Tensor, float]:
+        # One call reads the weights once. The padding comes last, where no token of a causal model sees it.
+        padded = nn.utils.rnn.pad_sequence([self.ids[places] for places in _SEQUENCES], batch_first=True)
         with precision():
-            rows = [self.model(input_ids=self.ids[None, places], use_cache=False).logits[0] for places in _SEQUENCES]
+            whole = self.model(input_ids=padded, use_cache=False).logits
+            rows = [row[: len(places)] for row, places in zip(whole, _SEQUENCES, strict=True)]
             autocasts = torch.is_autocast_enabled(self.device.type)
         rounds = autocasts or self.model.dtype != torch.float32 or torch.get_float32_matmul_precision() != "highest"
         logits = torch.cat(rows).float()
@@ -138,15 +156,22 @@ class _Probe:
         scale = 1.0 if abs(small / tiny - 1) < 1e-6 else small / tiny
         return LogitMap(logits.shape[-1], scale, cap=large if large < scale * huge / 2 else None)
 
-    def compare(self, route: Route) -> None:
+    def fault(self, route: Route) -> str | None:
+        """Why `route` does not give those log-probs, if it does not."""
         batch = self._tree() if route.kernel else self._rows()
         for precision, expected, tolerance in self.expected:
-            with precision(), route.engaged(self.model):
-                if route.kernel and self.model.config._attn_implementation != TREE_ATTENTION:
-                    raise Unsupported("its attention cannot be exchanged")
-                error = (route.score(self.model, batch).log_probs - expected).abs().mean().item()
+            try:
+                with precision(), route.engaged(self.model):
+                    if route.kernel and self.model.config._attn_implementation != TREE_ATTENTION:
+                        return "its attention cannot be exchanged"
+                    error = (route.score(self.model, batch).log_probs - expected).abs().mean().item()
+            except Unsupported as obstacle:
+                return str(obstacle)
+            except Exception as failure:
+                return f"it fails{' on packed sequences' * route.takes_trees} ({first_line(failure)})"
             if not error <= tolerance:
-                raise Unsupported(f"packed sequences change its log-probs by {error:.1e}")
+                return f"{'packed sequences' if route.kernel else 'they'} change its log-probs by {error:.1e}"
+        return None
 
     def _tree(self) -> Batch:
         positions = torch.empty_like(self.ids).scatter_(0, self.places, self._positions())

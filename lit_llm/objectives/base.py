@@ -1,8 +1,8 @@
 """What the modules of all objectives share: the model, the optimizer, checkpoints and the export."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lit_llm import checkpoint as checkpoints
-from lit_llm import terminal
+from lit_llm import heap, terminal
 from lit_llm.batch import Batch, Step
 from lit_llm.callbacks.history import History
 from lit_llm.callbacks.text import log_text
@@ -26,13 +26,12 @@ from lit_llm.export.hub import publish
 from lit_llm.export.options import ExportOptions
 from lit_llm.footprint import Footprint
 from lit_llm.launch import Launch, total_steps
-from lit_llm.model.fusing import fused
 from lit_llm.model.layers import excerpt, streamed
 from lit_llm.model.loading import Origin
 from lit_llm.model.route import Route
 from lit_llm.model.routers import Routers
 from lit_llm.model.scoring import Scores
-from lit_llm.model.self_check import choose_route
+from lit_llm.model.self_check import Kernels, choose_route
 from lit_llm.objectives import preflight, resuming
 from lit_llm.objectives.settings import ConfiguredModule
 from lit_llm.objectives.sums import Sums
@@ -109,6 +108,10 @@ class PostTrainingModule(ConfiguredModule):
         memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else math.inf
         return self.footprint().fitting_tokens(memory)
 
+    @property
+    def stretch(self) -> int:
+        return self.footprint().stretch
+
     def footprint(self, launch: Launch | None = None, engine: Engine | None = None) -> Footprint:
         """The run's memory, under the Trainer that is attached or under one that is only described."""
         launch, census = launch or Launch.of(self.trainer), self._policy.census if self._policy else self.outline[0]
@@ -178,11 +181,13 @@ class PostTrainingModule(ConfiguredModule):
 
     def _checked_route(self, device: torch.device, longest: int) -> Route:
         precision = self.trainer.precision_plugin.forward_context
+        kernels: Kernels = "compiled" if self.compiles else self.kernels
+        settings = longest, precision, device, self.attention, kernels
         if not self.is_sharded:
-            return choose_route(self.model, longest, precision, device, self.attention)
+            return choose_route(self.model, *settings)
         # Whether the fast path is exact depends on the kinds of layers, so one of each will do, and one at a time.
         with streamed(model := excerpt(self.model), device, self.policy.settle):
-            return choose_route(model, longest, precision, device, self.attention)
+            return choose_route(model, *settings)
 
     def _adopt(self, policy: Policy) -> None:
         self._policy, self.origin, self.model = policy, policy.origin, policy.model
@@ -191,10 +196,17 @@ class PostTrainingModule(ConfiguredModule):
             self.model.activation_checkpointing_enable({"use_reentrant": False}, int(self.gradient_checkpointing))
             self.model.disable_input_require_grads()  # only the re-entrant kind needs that extra backward work
 
-    @contextmanager
-    def engaged(self) -> Iterator[None]:
-        with self.route.engaged(self.model), fused(self.model) if self.compiles else nullcontext():
-            yield
+    def engaged(self) -> AbstractContextManager:
+        return self.route.engaged(self.model)
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if self.device.type == "cpu":
+            heap.keep_freed_memory()
+
+    def on_train_end(self) -> None:
+        if self.device.type == "cpu":
+            heap.return_freed_memory()
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """As ever, except that fp32 buffers stay fp32: `bf16-true` would round rotary frequencies, and so positions."""

@@ -1,6 +1,7 @@
 """Matches a model with its data and Trainer before any weight is loaded."""
 
 import math
+import os
 from typing import Any
 
 import lightning as L
@@ -30,10 +31,10 @@ _DTYPES = {
 
 def check_launch(launch: Launch, engine: Engine, module: Any) -> None:
     require(launch.precision in _DTYPES, f"precision {launch.precision} is not supported; use {', '.join(_DTYPES)}")
-    reason = obstacle(engine.name, module.tuning, module.optimizer_options.name, launch.precision)
+    reason = obstacle(engine.name, module.tuning, module.optimizer_options.name, launch.precision, module.compiles)
     require(reason is None, reason or "")
-    is_plain = engine.name in ("ddp", "fsdp") and not module.tuning.quantizes
-    require(is_plain or not module.compiles, "model.compile needs unquantised weights, and one device, ddp or fsdp")
+    has_triton = launch.device == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
+    require(has_triton or module.kernels != "liger", "kernels: liger needs a CUDA device")
     engine.check(module, launch)
 
 
@@ -66,8 +67,8 @@ def check_fit(origin: Origin, prepared: Prepared) -> None:
     config = origin.config.get_text_config()
     if not origin.resize_embeddings and (largest := prepared.largest("largest_id")) >= config.vocab_size:
         token = origin.tokenizer.convert_ids_to_tokens(largest)
-        require(
-            False, f"the data has the token {token}, which the model has no row for, and resize_embeddings is false"
+        raise UserError(
+            f"the data has the token {token}, which the model has no row for, and resize_embeddings is false"
         )
     _check_projector(origin, prepared)
     longest, limit = prepared.largest("longest"), max_positions(config)

@@ -26,6 +26,7 @@ from lit_llm.model.route import Route
 from lit_llm.model.self_check import choose_route
 from lit_llm.objectives import reference_table as tables
 from lit_llm.objectives.base import PostTrainingModule
+from lit_llm.objectives.settings import named
 from lit_llm.policy import Policy
 from lit_llm.terminal import counted
 from lit_llm.tuning import Full
@@ -40,7 +41,7 @@ class Reference:
     """`name` is another model's. With None, the reference is the policy as it is at step 0."""
 
     def __init__(self, name: str | None) -> None:
-        self.name = None if name is None else str(Path(name).expanduser()) if str(name)[:1] == "~" else str(name)
+        self.name = None if name is None else str(named(name))
         self._known: tables.Table = {}
         self._digest: str | None = None  # of the weights that gave what is known
         self._precision: str | None = None  # in which they gave it
@@ -173,12 +174,17 @@ class Reference:
                 stack.enter_context(streamed(other.model, module.device, other.settle))
             else:
                 other.place(module.device)
-            precision = module.trainer.precision_plugin.forward_context
-            route = choose_route(other.model, module.data.prepared.largest("longest"), precision, module.device)
-            route = replace(route, projector=other.projector)
+            route = replace(self._route(module, other), projector=other.projector)
             stack.enter_context(route.engaged(other.model))
             stack.enter_context(without_dropout(other.model))
             yield (lambda batch: route.score(other.model, batch).log_probs), route
+
+    def _route(self, module: PostTrainingModule, other: Policy) -> Route:
+        """With the policy's kernels, so that both round alike; but a model of another kind might refuse those."""
+        precision, longest = module.trainer.precision_plugin.forward_context, module.data.prepared.largest("longest")
+        if other.origin.config.model_type == module.origin.config.model_type:
+            return choose_route(other.model, longest, precision, module.device, module.attention, module.kernels)
+        return choose_route(other.model, longest, precision, module.device)
 
     def _load(self, module: PostTrainingModule) -> Policy:
         build, lazily = module.policy.build, module.engine.shards

@@ -32,6 +32,7 @@ def complete(checkpoint: dict[str, Any], module: "PostTrainingModule") -> None:
             "schedule": asdict(module.schedule),
             "gradient_checkpointing": module.gradient_checkpointing,
             "attention": module.attention,
+            "kernels": module.kernels,
             "compile": module.compiles,
             "tf32": module.tf32,
             "router_aux_loss": module.router_aux_loss,

@@ -4,13 +4,14 @@ import os
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lit_llm.callbacks.history import History
 from lit_llm.data.module import PostTrainingData
 from lit_llm.errors import require
+from lit_llm.extras import require_package
 from lit_llm.footprint import Census
 from lit_llm.model.loading import Origin
 from lit_llm.model.projector import ProjectorOptions
@@ -38,6 +39,7 @@ class ConfiguredModule(SteppingModule):
         schedule: ScheduleOptions | None = None,
         gradient_checkpointing: bool | int = False,
         attention: Attention = "auto",
+        kernels: Literal["auto", "liger", "plain"] = "auto",
         compile: bool = False,
         tf32: bool = False,
         router_aux_loss: float | None = None,
@@ -64,7 +66,9 @@ class ConfiguredModule(SteppingModule):
                 number N, only every Nth layer.
             attention: The kernel: `flash`, `sdpa`, or `plain` for the model's own on one sequence at a time. By default
                 the fastest that is exact. One that is named and cannot serve is refused.
-            compile: Fuse the norms and MLPs with `torch.compile`, which takes a while at the start.
+            kernels: For Llama's kind of norm and MLP: `liger` for Liger's on CUDA, or `plain` for the model's own
+                code. By default leaner ones in fp32 on a CPU, and the model's own elsewhere.
+            compile: Instead, fuse the norms and MLPs with `torch.compile`, which takes a while at the start.
             tf32: Let a CUDA device round the inputs of fp32 matrix products, which is faster.
             router_aux_loss: For a mixture of experts, the weight of the loss that evens out their load. By default
                 the config's `router_aux_loss_coef` if it has `output_router_logits`, and otherwise 0.
@@ -82,14 +86,14 @@ class ConfiguredModule(SteppingModule):
         """
         super().__init__()
         self.origin = Origin(
-            pretrained=_named(pretrained),
-            tokenizer_source=_named(tokenizer),
+            pretrained=named(pretrained),
+            tokenizer_source=named(tokenizer),
             revision=revision,
-            cache_dir=_named(cache_dir),
+            cache_dir=named(cache_dir),
             trust_remote_code=trust_remote_code,
             config_overrides=config_overrides or {},
             random_init=random_init,
-            adapters=[_named(one) for one in ([adapters] if isinstance(adapters, str | Path) else adapters or [])],
+            adapters=[named(one) for one in ([adapters] if isinstance(adapters, str | Path) else adapters or [])],
             special_tokens=special_tokens or {},
             added_tokens=added_tokens or [],
             resize_embeddings=resize_embeddings,
@@ -106,8 +110,12 @@ class ConfiguredModule(SteppingModule):
         require(self.schedule.min_lr <= self.lr, f"schedule.min_lr is above the peak rate of {self.lr:g}")
         require(gradient_checkpointing >= 0, "gradient_checkpointing is true, false, or N for every Nth layer")
         require(attention in get_args(Attention), f"attention is one of {', '.join(get_args(Attention))}")
+        require(kernels in ("auto", "liger", "plain"), "kernels is one of auto, liger, plain")
+        require(not (compile and kernels == "liger"), "set compile or kernels: liger, not both")
+        if kernels == "liger":
+            require_package("liger_kernel", "kernels: liger")
         self.gradient_checkpointing, self.tf32 = gradient_checkpointing, tf32
-        self.attention, self.compiles = attention, compile
+        self.attention, self.kernels, self.compiles = attention, kernels, compile
         require((router_aux_loss or 0) >= 0, f"router_aux_loss cannot be negative, and is {router_aux_loss}")
         self.router_aux_loss = router_aux_loss
         self.history = History()
@@ -153,9 +161,9 @@ class ConfiguredModule(SteppingModule):
 
 
 def _plain(options: Any) -> dict[str, Any]:
-    return {name: _named(value) for name, value in asdict(options).items()}
+    return {name: named(value) for name, value in asdict(options).items()}
 
 
-def _named(value: Any) -> Any:
+def named(value: Any) -> Any:
     """A path as text, with `~` spelled out. Anything else stays as it is."""
     return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111

@@ -7,8 +7,10 @@ from lit_llm.tuning import Rotation, Tuning
 _ELEMENTWISE = ("adamw", "adam", "sgd", "rmsprop", "adamax", "nadam", "radam", "adadelta")
 
 
-def obstacle(strategy: str, tuning: Tuning, optimizer: str, precision: str) -> str | None:
+def obstacle(strategy: str, tuning: Tuning, optimizer: str, precision: str, compiles: bool = False) -> str | None:
     """Why the `strategy` of this name cannot train in this way, if it cannot."""
+    if compiles and (tuning.quantizes or strategy not in ("ddp", "fsdp")):
+        return "model.compile needs unquantised weights, and one device, ddp or fsdp"
     if strategy == "ddp":
         return None
     if isinstance(tuning, Rotation):

@@ -67,6 +67,18 @@ def test_the_budget_counts_tokens_after_sharing():
     assert len(batch.input_ids) == 250
 
 
+@pytest.mark.parametrize(
+    ("start", "stretch", "passes"),
+    [(100, 1, [200] * 4), (100, 2, [350, 250]), (100, 9, [400, 200]), (10, 2, [160, 160, 110])],
+)
+def test_a_pass_stretches_only_for_a_long_start_and_within_its_bound(start, stretch, passes):
+    examples = [example([1] * start + [number] * 50) for number in range(2, 10)]
+
+    step = Splitter(Packer(trim=False), 215, stretch=stretch).step(examples)
+
+    assert [len(batch.input_ids) for batch in step.batches] == passes
+
+
 @pytest.mark.parametrize(("budget", "ranks"), [(160, 1), (1000, 2)])
 def test_examples_with_a_common_start_stay_together(budget, ranks):
     examples = [example([number % 4] * 100 + [10 + number] * 5) for number in range(12)]

@@ -19,6 +19,7 @@ ROWS = {
     "`adamw_8bit`": (Full(), "adamw_8bit", "bf16-mixed"),
     "optimizers of whole matrices, such as Adafactor": (Full(), "adafactor", "bf16-mixed"),
     "`16-mixed`": (Full(), "adamw", "16-mixed"),
+    "`model.compile`, unquantised": (Full(), "adamw", "bf16-mixed", True),
 }
 
 
