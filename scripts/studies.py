@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import features, scaling, tunings
+from benchmarks import features, scaling, startup, tunings
 from benchmarks.commands import Bench
 from benchmarks.workloads import read_rows
 
@@ -26,6 +26,7 @@ STUDIES = {
     "balance": scaling.balance,
     "long": scaling.long_sequences,
     "features": features.sharing,
+    "startup": startup.before_the_first_step,
 }
 
 

@@ -1,5 +1,6 @@
 """lit-llm's side of the race: its defaults, in a stock Trainer."""
 
+import statistics
 import time
 from typing import Any
 
@@ -10,38 +11,45 @@ from transformers import AutoTokenizer
 import lit_llm
 from benchmarks.jobs import ALPHA, MAX_LENGTH, RANK, SEED, Figures, Job, now, peak_memory_gb, serve
 from lit_llm import SFTData
-from lit_llm.batch import Batch, Step
+from lit_llm.data.module import PostTrainingData
+from lit_llm.data.packing import Packer
 from lit_llm.model.flops import training_flops
 
 
 class Stopwatch(L.Callback):
-    def __init__(self, device: str) -> None:
-        self.device, self.batches = device, list[Batch]()
+    """Times training, and before each pass the machine itself, whose speed changes from one second to the next."""
 
-    def on_train_start(self, *_: Any) -> None:  # before the module's own hook, where DPO makes its reference pass
+    def __init__(self, device: str) -> None:
+        self.device = device
+        size, dtype = (8192, torch.bfloat16) if device == "cuda" else (2048, torch.float32)
+        self.matrices = torch.randn(3, size, size, dtype=dtype, device=device)
+        self.product_flops, self.product_seconds = 2 * size**3, list[float]()
+
+    def on_train_start(self, trainer: L.Trainer, module: Any) -> None:  # before DPO's reference pass
+        self._time_products()
+        self.product_seconds.clear()
+        module.model.register_forward_pre_hook(self._time_products)
         self.start = now(self.device)
 
-    def on_train_batch_end(self, trainer: L.Trainer, module: Any, loss: Any, step: Step, index: int) -> None:
-        self.seconds = now(self.device) - self.start
-        self.batches += step.batches
+    def on_train_batch_end(self, *_: Any) -> None:
+        self.seconds = now(self.device) - self.start - sum(self.product_seconds)
+
+    def _time_products(self, *_: Any) -> None:
+        if self.device == "cuda" and self.product_seconds:  # a GPU is steady, and waiting for it would slow training
+            return
+        left, right, product = self.matrices
+        for _ in range(4):
+            start = now(self.device)
+            torch.mm(left, right, out=product)
+            self.product_seconds.append(now(self.device) - start)
 
 
-def needed_flops(job: Job, model: Any, batches: list[Batch]) -> float:
-    training = training_flops(model, batches)
-    reference = training_flops(model.requires_grad_(False), batches) / job.epochs if job.task == "dpo" else 0
-    return training + reference
-
-
-def product_rate(device: str) -> float:
-    """Operations a second, in the best of some products of large square matrices."""
-    size, dtype = (8192, torch.bfloat16) if device == "cuda" else (2048, torch.float32)
-    left, right, product = torch.randn(3, size, size, dtype=dtype, device=device)
-    seconds = []
-    for _ in range(20):
-        start = now(device)
-        torch.mm(left, right, out=product)
-        seconds.append(now(device) - start)
-    return 2 * size**3 / min(seconds)
+def needed_flops(job: Job, model: Any, data: PostTrainingData) -> float:
+    """With each step as one tree, so that what its passes compute twice counts once."""
+    examples, plan = data.prepared.splits["train"], data.plan
+    trees = [Packer().pack([examples[i] for i in plan.step(number)]) for number in range(plan.steps_per_epoch)]
+    training = job.epochs * training_flops(model, trees)
+    return training + (training_flops(model.requires_grad_(False), trees) if job.task == "dpo" else 0)
 
 
 def train(job: Job) -> Figures:
@@ -76,8 +84,9 @@ def train(job: Job) -> Figures:
         "tokens": job.epochs * sum(int(mask.nonzero()[0][-1]) + 1 for mask in masks),
         "scored": job.epochs * sum(int(mask.sum()) for mask in masks),
         "last_loss": float(trainer.callback_metrics["train/loss"]),
-        "flops": needed_flops(job, module.model, stopwatch.batches),
-        "product_rate": product_rate(job.device),
+        "flops": needed_flops(job, module.model, data),
+        "product_rate": stopwatch.product_flops / statistics.mean(stopwatch.product_seconds),
+        "best_product_rate": stopwatch.product_flops / min(stopwatch.product_seconds),
     }
 
 
