@@ -1,6 +1,7 @@
 """Log-probs of the scored tokens, a chunk at a time, so that memory never grows with tokens times vocabulary."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -81,12 +82,12 @@ class _OnePass(torch.autograd.Function):
             weight = weight.to(torch.get_autocast_dtype(device))
         log_probs = torch.empty_like(targets, dtype=torch.float32)
         correct = torch.empty_like(targets, dtype=torch.bool)
-        room = weight.new_empty(min(size, len(targets)), len(weight))
+        room = weight.new_empty(min(size, len(targets)), len(weight))  # for each chunk in turn
+        product: Any = torch.mm if bias is None else partial(torch.addmm, bias.to(weight.dtype))
         for start in range(0, len(targets), size):
             chunk = slice(start, start + size)
             states, ids = hidden[chunk].to(weight.dtype), targets[chunk, None]
-            raw = torch.mm(states, weight.T, out=room[: len(states)])
-            logits = logit_map(raw if bias is None else raw.add_(bias))
+            logits = logit_map(product(states, weight.T, out=room[: len(states)]))
             slope = None if logit_map.cap is None else 1 - (logits / logit_map.cap).square()
             highest, likeliest = logits.max(-1, keepdim=True)
             own = logits.sub_(highest).gather(1, ids)

@@ -1,7 +1,6 @@
 """Matches a model with its data and Trainer before any weight is loaded."""
 
 import math
-import os
 from typing import Any
 
 import lightning as L
@@ -33,8 +32,7 @@ def check_launch(launch: Launch, engine: Engine, module: Any) -> None:
     require(launch.precision in _DTYPES, f"precision {launch.precision} is not supported; use {', '.join(_DTYPES)}")
     reason = obstacle(engine.name, module.tuning, module.optimizer_options.name, launch.precision, module.compiles)
     require(reason is None, reason or "")
-    has_triton = launch.device == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
-    require(has_triton or module.kernels != "liger", "kernels: liger needs a CUDA device")
+    require(launch.device == "cuda" or module.kernels != "liger", "kernels: liger needs a CUDA device")
     engine.check(module, launch)
 
 

@@ -97,11 +97,17 @@ def test_liger_is_refused_where_it_cannot_serve(llama, rows):
 
 
 INTERPRETED = """
+import numpy as np
 import triton.language as tl
 from liger_kernel.ops import rms_norm
+from triton.runtime import interpreter
 from tests.model.test_fusing import *
 
-rms_norm.rsqrt = lambda x: tl.rsqrt(x)  # the interpreter lacks CUDA's own library
+# The interpreter lacks CUDA's own library, and leaves a float argument as Python's where the compiler makes it a scalar.
+rms_norm.rsqrt = lambda x: tl.rsqrt(x)
+convert, scalar = interpreter._implicit_cvt, lambda x: interpreter.TensorHandle(np.float32([x]), tl.float32)
+interpreter._implicit_cvt = lambda x: tl.tensor(scalar(x), tl.float32) if isinstance(x, float) else convert(x)
+
 assert_own_loss_and_gradients(uneven(), "liger")
 assert choose_route(uneven(), 100, kernels="liger").fusing == "liger"
 """
