@@ -7,11 +7,15 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 from markdown_it import MarkdownIt
 
 from lit_llm.cli.parsing import CommandLine
+from tests.ranks import on_ranks
+from tests.running import command
 
 ROOT = Path(__file__).parents[1]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -48,28 +52,71 @@ def test_the_reference_is_what_the_code_says():
     assert (ROOT / "docs/reference.md").read_text(encoding="utf-8") == f"{page}\n", "run scripts/reference.py"
 
 
-FITS = [
-    line
-    for page in PAGES
-    for block in blocks(page, "bash")
-    for line in block.replace("\\\n", " ").splitlines()
-    if line.startswith("lit-llm fit ") and "$" not in line
-]
+def commands(page):
+    """The `lit-llm` lines of a page, without the program's name."""
+    text = "".join(blocks(page, "bash") + blocks(page, "sh")).replace("\\\n", " ")
+    for name, value in re.findall(r'^(\w+)="(.*)"$', text, re.MULTILINE):
+        text = text.replace(f"${name}", value)
+    return re.findall(r"(?:^|^srun .*)lit-llm (.*)", text, re.MULTILINE)
 
 
-@pytest.mark.parametrize("line", FITS)
-def test_each_fit_command_is_understood(line):
+def pages_with(examples):
+    return pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+
+
+# These need a cluster, an account or a large model. Other tests run their like, on ranks, mocks and tiny models.
+ELSEWHERE = re.compile(r"num_nodes|^push|hub_repo|wandb|clips\.pth")
+
+
+@pytest.fixture
+def checkout(llama):
+    """The shipped configs, a user's rows, and a tiny model in the place of the real one."""
     shutil.copytree(ROOT / "configs", "configs")
-    Path("run.yaml").write_text("{model: {init_args: {pretrained: any}}, data: {init_args: {sources: any}}}")
+    Path(MODEL).parent.mkdir()
+    Path(MODEL).symlink_to(llama)
+    (row,) = blocks(ROOT / "docs/quickstart.md", "json")
+    Path("chats.jsonl").write_text(row)
 
-    assert CommandLine("fit", shlex.split(line, comments=True)[2:]).model.origin.name
+
+@pages_with(lambda page: [line for line in commands(page) if line.startswith("fit") and ELSEWHERE.search(line)])
+def test_each_fit_command_that_cannot_run_here_is_understood(page, checkout):
+    shutil.copy("configs/quickstart.yaml", "my.yaml")
+
+    for line in commands(page):
+        if line.startswith("fit"):
+            assert CommandLine("fit", shlex.split(line)[1:]).model.origin.name
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("page", ["training.md", "dpo.md"])
-def test_the_python_examples_run(page):
-    (example,) = blocks(ROOT / "docs" / page, "python")
+@pytest.mark.slow
+@pages_with(lambda page: [line for line in commands(page) if not ELSEWHERE.search(line)])
+def test_a_page_s_commands_run_in_turn_after_the_quickstart(page, checkout):
+    assert command("fit --config configs/quickstart.yaml --trainer.max_epochs 1") == 0
 
-    exec(example, names := {})
+    for line in commands(page):
+        if "--trainer.devices 2" in line:
+            on_ranks(2, line)
+        elif not ELSEWHERE.search(line):
+            assert command(line) == 0, line
 
-    assert names["module"].origin.name in example
+
+@pytest.mark.slow
+@pages_with(lambda page: blocks(page, "python") and page.name != "tracking.md")  # which the trackers' tests seal off
+def test_the_python_examples_run(page, checkout):
+    (example,) = blocks(page, "python")
+
+    exec(example, names := {"__name__": __name__})
+
+    assert names["module"].origin.name == MODEL
+    assert ".fit(" not in example or names["module"].global_step == 2
+
+
+@pages_with(lambda page: blocks(page, "yaml"))
+def test_the_settings_that_a_page_shows_are_understood(page, checkout):
+    for example in map(yaml.safe_load, blocks(page, "yaml")):
+        if group := {"tuning": "model", "sources": "data"}.get(next(iter(example))):
+            example = {group: example}
+        Path("example.yaml").write_text(yaml.safe_dump(example))
+
+        cli = CommandLine("fit", ["--config=configs/quickstart.yaml", "--config=example.yaml"])
+
+        assert cli.as_given() != CommandLine("fit", ["--config=configs/quickstart.yaml"]).as_given()
