@@ -103,7 +103,7 @@ from liger_kernel.ops import rms_norm
 from triton.runtime import interpreter
 from tests.model.test_fusing import *
 
-# The interpreter lacks CUDA's own library, and leaves a float argument as Python's where the compiler makes it a scalar.
+# The interpreter lacks CUDA's own library, and leaves a float argument as Python's where it should be a scalar.
 rms_norm.rsqrt = lambda x: tl.rsqrt(x)
 convert, scalar = interpreter._implicit_cvt, lambda x: interpreter.TensorHandle(np.float32([x]), tl.float32)
 interpreter._implicit_cvt = lambda x: tl.tensor(scalar(x), tl.float32) if isinstance(x, float) else convert(x)
