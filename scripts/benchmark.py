@@ -1,13 +1,33 @@
-"""Race lit-llm against TRL on the same rows, and print Markdown tables of speed and memory.
+"""Race lit-llm against TRL and others on the same rows, and print Markdown tables of speed and memory.
 
     python scripts/benchmark.py --data alpaca.json --pairs pairs.json --results results.json
     python scripts/benchmark.py dpo --pairs pairs.json --results results.json --contestants lit-llm
+    python scripts/benchmark.py sft --data alpaca.json --rival axolotl=envs/axolotl/bin/python
 
 Contestants
   lit-llm       its defaults, in a stock Lightning Trainer
   trl-defaults  batches of 8 with gradient checkpointing; prepares data in one process
   trl-best      no checkpointing, and on a CPU one row a batch; the reference's log-probs precomputed if there are
                 several epochs; prepares data on all cores
+  lit-llm-compile, lit-llm-liger
+                lit-llm with torch.compile or Liger's kernels; only if named in --contestants
+
+Rivals
+  These conflict with lit-llm's dependencies. Give each a virtual environment with the same torch as lit-llm's, install
+  it there with pip, and name that environment's Python with --rival.
+
+  axolotl       pip install axolotl==0.19.0
+                No packing, which would change the steps, and no padding. Its LoRA kernels need a GPU.
+  torchtune     pip install torchtune==0.6.1 torchao==0.10.0
+                Its single-device recipes, for Llama models with plain RoPE, and the unchunked loss. Its DPO cannot
+                clip. It drops a last step that is not full.
+  litgpt        pip install litgpt==0.5.13 "tokenizers<1"
+                For the models that it knows by name. It has no DPO and no clipping, averages the loss per row and not
+                per token, and trains tied embeddings as two matrices, so its last loss differs. It drops a last step
+                that is not full. It has no constant rate, so its schedule is replaced.
+
+  All run offline with telemetry off, for one epoch on a CPU: one row a batch, fused AdamW, and neither checkpointing
+  nor compiling. They are handed the rows as tokens, and need the weights in one model.safetensors.
 
 Method
   Each run has a process and an empty cache of its own. All get the same conversational prompt/completion rows (or
@@ -32,16 +52,28 @@ Method
 """
 
 import argparse
+import shutil
 import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import tables
-from benchmarks.jobs import CONTESTANTS, OURS, Job, Results, run
+from benchmarks import rivals, tables
+from benchmarks.jobs import CONTESTANTS, OURS, RIVALS, VARIANTS, Job, Results, run
 from benchmarks.workloads import PREPARATION, WORKLOADS, numbered, read_rows, write_rows
 
 from lit_llm.errors import UserError
+
+
+def race(name: str, job: Job, args: argparse.Namespace, results: Results, folder: Path) -> None:
+    for contestant in args.contestants:
+        results.keep(name, contestant, job, run(replace(job, contestant=contestant), folder / contestant))
+    for rival, python in args.rival:
+        theirs = replace(job, contestant=rival)
+        if obstacle := rivals.obstacle(theirs):
+            print(f"{rival} skips {name}: {obstacle}", file=sys.stderr)
+        else:
+            results.keep(name, rival, job, run(rivals.tokenised(theirs), folder / rival, python))
 
 
 def race_training(name: str, args: argparse.Namespace, results: Results, folder: Path) -> str:
@@ -53,22 +85,29 @@ def race_training(name: str, args: argparse.Namespace, results: Results, folder:
     job = Job(
         task, args.model, write_rows(rows, folder), args.device, workload.step_size, workload.epochs, workload.lora
     )
-    for contestant in args.contestants:
-        results.keep(name, contestant, job, run(replace(job, contestant=contestant), folder / contestant))
+    race(name, job, args, results, folder)
     return tables.training(f"{name}: {workload.title}; {len(rows)} rows", results.of(name, job))
 
 
 def race_preparation(args: argparse.Namespace, results: Results, folder: Path) -> str:
     rows, count = read_rows(args.data, pairs=False), args.preparation_rows
     job = Job("prepare", args.model, write_rows(numbered(rows, count), folder), "cpu")
-    for contestant in args.contestants:
-        results.keep(PREPARATION, contestant, job, run(replace(job, contestant=contestant), folder / contestant))
+    race(PREPARATION, job, args, results, folder)
     if OURS in args.contestants:
         results.keep(PREPARATION, "imports", job, run(replace(job, task="import"), folder / "imports"))
         results.keep(PREPARATION, "again", job, run(job, folder / OURS))
         tenfold = replace(job, rows=write_rows(numbered(rows, 10 * count), folder / "tenfold"))
         results.keep(PREPARATION, "tenfold", job, run(tenfold, folder / "tenfold"))
     return tables.preparation(count, results.of(PREPARATION, job))
+
+
+def rival_and_python(text: str) -> tuple[str, str]:
+    name, _, python = text.partition("=")
+    if name not in RIVALS or not python:
+        raise argparse.ArgumentTypeError(f"give NAME=PYTHON, where NAME is one of {', '.join(RIVALS)}")
+    if not (found := shutil.which(Path(python).expanduser())):
+        raise argparse.ArgumentTypeError(f"{python} is not a program")
+    return name, str(found)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -84,7 +123,19 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument(
-        "--contestants", nargs="*", choices=CONTESTANTS, default=CONTESTANTS, help="none: only print --results"
+        "--contestants",
+        nargs="*",
+        choices=CONTESTANTS + VARIANTS,
+        default=CONTESTANTS,
+        help="none: only run any --rival, and print --results",
+    )
+    parser.add_argument(
+        "--rival",
+        action="append",
+        default=[],
+        type=rival_and_python,
+        metavar="NAME=PYTHON",
+        help=f"also race one of {', '.join(RIVALS)}; may be repeated",
     )
     parser.add_argument("--results", type=Path, help="a JSON file that keeps the figures between calls")
     parser.add_argument("--preparation-rows", type=int, default=80_000)

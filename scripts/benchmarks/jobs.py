@@ -16,6 +16,20 @@ from typing import Literal
 import psutil
 
 CONTESTANTS = OURS, DEFAULTS, BEST = "lit-llm", "trl-defaults", "trl-best"
+VARIANTS = COMPILED, LIGER = "lit-llm-compile", "lit-llm-liger"  # run only on request
+RIVALS = AXOLOTL, TORCHTUNE, LITGPT = "axolotl", "torchtune", "litgpt"  # each in an environment of its own
+ENTRANTS = OURS, *VARIANTS, DEFAULTS, BEST, *RIVALS
+MODULES = {
+    **dict.fromkeys([OURS, *VARIANTS], "benchmarks.with_lit_llm"),
+    **dict.fromkeys([DEFAULTS, BEST], "benchmarks.with_trl"),
+    **{rival: f"benchmarks.with_{rival}" for rival in RIVALS},
+}
+NO_TELEMETRY = {
+    "AXOLOTL_DO_NOT_TRACK": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "WANDB_MODE": "disabled",
+}
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 MAX_LENGTH, RANK, ALPHA, SEED = 2048, 8, 16, 42
 
@@ -61,23 +75,23 @@ class Results:
         return {label: entry["figures"] for label, entry in entries.items() if entry["job"] == wanted}
 
 
-def run(job: Job, folder: Path) -> Figures:
+def run(job: Job, folder: Path, python: str = sys.executable) -> Figures:
     """Run `job` with its caches in `folder`."""
     print(f"{job.contestant}: {job.task} ...", file=sys.stderr, flush=True)
     folder.mkdir(exist_ok=True)
     log, answer = folder / "log.txt", folder / "figures.json"
-    module = "benchmarks.with_lit_llm" if job.contestant == OURS else "benchmarks.with_trl"
     first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])),
         "LIT_LLM_CACHE": str(folder / "lit-llm"),
         "HF_DATASETS_CACHE": str(folder / "datasets"),
-        "HF_HUB_DISABLE_TELEMETRY": "1",
+        **NO_TELEMETRY,
+        **({"HF_HUB_OFFLINE": "1"} if job.contestant in RIVALS else {}),
         # TRL would spread over all the GPUs that it sees.
         "CUDA_VISIBLE_DEVICES": first_gpu if job.device == "cuda" else "",
     }
-    command = [sys.executable, "-m", module, json.dumps(asdict(job)), str(answer)]
+    command = [python, "-m", MODULES[job.contestant], json.dumps(asdict(job)), str(answer)]
     start, peak = time.perf_counter(), 0.0
     with log.open("w") as output, subprocess.Popen(command, env=environment, stdout=output, stderr=output) as process:
         while process.poll() is None:

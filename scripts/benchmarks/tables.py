@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from benchmarks.jobs import CONTESTANTS, CORES, OURS, Figures
+from benchmarks.jobs import CORES, ENTRANTS, OURS, Figures
 
 
 def heading(model: str, device: str) -> str:
@@ -11,7 +11,7 @@ def heading(model: str, device: str) -> str:
 
 
 def training(title: str, results: dict[str, Figures]) -> str:
-    entrants = {name: results[name] for name in CONTESTANTS if name in results}
+    entrants = {name: results[name] for name in ENTRANTS if name in results}
     columns = ["contestant", "seconds", "tokens/s", "of the limit", "lit-llm's speed", "peak GB", "lit-llm's memory"]
     rows, ours = [], results.get(OURS)
     limit = ours and ours["flops"] / ours["product_rate"]
@@ -30,7 +30,7 @@ def training(title: str, results: dict[str, Figures]) -> str:
 
 
 def preparation(count: int, results: dict[str, Figures]) -> str:
-    entrants = {name: results[name] for name in CONTESTANTS if name in results}
+    entrants = {name: results[name] for name in ENTRANTS if name in results}
     rows = []
     for name, figures in entrants.items():
         seconds, (speed, _) = figures["seconds"], _ratios(name, results)
