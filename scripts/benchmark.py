@@ -41,7 +41,8 @@ Method
   sharing. Memory is the process's peak resident size, or on a GPU the peak that torch allocated.
 
   The limit is the matrix work that the steps' distinct tokens need, with one pass of DPO's reference, divided by the
-  best rate that the machine reaches on large square matrices.
+  machine's mean rate on large square matrices during lit-llm's run: four products before each pass (on a GPU, before
+  the first), which are left out of its time.
 
   Preparation is timed from a JSON Lines file to tokenised rows. Its rows are those of --data, repeated with a number
   added to each prompt so that all differ. Its memory is the peak proportional set size of the whole process tree,

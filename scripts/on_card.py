@@ -2,8 +2,9 @@
 
     python scripts/on_card.py
 
-The model has SmolLM3-3B's shape and random weights. The rows are random words, of one token each. The targets are 50%
-model FLOP utilisation, and twice TRL's tokens a second.
+The model has SmolLM3-3B's shape and random weights. The rows are random words, of one token each. lit-llm runs with its
+defaults, with `compile`, and with Liger's kernels if they are installed. The targets are 50% model FLOP utilisation,
+and twice TRL's tokens a second.
 """
 
 import argparse
@@ -13,9 +14,11 @@ import random
 import subprocess
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
+from benchmarks.jobs import BEST, COMPILED, CONTESTANTS, DEFAULTS, LIGER, OURS, VARIANTS, Figures
 from benchmarks.workloads import write_rows
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, SmolLM3Config
@@ -51,6 +54,17 @@ def random_rows(count: int) -> list[dict[str, list[dict[str, str]]]]:
     return [{"prompt": turn("user", 400), "completion": turn("assistant", 1200)} for _ in range(count)]
 
 
+def verdict(results: dict[str, Figures], device: torch.device) -> str:
+    peak = peak_flops(device, "bf16-mixed")
+    theirs = min((results[name]["seconds"] for name in (DEFAULTS, BEST) if name in results), default=None)
+    lines = ["", "The targets are 50% model FLOP utilisation, and 2x the faster of TRL's runs."]
+    for name in (name for name in (OURS, *VARIANTS) if name in results):
+        seconds, flops = results[name]["seconds"], results[name]["flops"]
+        utilisation = f"{flops / seconds / peak:.0%} utilisation" if peak else "no known peak"
+        lines.append(f"{name}: {utilisation}, " + (f"{theirs / seconds:.2f}x" if theirs else "no run of TRL"))
+    return "\n".join(lines)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rehearse", action="store_true", help="only the benchmark, on a CPU and in miniature")
@@ -64,10 +78,13 @@ def main() -> None:
         write_model(model, device)
         rows = write_rows(random_rows(256 if device == "cuda" else 16), Path(scratch))
         race = ["sft-long", "--model", model, "--data", rows, "--device", device, "--results", results]
-        subprocess.run([sys.executable, ROOT / "scripts/benchmark.py", *race], check=True)
-        ours = json.loads(results.read_text())["sft-long"]["lit-llm"]["figures"]
-    if peak := peak_flops(torch.device(device), "bf16-mixed"):
-        print(f"Model FLOP utilisation: {ours['flops'] / ours['seconds'] / peak:.0%}")
+        benchmark = [sys.executable, ROOT / "scripts/benchmark.py", *race, "--contestants"]
+        variants = [COMPILED, *[LIGER] * bool(find_spec("liger_kernel"))] if device == "cuda" else []
+        for contestant in (*CONTESTANTS, *variants):  # one at a time, so that one which fails loses no other's figures
+            failed = subprocess.call([*benchmark, contestant], stdout=subprocess.DEVNULL) or failed
+        subprocess.run(benchmark, check=True)
+        entries = json.loads(results.read_text())["sft-long"] if results.exists() else {}
+    print(verdict({name: entry["figures"] for name, entry in entries.items()}, torch.device(device)))
     sys.exit(failed)
 
 

@@ -74,4 +74,6 @@ def test_all_contestants_do_the_same_work(workload, counts):
 def test_the_run_on_a_card_can_be_rehearsed_without_one():
     finished = subprocess.run([sys.executable, SCRIPT.with_name("on_card.py"), "--rehearse"], capture_output=True)
 
-    assert b"The counts agree: 1 steps" in finished.stdout, finished.stderr
+    assert finished.returncode == 0, finished.stderr
+    assert b"The counts agree: 1 steps" in finished.stdout
+    assert b"lit-llm: no known peak, " in finished.stdout

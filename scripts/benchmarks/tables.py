@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from benchmarks.jobs import CORES, ENTRANTS, OURS, Figures
+from benchmarks.jobs import CORES, ENTRANTS, OURS, VARIANTS, Figures
 
 
 def heading(model: str, device: str) -> str:
@@ -25,7 +25,15 @@ def training(title: str, results: dict[str, Figures]) -> str:
         name: "{steps} steps, {tokens:,} tokens, {scored:,} scored".format(**figures)
         for name, figures in entrants.items()
     }
-    notes = [f"The limit is {limit:.1f} s, at {ours['product_rate'] / 1e9:,.0f} GFLOP/s."] if ours else []
+    notes = []
+    if ours:
+        mean, best = ours["product_rate"], ours.get("best_product_rate", ours["product_rate"])
+        share = ours["flops"] / best / ours["seconds"]
+        notes.append(f"The limit is {limit:.1f} s, at {mean / 1e9:,.0f} GFLOP/s.")
+        notes.append(f"The fastest product reached {best / 1e9:,.0f}, and lit-llm has {share:.0%} of that.")
+    if results.keys() & VARIANTS:  # which compile in their first step
+        last = {name: figures.get("last_step_seconds") for name, figures in entrants.items()}
+        notes.append(f"The last step: {', '.join(f'{name} {one:.1f} s' for name, one in last.items() if one)}.")
     return section(title, [*columns, "last loss"], rows, [_agreement(counts), *notes])
 
 

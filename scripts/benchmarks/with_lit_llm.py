@@ -9,7 +9,7 @@ import torch
 from transformers import AutoTokenizer
 
 import lit_llm
-from benchmarks.jobs import ALPHA, MAX_LENGTH, RANK, SEED, Figures, Job, now, peak_memory_gb, serve
+from benchmarks.jobs import ALPHA, COMPILED, LIGER, MAX_LENGTH, RANK, SEED, Figures, Job, now, peak_memory_gb, serve
 from lit_llm import SFTData
 from lit_llm.data.module import PostTrainingData
 from lit_llm.data.packing import Packer
@@ -29,10 +29,11 @@ class Stopwatch(L.Callback):
         self._time_products()
         self.product_seconds.clear()
         module.model.register_forward_pre_hook(self._time_products)
-        self.start = now(self.device)
+        self.start, self.seconds = now(self.device), 0.0
 
     def on_train_batch_end(self, *_: Any) -> None:
-        self.seconds = now(self.device) - self.start - sum(self.product_seconds)
+        before, self.seconds = self.seconds, now(self.device) - self.start - sum(self.product_seconds)
+        self.last_step_seconds = self.seconds - before
 
     def _time_products(self, *_: Any) -> None:
         if self.device == "cuda" and self.product_seconds:  # a GPU is steady, and waiting for it would slow training
@@ -57,9 +58,8 @@ def train(job: Job) -> Figures:
     module_class = lit_llm.DPOModule if job.task == "dpo" else lit_llm.SFTModule
     data_class = lit_llm.PreferenceData if job.task == "dpo" else SFTData
     tuning = lit_llm.LoRA(r=RANK, alpha=ALPHA) if job.lora else lit_llm.Full()
-    module = module_class(
-        job.model, tuning=tuning, optimizer={"lr": job.lr}, schedule={"name": "constant", "warmup_steps": 0}
-    )
+    variant = {COMPILED: {"compile": True}, LIGER: {"kernels": "liger"}}.get(job.contestant, {})
+    module = module_class(job.model, tuning=tuning, optimizer={"lr": job.lr}, schedule={"name": "constant"}, **variant)
     data = data_class(job.rows, global_batch_size=job.step_size, shuffle=False, max_length=MAX_LENGTH)
     stopwatch = Stopwatch(job.device)
     trainer = L.Trainer(
@@ -79,6 +79,7 @@ def train(job: Job) -> Figures:
     masks = [sequence.scored for index in range(len(examples)) for sequence in examples[index].sequences]
     return {
         "seconds": stopwatch.seconds,
+        "last_step_seconds": stopwatch.last_step_seconds,
         "memory_gb": peak_memory_gb(job.device),
         "steps": trainer.global_step,
         "tokens": job.epochs * sum(int(mask.nonzero()[0][-1]) + 1 for mask in masks),
