@@ -9,13 +9,8 @@ from collections.abc import Iterator
 from docstring_parser import parse
 
 import lit_llm
-from lit_llm.callbacks.checkpoints import CheckpointOptions
-from lit_llm.callbacks.profiler import ProfileOptions
-from lit_llm.callbacks.validation import ValidationOptions
-from lit_llm.export.options import ExportOptions
+from lit_llm.cli.groups import OWN_GROUPS
 from lit_llm.model.projector import ProjectorOptions
-from lit_llm.strategies.ray import RayOptions
-from lit_llm.tracking.options import TrackingOptions
 
 OPENING = """# Reference of settings
 
@@ -34,12 +29,7 @@ GROUPS = {
     "data: SFTData and PreferenceData": lit_llm.SFTData,
     "data: a source": lit_llm.Source,
     "data.loader": lit_llm.LoaderOptions,
-    "validation": ValidationOptions,
-    "checkpoint": CheckpointOptions,
-    "export": ExportOptions,
-    "tracking": TrackingOptions,
-    "profile": ProfileOptions,
-    "ray": RayOptions,
+    **OWN_GROUPS,
     "trainer.strategy: DDP": lit_llm.DDP,
     "trainer.strategy: FSDP": lit_llm.FSDP,
     "trainer.strategy: ZeRO": lit_llm.ZeRO,

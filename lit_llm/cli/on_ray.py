@@ -27,7 +27,7 @@ def fit(cli: CommandLine, folder: RunFolder, path: Path | None) -> None:
     # The config travels as text, since other nodes may not have its files.
     config, place, before = cli.as_given(), folder.path.absolute(), _written_at(folder.last)
 
-    def job(attempt: int) -> dict[str, Any]:
+    def job() -> dict[str, Any]:
         checkpoint = start.newest_sound(folder) if _written_at(folder.last) != before else path
         return {
             "function": f"{__name__}.work",

@@ -131,7 +131,7 @@ class _Probe:
 
     def _own_scores(self, precision: Precision) -> tuple[Tensor, float]:
         # One call reads the weights once. The padding comes last, where no token of a causal model sees it.
-        padded = nn.utils.rnn.pad_sequence([self.ids[places] for places in _SEQUENCES], batch_first=True)
+        padded = self.ids[nn.utils.rnn.pad_sequence(list(map(torch.tensor, _SEQUENCES)), batch_first=True)]
         with precision():
             whole = self.model(input_ids=padded, use_cache=False).logits
             rows = [row[: len(places)] for row, places in zip(whole, _SEQUENCES, strict=True)]

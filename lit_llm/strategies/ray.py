@@ -81,8 +81,8 @@ def connected(options: RayOptions) -> Iterator[None]:
                 ray.shutdown()
 
 
-def run_on_workers(options: RayOptions, wants_gpu: bool, job: Callable[[int], dict[str, Any]]) -> None:
-    """Have each worker `_work` on `job(attempt)`. A user's error is not worth another attempt, and is raised."""
+def run_on_workers(options: RayOptions, wants_gpu: bool, job: Callable[[], dict[str, Any]]) -> None:
+    """Have each worker `_work` on `job()`, made anew for each attempt. A user's error is not worth another one."""
     import ray.train
     from ray.train.torch import TorchConfig, TorchTrainer
 
@@ -100,7 +100,7 @@ def run_on_workers(options: RayOptions, wants_gpu: bool, job: Callable[[int], di
             terminal.warn(f"{problem}; waiting for the cluster to grow")
     scaling = ray.train.ScalingConfig(num_workers=options.num_workers, use_gpu=use_gpu, resources_per_worker=each)
     for attempt in range(options.max_restarts + 1):
-        given = job(attempt)
+        given = job()
         run = ray.train.RunConfig(f"attempt-{attempt + 1}", given["ray_folder"], **_quiet_logs())
         group = TorchConfig(timeout_s=int(given["timeout"].total_seconds()))
         try:

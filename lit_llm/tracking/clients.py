@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+from lit_llm.export.text import fenced
 from lit_llm.tracking.options import TrackingOptions
 
 
@@ -110,8 +111,7 @@ class Trackio(Client):
     def text(self, tag: str, text: str, step: int) -> None:
         import trackio
 
-        fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
-        self.metrics({tag: trackio.Markdown(f"{fence}\n{text}\n{fence}")}, step)
+        self.metrics({tag: trackio.Markdown(fenced(text, ""))}, step)
 
     def artifact(self, path: Path) -> None:
         self.run.log_artifact(path, name=self.job.artifact_name(path), type=_kind(path))
