@@ -22,7 +22,7 @@ SMALL = {
     16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size kv_lora_rank q_lora_rank",
     20: "sliding_window window_size attention_window_size",
     32: "word_embed_proj_dim",
-    48: "ffn_dim decoder_ffn_dim",
+    48: "ffn_dim decoder_ffn_dim dff",
 }
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0}
 OWN = {
