@@ -7,8 +7,8 @@
 Contestants
   lit-llm       its defaults, in a stock Lightning Trainer
   trl-defaults  batches of 8 with gradient checkpointing; prepares data in one process
-  trl-best      no checkpointing, and on a CPU one row a batch; the reference's log-probs precomputed if there are
-                several epochs; prepares data on all cores
+  trl-best      no checkpointing; one row a batch on a CPU, and on a GPU the fastest of 8, 4, 2 and 1 that fits; the
+                reference's log-probs precomputed if there are several epochs; prepares data on all cores
   lit-llm-compile, lit-llm-liger
                 lit-llm with torch.compile or Liger's kernels; only if named in --contestants
 
@@ -41,8 +41,8 @@ Method
   sharing. Memory is the process's peak resident size, or on a GPU the peak that torch allocated.
 
   The limit is the matrix work that the steps' distinct tokens need, with one pass of DPO's reference, divided by the
-  machine's mean rate on large square matrices during lit-llm's run: four products before each pass (on a GPU, before
-  the first), which are left out of its time.
+  machine's best rate on large square matrices during lit-llm's run: four products before each pass (on a GPU, before
+  the first), which are left out of its time. A shared machine does not keep that rate up, so the mean is given too.
 
   Preparation is timed from a JSON Lines file to tokenised rows. Its rows are those of --data, repeated with a number
   added to each prompt so that all differ. Its memory is the peak proportional set size of the whole process tree,

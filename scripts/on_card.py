@@ -56,12 +56,13 @@ def random_rows(count: int) -> list[dict[str, list[dict[str, str]]]]:
 
 def verdict(results: dict[str, Figures], device: torch.device) -> str:
     peak = peak_flops(device, "bf16-mixed")
-    theirs = min((results[name]["seconds"] for name in (DEFAULTS, BEST) if name in results), default=None)
-    lines = ["", "The targets are 50% model FLOP utilisation, and 2x the faster of TRL's runs."]
+    theirs = {name: results[name]["later_seconds"] for name in (DEFAULTS, BEST) if name in results}
+    lines = ["", "Over the later half of the steps; the targets are 50% model FLOP utilisation and 2x TRL."]
     for name in (name for name in (OURS, *VARIANTS) if name in results):
-        seconds, flops = results[name]["seconds"], results[name]["flops"]
+        seconds, flops = results[name]["later_seconds"], results[name]["later_flops"]
         utilisation = f"{flops / seconds / peak:.0%} utilisation" if peak else "no known peak"
-        lines.append(f"{name}: {utilisation}, " + (f"{theirs / seconds:.2f}x" if theirs else "no run of TRL"))
+        speeds = [f"{taken / seconds:.2f}x {other}" for other, taken in theirs.items()]
+        lines.append(f"{name}: {', '.join([utilisation, *speeds])}")
     return "\n".join(lines)
 
 

@@ -17,7 +17,7 @@ import psutil
 
 CONTESTANTS = OURS, DEFAULTS, BEST = "lit-llm", "trl-defaults", "trl-best"
 VARIANTS = COMPILED, LIGER = "lit-llm-compile", "lit-llm-liger"  # run only on request
-RIVALS = AXOLOTL, TORCHTUNE, LITGPT = "axolotl", "torchtune", "litgpt"  # each in an environment of its own
+RIVALS = "axolotl", "torchtune", "litgpt"  # each in an environment of its own
 ENTRANTS = OURS, *VARIANTS, DEFAULTS, BEST, *RIVALS
 MODULES = {
     **dict.fromkeys([OURS, *VARIANTS], "benchmarks.with_lit_llm"),
@@ -117,6 +117,11 @@ def now(device: str) -> float:
 
         torch.cuda.synchronize()
     return time.perf_counter()
+
+
+def later_half(ends: list[float]) -> float:
+    """The seconds of the later half of the steps, after any warming up. `ends` has 0, and then each step's end."""
+    return ends[-1] - ends[(len(ends) - 1) // 2]
 
 
 def peak_memory_gb(device: str) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download
 
-from benchmarks.jobs import LITGPT, MAX_LENGTH, Figures, Job, peak_memory_gb
+from benchmarks.jobs import MAX_LENGTH, Figures, Job, peak_memory_gb
 
 UNSCORED = -100
 
@@ -17,7 +17,7 @@ Tokens = dict[str, list[int]]  # input_ids and labels
 
 def obstacle(job: Job) -> str | None:
     """Why this rival sits the job out, if it does."""
-    if job.task == "dpo" and job.contestant == LITGPT:
+    if job.task == "dpo" and job.contestant == "litgpt":
         return "it has no DPO"
     if job.task == "prepare":
         return "it is handed tokenised rows"

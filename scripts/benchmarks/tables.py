@@ -27,13 +27,13 @@ def training(title: str, results: dict[str, Figures]) -> str:
     }
     notes = []
     if ours:
-        mean, best = ours["product_rate"], ours.get("best_product_rate", ours["product_rate"])
-        share = ours["flops"] / best / ours["seconds"]
-        notes.append(f"The limit is {limit:.1f} s, at {mean / 1e9:,.0f} GFLOP/s.")
-        notes.append(f"The fastest product reached {best / 1e9:,.0f}, and lit-llm has {share:.0%} of that.")
+        notes.append(f"The limit is {limit:.1f} s, at the best rate of {ours['product_rate'] / 1e9:,.0f} GFLOP/s.")
+    if ours and (mean := ours.get("mean_product_rate")):
+        reached = ours["flops"] / mean / ours["seconds"]
+        notes.append(f"At the mean rate of {mean / 1e9:,.0f}, lit-llm reaches {reached:.0%} of it.")
     if results.keys() & VARIANTS:  # which compile in their first step
-        last = {name: figures.get("last_step_seconds") for name, figures in entrants.items()}
-        notes.append(f"The last step: {', '.join(f'{name} {one:.1f} s' for name, one in last.items() if one)}.")
+        later = [f"{name} {one['later_seconds']:.1f} s" for name, one in entrants.items() if "later_seconds" in one]
+        notes.append(f"The later half of the steps: {', '.join(later)}.")
     return section(title, [*columns, "last loss"], rows, [_agreement(counts), *notes])
 
 

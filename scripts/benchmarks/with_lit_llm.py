@@ -9,7 +9,20 @@ import torch
 from transformers import AutoTokenizer
 
 import lit_llm
-from benchmarks.jobs import ALPHA, COMPILED, LIGER, MAX_LENGTH, RANK, SEED, Figures, Job, now, peak_memory_gb, serve
+from benchmarks.jobs import (
+    ALPHA,
+    COMPILED,
+    LIGER,
+    MAX_LENGTH,
+    RANK,
+    SEED,
+    Figures,
+    Job,
+    later_half,
+    now,
+    peak_memory_gb,
+    serve,
+)
 from lit_llm import SFTData
 from lit_llm.data.module import PostTrainingData
 from lit_llm.data.packing import Packer
@@ -29,11 +42,10 @@ class Stopwatch(L.Callback):
         self._time_products()
         self.product_seconds.clear()
         module.model.register_forward_pre_hook(self._time_products)
-        self.start, self.seconds = now(self.device), 0.0
+        self.start, self.ends = now(self.device), [0.0]
 
     def on_train_batch_end(self, *_: Any) -> None:
-        before, self.seconds = self.seconds, now(self.device) - self.start - sum(self.product_seconds)
-        self.last_step_seconds = self.seconds - before
+        self.ends.append(now(self.device) - self.start - sum(self.product_seconds))
 
     def _time_products(self, *_: Any) -> None:
         if self.device == "cuda" and self.product_seconds:  # a GPU is steady, and waiting for it would slow training
@@ -45,12 +57,13 @@ class Stopwatch(L.Callback):
             self.product_seconds.append(now(self.device) - start)
 
 
-def needed_flops(job: Job, model: Any, data: PostTrainingData) -> float:
+def needed_flops(job: Job, model: Any, data: PostTrainingData) -> Figures:
     """With each step as one tree, so that what its passes compute twice counts once."""
     examples, plan = data.prepared.splits["train"], data.plan
     trees = [Packer().pack([examples[i] for i in plan.step(number)]) for number in range(plan.steps_per_epoch)]
-    training = job.epochs * training_flops(model, trees)
-    return training + (training_flops(model.requires_grad_(False), trees) if job.task == "dpo" else 0)
+    steps = [training_flops(model, [tree]) for tree in trees] * job.epochs
+    reference = training_flops(model.requires_grad_(False), trees) if job.task == "dpo" else 0
+    return {"flops": sum(steps) + reference, "later_flops": sum(steps[len(steps) // 2 :])}
 
 
 def train(job: Job) -> Figures:
@@ -78,16 +91,16 @@ def train(job: Job) -> Figures:
     examples = data.prepared.splits["train"]
     masks = [sequence.scored for index in range(len(examples)) for sequence in examples[index].sequences]
     return {
-        "seconds": stopwatch.seconds,
-        "last_step_seconds": stopwatch.last_step_seconds,
+        "seconds": stopwatch.ends[-1],
+        "later_seconds": later_half(stopwatch.ends),
         "memory_gb": peak_memory_gb(job.device),
         "steps": trainer.global_step,
         "tokens": job.epochs * sum(int(mask.nonzero()[0][-1]) + 1 for mask in masks),
         "scored": job.epochs * sum(int(mask.sum()) for mask in masks),
         "last_loss": float(trainer.callback_metrics["train/loss"]),
-        "flops": needed_flops(job, module.model, data),
-        "product_rate": stopwatch.product_flops / statistics.mean(stopwatch.product_seconds),
-        "best_product_rate": stopwatch.product_flops / min(stopwatch.product_seconds),
+        **needed_flops(job, module.model, data),
+        "product_rate": stopwatch.product_flops / min(stopwatch.product_seconds),
+        "mean_product_rate": stopwatch.product_flops / statistics.mean(stopwatch.product_seconds),
     }
 
 

@@ -1,15 +1,31 @@
 """TRL's side of the race, with its defaults or its best settings."""
 
+import gc
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback, set_seed
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-from benchmarks.jobs import ALPHA, BEST, CORES, MAX_LENGTH, RANK, SEED, Figures, Job, now, peak_memory_gb, serve
+from benchmarks.jobs import (
+    ALPHA,
+    BEST,
+    CORES,
+    MAX_LENGTH,
+    RANK,
+    SEED,
+    Figures,
+    Job,
+    later_half,
+    now,
+    peak_memory_gb,
+    serve,
+)
 
 UNSCORED = -100
 
@@ -19,10 +35,10 @@ class Stopwatch(TrainerCallback):
         self.device = device
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.start = now(self.device)
+        self.start, self.ends = now(self.device), [0.0]
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.seconds = now(self.device) - self.start
+        self.ends.append(now(self.device) - self.start)
 
 
 def up_to_end(ids: list[int], end: int) -> list[int]:
@@ -82,9 +98,23 @@ def common_settings(job: Job) -> dict[str, Any]:
 
 
 def train(job: Job) -> Figures:
+    if job.contestant != BEST or job.device == "cpu":
+        return train_in_batches(job, 1 if job.contestant == BEST else 8)
+    runs = []
+    for batch in (8, 4, 2, 1):  # without checkpointing, the larger ones may not fit
+        with suppress(torch.OutOfMemoryError):
+            runs.append(train_in_batches(job, batch))
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    if not runs:
+        raise MemoryError("without checkpointing, not even one row a batch fits")
+    return min(runs, key=lambda figures: figures["seconds"])
+
+
+def train_in_batches(job: Job, batch: int) -> Figures:
     set_seed(SEED)
     best = job.contestant == BEST
-    batch = 1 if best and job.device == "cpu" else 8
     settings = {
         **common_settings(job),
         "model_init_kwargs": {"dtype": "float32"},
@@ -115,7 +145,8 @@ def train(job: Job) -> Figures:
 
     tokens, scored = map(sum, zip(*trainer.lengths(), strict=True))
     return {
-        "seconds": stopwatch.seconds + trainer.reference_seconds,
+        "seconds": stopwatch.ends[-1] + trainer.reference_seconds,
+        "later_seconds": later_half(stopwatch.ends),
         "memory_gb": peak_memory_gb(job.device),
         "steps": trainer.state.global_step,
         "tokens": job.epochs * tokens,
