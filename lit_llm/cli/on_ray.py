@@ -2,7 +2,7 @@
 
 import os
 import signal
-import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from lit_llm.strategies.ray import connected, run_on_workers
 _PASSED_ON = ("HF_", "LIT_LLM_", "WANDB_", "SWANLAB_", "TRACKIO_")
 
 
-def fit(cli: CommandLine, folder: RunFolder, path: Path | None) -> None:
+def fit(cli: CommandLine, folder: RunFolder, path: Path | None, work: Callable[..., None]) -> None:
     options = cli.config_init.ray
     environment = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
     if options.address is None:
@@ -30,7 +30,7 @@ def fit(cli: CommandLine, folder: RunFolder, path: Path | None) -> None:
     def job() -> dict[str, Any]:
         checkpoint = start.newest_sound(folder) if _written_at(folder.last) != before else path
         return {
-            "function": f"{__name__}.work",
+            "function": f"{work.__module__}.{work.__name__}",
             "arguments": [config, place, checkpoint and checkpoint.absolute()],
             "folder": str(Path.cwd()),
             "environment": environment,
@@ -53,17 +53,6 @@ def fit(cli: CommandLine, folder: RunFolder, path: Path | None) -> None:
             folder.stop_request.unlink(missing_ok=True)
             for number, handler in handlers.items():
                 signal.signal(number, handler)
-
-
-def work(config: str, folder: Path, path: Path | None, **settings: Any) -> None:
-    """A worker's part. `settings` tell its Trainer where it is."""
-    from lit_llm.cli.run import train
-
-    with tempfile.NamedTemporaryFile("w", suffix=".yaml", encoding="utf-8") as file:
-        file.write(config)
-        file.flush()
-        cli = CommandLine("fit", ["--config", file.name])
-    train(cli, RunFolder(folder), path, on_ray=True, **settings)
 
 
 def _written_at(path: Path) -> int | None:

@@ -1,6 +1,7 @@
 """`lit-llm fit`."""
 
 import shlex
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ def fit(arguments: list[str]) -> None:
         path = start.resume_from(cli.config_init.ckpt_path, folder)
         try:
             if cli.config_init.ray.num_workers:
-                return on_ray.fit(cli, folder, path)
+                return on_ray.fit(cli, folder, path, train_on_worker)
             return train(cli, folder, path)
         except Interrupted as stop:
             if terminal.is_first_rank():
@@ -88,6 +89,15 @@ def train(cli: CommandLine, folder: RunFolder, path: Path | None, on_ray: bool =
             write_results(policy, history, folder, options.export)
             trackers.log_artifacts([folder.config, folder.adapter, folder.model])
             print_ending(folder, has_validation=bool(len(data.prepared.splits["validation"])))
+
+
+def train_on_worker(config: str, folder: Path, path: Path | None, **settings: Any) -> None:
+    """A Ray worker's part. `settings` tell its Trainer where it is."""
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml", encoding="utf-8") as file:
+        file.write(config)
+        file.flush()
+        cli = CommandLine("fit", ["--config", file.name])
+    train(cli, RunFolder(folder), path, on_ray=True, **settings)
 
 
 def _resolved(cli: CommandLine, folder: RunFolder, accelerator: str | None = None) -> str:
