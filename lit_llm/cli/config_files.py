@@ -6,23 +6,26 @@ from pathlib import Path
 
 import yaml
 
+from lit_llm import terminal
 from lit_llm.cli.groups import GROUPS, not_a_group
 from lit_llm.errors import UserError
 
-_LOADER = getattr(
-    yaml, "CSafeLoader", yaml.SafeLoader
-)  # jsonargparse's choice: the other refuses some files that it takes
+# jsonargparse's choice: the other refuses some files that it takes.
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def require_nothing_lost(arguments: list[str]) -> None:
-    """Refuse a key that is given twice, or a plain value for a group. Either would silently wipe settings out."""
+    """Warn of a key that is given twice, and refuse a plain value for a group. Either wipes settings out."""
     for path in _files(arguments):
         try:
             root = yaml.compose(path.read_bytes(), _LOADER)
         except yaml.YAMLError:
             continue  # parsing fails too, and `syntax_fault` then says why
-        for key, fault in _losses(root) if isinstance(root, yaml.MappingNode) else ():
-            raise UserError(f"{path}, line {key.start_mark.line + 1}: {fault}")
+        if isinstance(root, yaml.MappingNode):
+            for key, fault in _repeats(root, set()):
+                terminal.warn(f"{path}, line {key.start_mark.line + 1}: {fault}")
+            for key, fault in _plain_groups(root):
+                raise UserError(f"{path}, line {key.start_mark.line + 1}: {fault}")
 
 
 def syntax_fault(arguments: list[str]) -> str | None:
@@ -47,8 +50,7 @@ def _files(arguments: list[str]) -> Iterator[Path]:
             yield Path(name)
 
 
-def _losses(root: yaml.MappingNode) -> Iterator[tuple[yaml.Node, str]]:
-    yield from _repeats(root, set())
+def _plain_groups(root: yaml.MappingNode) -> Iterator[tuple[yaml.Node, str]]:
     for key, value in root.value:
         is_group = isinstance(key, yaml.ScalarNode) and key.value in GROUPS
         if is_group and not value.tag.endswith((":map", ":str")):  # text names a file that holds the group
@@ -64,6 +66,6 @@ def _repeats(node: yaml.Node, visited: set[yaml.Node]) -> Iterator[tuple[yaml.No
         key, value = entry if isinstance(node, yaml.MappingNode) else (None, entry)
         if isinstance(key, yaml.ScalarNode) and key.value != "<<":
             if key.value in lines:
-                yield key, f"{key.value} is given twice, first on line {lines[key.value]}; join the two, or remove one"
+                yield key, f"{key.value} is given twice, first on line {lines[key.value]}; only the later one counts"
             lines[key.value] = key.start_mark.line + 1
         yield from _repeats(value, visited)

@@ -1,11 +1,12 @@
 """`lit-llm export` and `lit-llm push`."""
 
 import argparse
+import pkgutil
 from pathlib import Path
 from typing import get_args
 
 from lit_llm import terminal
-from lit_llm.errors import require
+from lit_llm.errors import UserError, require
 from lit_llm.export.options import Dtype, ExportOptions, Quantization
 
 
@@ -34,6 +35,8 @@ def export(arguments: list[str]) -> None:
     path = chosen("last", run) if run.checkpoints.is_dir() else given.checkpoint
     history = History.saved_in(checkpoints.read(path, verify=path == given.checkpoint))
     check_access(options)
+    if given.tuning:
+        _import(given.tuning)
     moved = {"pretrained": given.pretrained} if given.pretrained else {}
     policy = policy_in(path, trust_remote_code=given.trust_remote_code, **moved)
     _require_replaceable(given.folder, needed=[path, policy.origin.name, *policy.origin.adapters])
@@ -65,6 +68,7 @@ def _export_parser() -> argparse.ArgumentParser:
     add("--quantize", choices=get_args(Quantization), help="store the linear layers so, with bitsandbytes")
     add("--adapter", action="store_true", help="write the LoRA adapter alone, for peft")
     add("--pretrained", help="where a LoRA run's base model is now, if it has moved")
+    add("--tuning", metavar="MODULE.CLASS", help="the run's tuning, if it is one of your own")
     add("--trust_remote_code", action="store_true", help="allow the model to run code that comes with it")
     add("--overwrite", action="store_true", help="replace an earlier export in the folder")
     add("--no_compare", dest="compare", action="store_false", help="do not load the export again to check it")
@@ -89,6 +93,13 @@ def _require_replaceable(folder: Path, needed: list[Path | str]) -> None:
     for path in map(Path, needed):
         is_inside = path.exists() and path.resolve().is_relative_to(folder.resolve())
         require(not is_inside, f"overwriting {folder} would delete {path}, which this export is made from")
+
+
+def _import(path: str) -> None:
+    try:
+        pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(f"--tuning {path} cannot be imported ({error}); is its folder on PYTHONPATH?") from error
 
 
 def _path(text: str) -> Path:

@@ -32,6 +32,8 @@ def shortened(message: str, arguments: list[str]) -> str:
         return f"there is no config file {found[1]}"
     if fault := _fault_in_a_source(message):
         return fault
+    if found := re.search(r"No module named '.*?'", message):
+        return f"{_place(message, found)}: {found[0]}; install it, or put its folder on PYTHONPATH"
     if found := re.search(r"arguments are required: (\w+)", message):
         return f"{_place(message, found, found[1])} is not set; give it in a --config, or as an option"
     if found := re.search(r"Expected a dot import path string: (.*)", message):

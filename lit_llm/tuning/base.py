@@ -64,7 +64,7 @@ class Tuning:
         for kind in cls._family():
             if kind.__name__ == name:
                 return kind(**description.get("init_args", {}))
-        raise UserError(f"the tuning {name} is unknown; import its class first")
+        raise UserError(f"the tuning {name} is unknown; import its class first, or give `lit-llm export` its --tuning")
 
     @classmethod
     def _family(cls) -> Iterator[type["Tuning"]]:

@@ -100,11 +100,6 @@ def test_a_wrong_option_is_named_in_one_line(option, message, refusal):
         ("trainer:\n  max_steps: 1\n max_epochs: 1", "my.yaml, line 3: this is not valid YAML"),
         (f"data:\n  sources: [{{token: {SECRET}, path: 'a}}]", "this is not valid YAML"),
         ("- fit", "my.yaml holds no settings"),
-        (
-            "trainer: {max_steps: 1}\nseed_everything: 1\ntrainer: {devices: 1}",
-            "my.yaml, line 3: trainer is given twice, first on line 1",
-        ),
-        ("data:\n  sources:\n  - path: a\n    path: b", "my.yaml, line 4: path is given twice, first on line 3"),
         ("trainer: 3", "my.yaml, line 1: trainer is a group of settings"),
         ("trainer:\nseed_everything: 1", "my.yaml, line 1: trainer is a group of settings"),
         ("export: false", "my.yaml, line 1: export is a group of settings"),
@@ -116,6 +111,21 @@ def test_a_fault_in_a_config_file_is_named_and_no_token_is_shown(config, cause, 
     Path("my.yaml").write_text(config)
 
     assert cause in refusal("FIT --config my.yaml")
+
+
+@pytest.mark.parametrize(
+    ("config", "warning"),
+    [
+        ("trainer: {max_steps: 1}\nseed_everything: 1\ntrainer: {devices: 1}", "line 3: trainer is given twice"),
+        ("data:\n  sources:\n  - path: a\n    path: b", "line 4: path is given twice, first on line 3"),
+    ],
+)
+def test_a_key_that_is_given_twice_is_warned_of(config, warning, capsys):
+    Path("my.yaml").write_text(config)
+
+    CommandLine("fit", ["--config=my.yaml", "--model.pretrained=any", "--data.sources=any"])
+
+    assert f"Warning: my.yaml, {warning}" in capsys.readouterr().err
 
 
 def test_a_plain_value_for_a_group_is_refused_before_a_later_option_and_in_an_argument(refusal):

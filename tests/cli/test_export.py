@@ -3,13 +3,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from lit_llm import LoRA
 from tests import plain, tiny
 from tests.export.mock_hub import Repo, serving
 from tests.export.runs import WIDE, reloaded_logits, train
-from tests.running import command
+from tests.ranks import finish, start
+from tests.running import command, weights
 
 LAST = "run/checkpoints/last.ckpt"
 
@@ -37,6 +39,19 @@ def test_a_checkpoint_with_no_history_and_a_moved_base_is_exported(run, capsys):
 
     assert Path("out/adapter_model.safetensors").is_file()
     assert "on 1 row" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_tuning_of_one_s_own_is_exported_once_it_is_named(llama, rows, monkeypatch, capsys):
+    Path("mine.py").write_text("import dataclasses, lit_llm\n@dataclasses.dataclass\nclass Mine(lit_llm.Tuning): pass")
+    fit = f"fit --model.pretrained {llama} --data.sources chats.jsonl --model.tuning mine.Mine"
+    assert command(fit) == 1 and "PYTHONPATH" in capsys.readouterr().err
+    monkeypatch.syspath_prepend(".")
+    assert finish([start(f"{fit} --trainer.default_root_dir own")]) == [0]
+
+    assert command("export own out") == 1 and "--tuning" in capsys.readouterr().err
+    assert command("export own out --tuning mine.Mine") == 0
+    torch.testing.assert_close(load_file("out/model.safetensors"), weights("own"), rtol=0, atol=0)
 
 
 @pytest.mark.slow
