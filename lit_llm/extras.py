@@ -9,5 +9,5 @@ _EXTRAS = {"bitsandbytes": "quantize", "liger_kernel": "liger"}  # any other pac
 
 def require_package(package: str, purpose: str) -> None:
     """Call this before importing an optional package, so that its absence is told with the remedy."""
-    command = f"pip install '.[{_EXTRAS.get(package, package)}]' in lit-llm's checkout, or pip install {package}"
+    command = f"pip install -e '.[{_EXTRAS.get(package, package)}]' in lit-llm's checkout, or pip install {package}"
     require(find_spec(package), f"{purpose} needs {package}, which is not installed. Run {command}")

@@ -91,9 +91,12 @@ class Forecast:
         splitter = Splitter(packer, budget, self.given.accumulate_grad_batches, ranks, stages=stages, stretch=stretch)
         steps = [self.plan.step(number) for number in range(int(min(self.steps, self.plan.steps_per_epoch)))]
         bound = 0
-        if sum(map(len, steps)) > _EXAMPLES_TO_SPLIT or self.steps > len(steps):
+        if sum(map(len, steps)) * self.steps <= _EXAMPLES_TO_SPLIT * len(steps):
+            steps = [self.plan.step(number) for number in range(int(self.steps))]
+        else:
             longest = len(packer.pack([train[int(train.lengths.argmax())]]).input_ids)
-            bound = max(min(budget, max(int(train.lengths[step].sum()) for step in steps)), longest)
+            fullest = max(int(train.lengths[step].sum()) for step in steps)
+            bound = max(min(budget, fullest, fullest // ranks + longest), longest)
             steps = steps[:8] if stretch > 1 else []  # enough to see whether passes stretch
         passes = (run for step in steps for rank in splitter.split([train[i] for i in step]) for run in rank)
         return max([bound, *(len(packer.pack(run).input_ids) for run in passes)])

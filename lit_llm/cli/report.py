@@ -17,6 +17,7 @@ from lit_llm.objectives.base import PostTrainingModule
 from lit_llm.terminal import abridged, counted
 
 _EXAMPLES_TO_SAMPLE = 1000  # the saving by sharing is measured on the first steps that hold this many
+_FUSINGS = {None: None, "host": "lean norms and MLPs", "liger": "Liger", "compiled": "compiled"}
 
 
 class Report(L.Callback):
@@ -133,6 +134,9 @@ def _device(module: PostTrainingModule) -> str:
     trainer = module.trainer
     devices = (f"{trainer.world_size} x " if trainer.world_size > 1 else "") + module.device.type.upper()
     devices += f", {module.engine.name}" if trainer.world_size > 1 else ""
-    path = "fast" if module.takes_trees else "plain"
+    route = module.route
+    kernels = [{"varlen": "flash"}.get(route.kernel or "", route.kernel), _FUSINGS[route.fusing]]
+    named = ", ".join(filter(None, kernels))
+    path = ("fast path" if module.takes_trees else "plain path") + (f" ({named})" if named else "")
     tokens = module.data.splitter().micro_batch_tokens
-    return f"{devices}, {trainer.precision}; {path} path, up to {tokens:,} tokens a pass"
+    return f"{devices}, {trainer.precision}; {path}, passes of {tokens:,} tokens"

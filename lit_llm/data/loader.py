@@ -1,5 +1,6 @@
 """Serves steps to Lightning. One item is one rank's whole optimizer step, so every interval counts steps."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -77,7 +78,7 @@ class StepLoader:
             self.steps,
             sampler=self.remaining(),
             batch_size=None,
-            num_workers=int(on_cuda) if workers is None else workers,
+            num_workers=int(on_cuda and _can_fork()) if workers is None else workers,
             prefetch_factor=self.options.prefetch,
             pin_memory=on_cuda if pin is None else pin,
             worker_init_fn=_outlast_signals,
@@ -90,6 +91,12 @@ class StepLoader:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
+
+
+def _can_fork() -> bool:
+    """A worker that is started in any other way would run the user's script again."""
+    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    return method == "fork" and not multiprocessing.current_process().daemon
 
 
 def _outlast_signals(_: int) -> None:

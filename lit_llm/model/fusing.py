@@ -35,7 +35,8 @@ def replacements(model: nn.Module, fusing: Fusing) -> dict[nn.Module, Callable]:
         return {part: _compiled(type(part).forward) for part in parts if _treats_tokens_alike(part)}
     norm, mlp = (_host_norm, _host_mlp) if fusing == "host" else (_liger_norm, _liger_mlp)
     norms = {part: norm for part in parts if _is_copy_of(LlamaRMSNorm, part)}
-    return norms | {part: mlp for part in parts if _is_copy_of(LlamaMLP, part) and _is_silu(part.act_fn)}
+    mlps = [part for part in parts if _is_copy_of(LlamaMLP, part) and _is_silu(part.act_fn)]
+    return norms | {part: mlp for part in mlps if fusing == "liger" or not _is_watched(part)}
 
 
 def _treats_tokens_alike(part: nn.Module) -> bool:
@@ -52,6 +53,11 @@ def _is_copy_of(original: Any, part: nn.Module) -> bool:
 
 def _is_silu(activation: Any) -> bool:
     return type(activation).__name__ in ("SiLU", "SiLUActivation")
+
+
+def _is_watched(mlp: nn.Module) -> bool:
+    """A hook would miss the activation's call, or keep an output that the backward pass overwrites."""
+    return any(one._forward_hooks for part in mlp.children() for one in part.modules())
 
 
 def _host_norm(self: Any, x: Tensor) -> Tensor:

@@ -82,7 +82,7 @@ class _OnePass(torch.autograd.Function):
             weight = weight.to(torch.get_autocast_dtype(device))
         log_probs = torch.empty_like(targets, dtype=torch.float32)
         correct = torch.empty_like(targets, dtype=torch.bool)
-        room = weight.new_empty(min(size, len(targets)), len(weight))  # for each chunk in turn
+        room = hidden.new_empty(min(size, len(targets)), len(weight), dtype=weight.dtype)  # for each chunk in turn
         product: Any = torch.mm if bias is None else partial(torch.addmm, bias.to(weight.dtype))
         for start in range(0, len(targets), size):
             chunk = slice(start, start + size)

@@ -24,7 +24,7 @@ _SEQUENCES = (list(range(7)), list(range(7, 16)), [*range(7, 12), *range(16, 22)
 
 # The mean error of a log-prob that rounding explains, as a share of the largest logit.
 _FP32_ERROR, _HALF_ERROR = 1e-5, 5e-3
-_FLASH_NEEDS = "it needs a CUDA device, 16-bit precision, and trainer.deterministic off"
+FLASH_NEEDS = "it needs a CUDA device, 16-bit precision, and trainer.deterministic off"
 
 Attention = Literal["auto", "flash", "sdpa", "plain"]
 Kernels = Literal["auto", "liger", "plain", "compiled"]
@@ -64,7 +64,7 @@ def _choose(probe: "_Probe", longest: int, attention: Attention, kernels: Kernel
     choices: list[Kernel] = ["varlen", "sdpa"] if has_flash and attention != "sdpa" else ["sdpa"]
     if attention == "flash":
         choices = ["varlen"]
-        reason = reason or (None if has_flash and probe.in_half else _FLASH_NEEDS)
+        reason = reason or (None if has_flash and probe.in_half else FLASH_NEEDS)
     try:
         plain = Route(logit_map=probe.logit_map())
     except Exception:

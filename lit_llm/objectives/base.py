@@ -12,8 +12,9 @@ import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lit_llm import checkpoint as checkpoints
-from lit_llm import heap, terminal
+from lit_llm import terminal
 from lit_llm.batch import Batch, Step
+from lit_llm.callbacks.heap import KeptHeap
 from lit_llm.callbacks.history import History
 from lit_llm.callbacks.text import log_text
 from lit_llm.callbacks.throughput import Throughput
@@ -199,15 +200,6 @@ class PostTrainingModule(ConfiguredModule):
     def engaged(self) -> AbstractContextManager:
         return self.route.engaged(self.model)
 
-    def on_train_start(self) -> None:
-        super().on_train_start()
-        if self.device.type == "cpu":
-            heap.keep_freed_memory()
-
-    def on_train_end(self) -> None:
-        if self.device.type == "cpu":
-            heap.return_freed_memory()
-
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """As ever, except that fp32 buffers stay fp32: `bf16-true` would round rotary frequencies, and so positions."""
         exact = [(owner, *named) for owner in self.modules() for named in owner.named_buffers(recurse=False)]
@@ -220,7 +212,7 @@ class PostTrainingModule(ConfiguredModule):
     def configure_callbacks(self) -> Sequence[L.Callback]:
         given = {type(callback): callback for callback in self.trainer.callbacks}  # type: ignore[attr-defined]
         self.history = given.get(History, self.history)
-        return [callback for callback in (self.history, Throughput()) if type(callback) not in given]
+        return [callback for callback in (self.history, Throughput(), KeptHeap()) if type(callback) not in given]
 
     # The optimizer.
 

@@ -10,9 +10,11 @@ from lit_llm import terminal
 from lit_llm.data.prepared import Prepared
 from lit_llm.errors import UserError, require
 from lit_llm.export.writing import Chat
+from lit_llm.extras import require_package
 from lit_llm.launch import Launch
 from lit_llm.model.config import listed_ids
 from lit_llm.model.loading import Origin
+from lit_llm.model.self_check import FLASH_NEEDS
 from lit_llm.optim import ScheduleOptions
 from lit_llm.policy import Build
 from lit_llm.seeds import run_seed
@@ -32,7 +34,11 @@ def check_launch(launch: Launch, engine: Engine, module: Any) -> None:
     require(launch.precision in _DTYPES, f"precision {launch.precision} is not supported; use {', '.join(_DTYPES)}")
     reason = obstacle(engine.name, module.tuning, module.optimizer_options.name, launch.precision, module.compiles)
     require(reason is None, reason or "")
-    require(launch.device == "cuda" or module.kernels != "liger", "kernels: liger needs a CUDA device")
+    has_flash = launch.device == "cuda" and launch.precision != "32-true"
+    require(has_flash or module.attention != "flash", f"attention: flash cannot serve: {FLASH_NEEDS}")
+    if module.kernels == "liger":
+        require(launch.device == "cuda", "kernels: liger needs a CUDA device")
+        require_package("liger_kernel", "kernels: liger")
     engine.check(module, launch)
 
 
@@ -47,7 +53,8 @@ def check_schedule(schedule: ScheduleOptions, total: float) -> None:
         "the schedule needs to know the run's length: set trainer.max_steps or max_epochs, or a constant schedule",
     )
     if schedule.warmup(total) > total:
-        terminal.warn(f"the run ends after {total} steps, before its warm-up of {schedule.warmup(total)} does")
+        steps = terminal.counted(int(total), "step")
+        terminal.warn(f"the run ends after {steps}, before its warm-up of {schedule.warmup(total)} does")
 
 
 def max_positions(config: PreTrainedConfig) -> int | None:

@@ -3,7 +3,7 @@
 import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -18,7 +18,7 @@ from lit_llm import checkpoint as checkpoints
 from lit_llm import terminal
 from lit_llm.batch import Batch
 from lit_llm.data.loader import steps_until_repeats
-from lit_llm.errors import require
+from lit_llm.errors import UserError, require
 from lit_llm.model.dropout import without_dropout
 from lit_llm.model.layers import streamed
 from lit_llm.model.loading import Origin
@@ -26,7 +26,6 @@ from lit_llm.model.route import Route
 from lit_llm.model.self_check import choose_route
 from lit_llm.objectives import reference_table as tables
 from lit_llm.objectives.base import PostTrainingModule
-from lit_llm.objectives.settings import named
 from lit_llm.policy import Policy
 from lit_llm.terminal import counted
 from lit_llm.tuning import Full
@@ -41,7 +40,7 @@ class Reference:
     """`name` is another model's. With None, the reference is the policy as it is at step 0."""
 
     def __init__(self, name: str | None) -> None:
-        self.name = None if name is None else str(named(name))
+        self.name = None if name is None else str(Path(name).expanduser()) if str(name)[:1] == "~" else str(name)
         self._known: tables.Table = {}
         self._digest: str | None = None  # of the weights that gave what is known
         self._precision: str | None = None  # in which they gave it
@@ -135,7 +134,7 @@ class Reference:
                 tables.add_to_cache(file, fresh)
 
         total, saved_at = sum(len(step) for steps in work.values() for step in steps), time.monotonic()
-        terminal.note(f"Computing the reference's log-probs, once, for {counted(total, 'pair')}")
+        terminal.note(f"Computing the reference's log-probs, once, for {counted(total, 'pair')} ({', '.join(work)})")
         with terminal.progress() as bar:
             task = bar.add_task("Reference", total=total)
             for split, steps in work.items():
@@ -180,9 +179,9 @@ class Reference:
             yield (lambda batch: route.score(other.model, batch).log_probs), route
 
     def _route(self, module: PostTrainingModule, other: Policy) -> Route:
-        """With the policy's kernels, so that both round alike; but a model of another kind might refuse those."""
+        """With the policy's kernels, so that both round alike, unless those cannot serve this model."""
         precision, longest = module.trainer.precision_plugin.forward_context, module.data.prepared.largest("longest")
-        if other.origin.config.model_type == module.origin.config.model_type:
+        with suppress(UserError):
             return choose_route(other.model, longest, precision, module.device, module.attention, module.kernels)
         return choose_route(other.model, longest, precision, module.device)
 

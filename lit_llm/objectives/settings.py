@@ -11,7 +11,6 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from lit_llm.callbacks.history import History
 from lit_llm.data.module import PostTrainingData
 from lit_llm.errors import require
-from lit_llm.extras import require_package
 from lit_llm.footprint import Census
 from lit_llm.model.loading import Origin
 from lit_llm.model.projector import ProjectorOptions
@@ -86,14 +85,14 @@ class ConfiguredModule(SteppingModule):
         """
         super().__init__()
         self.origin = Origin(
-            pretrained=named(pretrained),
-            tokenizer_source=named(tokenizer),
+            pretrained=_named(pretrained),
+            tokenizer_source=_named(tokenizer),
             revision=revision,
-            cache_dir=named(cache_dir),
+            cache_dir=_named(cache_dir),
             trust_remote_code=trust_remote_code,
             config_overrides=config_overrides or {},
             random_init=random_init,
-            adapters=[named(one) for one in ([adapters] if isinstance(adapters, str | Path) else adapters or [])],
+            adapters=[_named(one) for one in ([adapters] if isinstance(adapters, str | Path) else adapters or [])],
             special_tokens=special_tokens or {},
             added_tokens=added_tokens or [],
             resize_embeddings=resize_embeddings,
@@ -112,8 +111,6 @@ class ConfiguredModule(SteppingModule):
         require(attention in get_args(Attention), f"attention is one of {', '.join(get_args(Attention))}")
         require(kernels in ("auto", "liger", "plain"), "kernels is one of auto, liger, plain")
         require(not (compile and kernels == "liger"), "set compile or kernels: liger, not both")
-        if kernels == "liger":
-            require_package("liger_kernel", "kernels: liger")
         self.gradient_checkpointing, self.tf32 = gradient_checkpointing, tf32
         self.attention, self.kernels, self.compiles = attention, kernels, compile
         require((router_aux_loss or 0) >= 0, f"router_aux_loss cannot be negative, and is {router_aux_loss}")
@@ -161,9 +158,9 @@ class ConfiguredModule(SteppingModule):
 
 
 def _plain(options: Any) -> dict[str, Any]:
-    return {name: named(value) for name, value in asdict(options).items()}
+    return {name: _named(value) for name, value in asdict(options).items()}
 
 
-def named(value: Any) -> Any:
+def _named(value: Any) -> Any:
     """A path as text, with `~` spelled out. Anything else stays as it is."""
     return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111

@@ -97,7 +97,7 @@ class SteppingModule(L.LightningModule, ABC):
         self._metrics |= {f"train/{name}": value for name, value in figures.items()}
         loss = means["loss"]
         values = torch.stack([loss, loss if norm is None else norm.to(loss)])
-        if self._can_skip_on_device(optimizer):
+        if self._can_skip_on_device(optimizer, weights):
             # As a gradient scaler would say it. The host need not wait to decide, and learns of it afterwards.
             optimizer.found_inf, self._unread = values.isfinite().all().logical_not().float(), values  # type: ignore[attr-defined]
         else:
@@ -109,9 +109,11 @@ class SteppingModule(L.LightningModule, ABC):
         elif gradient_clip_val:
             torch.nn.utils.clip_grads_with_norm_(weights, gradient_clip_val, norm)
 
-    def _can_skip_on_device(self, optimizer: Optimizer) -> bool:
+    def _can_skip_on_device(self, optimizer: Optimizer, weights: list[Tensor]) -> bool:
         is_fused = type(optimizer) in (torch.optim.AdamW, torch.optim.Adam) and optimizer.param_groups[0]["fused"]
-        return bool(is_fused) and not self.scales_loss and self.engine.name in ("ddp", "fsdp")
+        # An optimizer of offloaded weights would read the flag without waiting for its copy to arrive.
+        is_here = self.device.type == "cpu" or all(weight.is_cuda for weight in weights)
+        return bool(is_fused) and is_here and not self.scales_loss and self.engine.name in ("ddp", "fsdp")
 
     @property
     def scales_loss(self) -> bool:

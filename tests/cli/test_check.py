@@ -7,7 +7,7 @@ import yaml
 from transformers import AutoConfig
 
 from lit_llm import SFTModule
-from tests import tiny
+from tests import plain, tiny
 from tests.running import CONFIGS, board, command
 
 pytestmark = pytest.mark.usefixtures("rows")
@@ -47,6 +47,20 @@ def test_it_foretells_the_run_and_neither_loads_weights_nor_writes_a_folder(chec
     assert command(f"fit {arguments}") == 0
     assert found["steps"] == max(board("run")["train/loss"]) == 6
     assert "holds a run already" in check(arguments)["problems"][0]
+
+
+def test_the_largest_pass_of_several_epochs_is_a_card_s_share_of_a_step(check, llama, rows):
+    arguments = f"--model.pretrained {llama} --data.sources chats.jsonl --data.global_batch_size 4"
+
+    found = check(f"{arguments} --trainer.max_epochs 2 --trainer.devices 4 --device-memory 80GB")
+
+    assert found["largest_micro_batch"] < max(len(plain.encode(row["messages"])[0]) for row in rows)
+
+
+def test_a_kernel_that_the_device_lacks_is_a_problem(check, llama):
+    (problem,) = check(f"--model.pretrained {llama} --data.sources chats.jsonl --model.attention flash")["problems"]
+
+    assert "it needs a CUDA device" in problem
 
 
 def test_all_problems_come_at_once_also_from_fit(check, capsys):

@@ -63,6 +63,16 @@ def test_only_parts_with_llama_s_formulas_are_served(family, settings, served):
     assert {type(part).__name__ for part in replacements(tiny.model(family, **settings), "host")} == served
 
 
+def test_an_mlp_that_a_hook_watches_keeps_its_outputs():
+    model, kept = tiny.model(), []
+    up = model.model.layers[0].mlp.up_proj
+    up.register_forward_hook(lambda _, __, output: kept.append((output.detach(), output.detach().clone())))
+
+    assert_own_loss_and_gradients(model, "host")
+
+    assert all(output.equal(copy) for output, copy in kept)
+
+
 def test_a_part_that_the_user_gave_another_forward_pass_keeps_it():
     model = tiny.model()
     model.model.layers[0].mlp.forward = torch.zeros_like
@@ -86,7 +96,6 @@ def test_kernels_that_fail_the_self_check_are_not_taken(monkeypatch):
     assert choose_route(tiny.model(), 100).fusing is None
 
 
-@needs_liger
 def test_liger_is_refused_where_it_cannot_serve(llama, rows):
     with pytest.raises(UserError, match="liger needs a CUDA device"):
         fit(SFTModule(llama, kernels="liger"), SFTData("chats.jsonl"))

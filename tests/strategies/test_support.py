@@ -52,7 +52,7 @@ def test_a_missing_extra_gets_its_install_command(package, arguments, extra, lla
     monkeypatch.setitem(sys.modules, package, None)
 
     assert command(f"fit --model.pretrained {llama} --data.sources chats.jsonl {arguments}") == 1
-    assert f"pip install '.[{extra}]'" in capsys.readouterr().err
+    assert f"pip install -e '.[{extra}]'" in capsys.readouterr().err
 
 
 RUN = zero_config.Run("bf16-mixed", 0.5, OptimizerOptions(betas=(0.9, 0.95)), lr=1e-4, width=10)

@@ -215,7 +215,7 @@ def test_a_run_folder_that_cannot_be_written_stops_nothing(capfd):
 def test_a_missing_client_gets_its_install_command(tracker, monkeypatch):
     monkeypatch.setitem(sys.modules, tracker, None)
 
-    with pytest.raises(UserError, match=rf"tracking.{tracker} needs {tracker}.*pip install '.\[{tracker}\]'"):
+    with pytest.raises(UserError, match=rf"tracking.{tracker} needs {tracker}.*pip install -e '.\[{tracker}\]'"):
         Trackers({tracker: True}, "run")
 
 
