@@ -14,7 +14,7 @@ from benchmarks.commands import Bench
 from benchmarks.tables import section
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RUNS = 5
+RUNS = 3
 
 
 def before_the_first_step(bench: Bench) -> str:
