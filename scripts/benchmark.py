@@ -17,7 +17,8 @@ Rivals
   it there with pip, and name that environment's Python with --rival.
 
   axolotl       pip install axolotl==0.19.0
-                No packing, which would change the steps, and no padding. Its LoRA kernels need a GPU.
+                No packing, which would change the steps, and no padding. Its LoRA kernels need a GPU. With one
+                row a batch it averages the loss per row and not per token, so its last loss differs.
   torchtune     pip install torchtune==0.6.1 torchao==0.10.0
                 Its single-device recipes, for Llama models with plain RoPE, and the unchunked loss. Its DPO cannot
                 clip. It drops a last step that is not full.

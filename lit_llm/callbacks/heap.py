@@ -30,7 +30,8 @@ class KeptHeap(L.Callback):
             ctypes.CDLL(None).malloc_trim(0)
         self._is_keeping = False
 
-    on_exception = on_train_end
+    def on_exception(self, *_: Any) -> None:
+        self.on_train_end()
 
 
 def _set(settings: dict[int, int]) -> None:

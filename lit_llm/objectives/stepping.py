@@ -78,10 +78,10 @@ class SteppingModule(L.LightningModule, ABC):
         optimizer.step(closure=all_passes)
         optimizer.zero_grad()
         if self._unread is not None:
-            self._require_finite(*self._unread.tolist(), step=number)
+            self._require_finite(number, *self._unread.tolist())
         if self._metrics["train/grad_norm"] is None:
             self._metrics["train/grad_norm"] = norm = self.engine.applied_norm()
-            self._require_finite(0.0, norm, number)
+            self._require_finite(number, 0.0, norm)
         self._log_at(number, self._metrics)
         self._set_rate(self.rate(number + 1))
 
@@ -101,7 +101,7 @@ class SteppingModule(L.LightningModule, ABC):
             # As a gradient scaler would say it. The host need not wait to decide, and learns of it afterwards.
             optimizer.found_inf, self._unread = values.isfinite().all().logical_not().float(), values  # type: ignore[attr-defined]
         else:
-            self._require_finite(*values.tolist(), step=self.global_step + 1)
+            self._require_finite(self.global_step + 1, *values.tolist())
         if norm is None:
             return
         if gradient_clip_val and gradient_clip_algorithm == "value":
@@ -165,7 +165,7 @@ class SteppingModule(L.LightningModule, ABC):
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = rate
 
-    def _require_finite(self, loss: float, norm: float, step: int) -> None:
+    def _require_finite(self, step: int, loss: float, norm: float) -> None:
         # An fp16 scaler finds its scale by overflowing gradients, and skips those steps by itself.
         if math.isfinite(loss) and (math.isfinite(norm) or self.scales_loss):
             return

@@ -60,8 +60,8 @@ def train(job: Job) -> Figures:
     recipe = lora if job.lora else full
     # No setting gives a constant rate: its warm-up spends the first step at a rate of 0.
     recipe.get_lr_scheduler = lambda optimizer, **_: ConstantLR(optimizer, factor=1.0)
-    # These follow training, and would parse this process's command line.
-    recipe.save_hyperparameters = recipe.merge_lora = lambda *_, **__: None
+    # These come before or after training, and need its own data classes and command line.
+    recipe.generate_example = recipe.save_hyperparameters = recipe.merge_lora = lambda *_, **__: None
     data, output = Rows([row["completion"] for row in read(job.rows)]), own_folder(job) / "output"
     stopwatch = Stopwatch()
     recipe.setup(

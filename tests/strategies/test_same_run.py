@@ -1,4 +1,8 @@
+import os
+import shlex
 import shutil
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -100,6 +104,17 @@ def test_bf16_stays_near_one_process_and_keeps_fp32_masters(strategy, tuning, ll
     assert_same_folders("run", alone(arguments), loss=0.02, norm=0.05)
     trained = load_file("run/adapter/adapter_model.safetensors") if tuning == "lora" else weights("run")
     assert not any(one.equal(one.bfloat16().float()) for one in trained.values())
+
+
+@pytest.mark.exhaustive
+def test_so_does_a_compiled_model_under_fsdp(llama):
+    arguments = f"{line(llama)} {overlay('fsdp')} --trainer.devices 2 --model.compile true {INTO}"
+    environment = os.environ | {"TORCH_COMPILE_DISABLE": "0", "TORCHINDUCTOR_CACHE_DIR": str(Path("kernels").resolve())}
+
+    subprocess.run([sys.executable, "-m", "lit_llm", *shlex.split(arguments)], env=environment, check=True)
+
+    assert list(Path("kernels").rglob("*.so"))
+    assert_same_folders("run", alone(line(llama)))
 
 
 def test_fsdp_trains_adapters_in_bf16_after_a_reference_pass_without_them(llama):
