@@ -35,7 +35,10 @@ def before_the_first_step(bench: Bench) -> str:
 
 
 def _last_number(command: list[str]) -> float:
-    return float(subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True).split()[-1])
+    finished = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    if finished.returncode:
+        sys.exit(finished.stderr[-4000:])
+    return float(finished.stdout.split()[-1])
 
 
 class Stop(L.Callback):
@@ -60,9 +63,11 @@ def _plain_loading(tuning: str) -> float:
 
 
 if __name__ == "__main__":
-    import lit_llm.cli.run  # noqa: F401
+    import lit_llm.cli.run
     from lit_llm.cli.main import main
 
+    for name in lit_llm.__all__:
+        getattr(lit_llm, name)
     tuning, folder = sys.argv[1:]
     _plain_loading(tuning)  # which imports what those libraries put off
     since = _plain_loading(tuning) + time.perf_counter()
