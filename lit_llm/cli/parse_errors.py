@@ -36,8 +36,10 @@ def shortened(message: str, arguments: list[str]) -> str:
         return f"{_place(message, found)}: {found[0]}; install it, or put its folder on PYTHONPATH"
     if found := re.search(r"arguments are required: (\w+)", message):
         return f"{_place(message, found, found[1])} is not set; give it in a --config, or as an option"
-    if found := re.search(r"Expected a dot import path string: (.*)", message):
+    if found := re.search(r"(?:Expected a dot import path string|Unexpected import path format): (.*)", message):
         return _unknown_class(message, found)
+    if found := re.search(r"argument of type 'NoneType' is not iterable", message):
+        return f"{_place(message, found, 'class_path')} is empty; name a class, or remove the line"
     if found := re.search(r"unrecognized arguments: ([^\s-]\S*)", message):
         return f"{found[1]} follows no option; write several values as '[a, b]', and put a glob in quotes"
     if found := re.search(r"(?:Option|option|key) '(.*?)'|unrecognized arguments: ([^\s=]+)", message):

@@ -100,6 +100,8 @@ def test_a_wrong_option_is_named_in_one_line(option, message, refusal):
         ("trainer:\n  max_steps: 1\n max_epochs: 1", "my.yaml, line 3: this is not valid YAML"),
         (f"data:\n  sources: [{{token: {SECRET}, path: 'a}}]", "this is not valid YAML"),
         ("- fit", "my.yaml holds no settings"),
+        ("model: {class_path: }", "model.class_path is empty"),
+        ("model: {class_path: SFTModule.}", 'there is no class "SFTModule."; did you mean SFTModule?'),
         ("trainer: 3", "my.yaml, line 1: trainer is a group of settings"),
         ("trainer:\nseed_everything: 1", "my.yaml, line 1: trainer is a group of settings"),
         ("export: false", "my.yaml, line 1: export is a group of settings"),
