@@ -73,7 +73,9 @@ class FailureWatch(L.Callback):
         with self._ending:
             if self._rank == 0:
                 terminal.fail(message)
-                for child in self._children:
+                # Lightning's observer shares this list, and would answer a child's death by killing this process.
+                while self._children:
+                    child = self._children.pop()
                     child.kill()
                     child.wait()
             sys.stdout.flush()
