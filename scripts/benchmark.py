@@ -3,6 +3,7 @@
     python scripts/benchmark.py --data alpaca.json --pairs pairs.json --results results.json
     python scripts/benchmark.py dpo --pairs pairs.json --results results.json --contestants lit-llm
     python scripts/benchmark.py sft --data alpaca.json --rival axolotl=envs/axolotl/bin/python
+    python scripts/benchmark.py sft --data alpaca.json --contestants lit-llm --baseline HEAD~10 --repeats 3
 
 Contestants
   lit-llm       its defaults, in a stock Lightning Trainer
@@ -11,6 +12,11 @@ Contestants
                 reference's log-probs precomputed if there are several epochs; prepares data on all cores
   lit-llm-compile, lit-llm-liger
                 lit-llm with torch.compile or Liger's kernels; only if named in --contestants
+
+Baseline
+  --baseline races lit-llm against the lit_llm package of an earlier commit, on the training workloads. Each of
+  --repeats rounds runs both, and they take turns to go first. A second table gives the ratio of the median times and
+  the range of the rounds' own ratios. The first table, and --results, get the present code's median run.
 
 Rivals
   These conflict with lit-llm's dependencies. Give each a virtual environment with the same torch as lit-llm's, install
@@ -42,8 +48,8 @@ Method
   sharing. Memory is the process's peak resident size, or on a GPU the peak that torch allocated.
 
   The limit is the matrix work that the steps' distinct tokens need, with one pass of DPO's reference, divided by the
-  machine's best rate on large square matrices during lit-llm's run: four products before each pass (on a GPU, before
-  the first), which are left out of its time. A shared machine does not keep that rate up, so the mean is given too.
+  machine's best rate on large square matrices during lit-llm's run: four products before the first step and, on a CPU,
+  after each step, outside its time. A shared machine does not keep that rate up, so the mean is given too.
 
   Preparation is timed from a JSON Lines file to tokenised rows. Its rows are those of --data, repeated with a number
   added to each prompt so that all differ. Its memory is the peak proportional set size of the whole process tree,
@@ -57,10 +63,11 @@ import argparse
 import shutil
 import sys
 import tempfile
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import rivals, tables
+from benchmarks import baseline, rivals, tables
 from benchmarks.jobs import CONTESTANTS, OURS, RIVALS, VARIANTS, Job, Results, run
 from benchmarks.workloads import PREPARATION, WORKLOADS, numbered, read_rows, write_rows
 
@@ -69,6 +76,8 @@ from lit_llm.errors import UserError
 
 def race(name: str, job: Job, args: argparse.Namespace, results: Results, folder: Path) -> None:
     for contestant in args.contestants:
+        if contestant == OURS and args.baseline and name != PREPARATION:
+            continue  # it runs in turns with the baseline
         results.keep(name, contestant, job, run(replace(job, contestant=contestant), folder / contestant))
     for rival, python in args.rival:
         theirs = replace(job, contestant=rival)
@@ -78,7 +87,9 @@ def race(name: str, job: Job, args: argparse.Namespace, results: Results, folder
             results.keep(name, rival, job, run(rivals.tokenised(theirs), folder / rival, python))
 
 
-def race_training(name: str, args: argparse.Namespace, results: Results, folder: Path) -> str:
+def race_training(
+    name: str, args: argparse.Namespace, results: Results, folder: Path, earlier: baseline.Baseline | None
+) -> str:
     workload = WORKLOADS[name]
     rows = workload.select(read_rows(args.pairs if workload.pairs else args.data, pairs=workload.pairs))
     if not rows:
@@ -87,8 +98,14 @@ def race_training(name: str, args: argparse.Namespace, results: Results, folder:
     job = Job(
         task, args.model, write_rows(rows, folder), args.device, workload.step_size, workload.epochs, workload.lora
     )
+    comparisons = []
+    if earlier:
+        runs = baseline.race(job, earlier, args.repeats, folder)
+        results.keep(name, OURS, job, baseline.median_run(runs[OURS]))
+        comparisons.append(baseline.table(name, earlier.commit, runs))
     race(name, job, args, results, folder)
-    return tables.training(f"{name}: {workload.title}; {len(rows)} rows", results.of(name, job))
+    table = tables.training(f"{name}: {workload.title}; {len(rows)} rows", results.of(name, job))
+    return "\n\n".join([table, *comparisons])
 
 
 def race_preparation(args: argparse.Namespace, results: Results, folder: Path) -> str:
@@ -141,7 +158,16 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--results", type=Path, help="a JSON file that keeps the figures between calls")
     parser.add_argument("--preparation-rows", type=int, default=80_000)
+    parser.add_argument("--baseline", metavar="COMMIT", help="also race lit-llm as it was at this commit")
+    parser.add_argument("--repeats", type=int, metavar="N", help="rounds against the baseline; by default 3")
     args = parser.parse_args()
+
+    if args.repeats is None:
+        args.repeats = 3
+    elif not args.baseline or args.repeats < 1:
+        parser.error("--repeats needs --baseline, and must be at least 1")
+    if args.baseline and (OURS not in args.contestants or args.workloads == [PREPARATION]):
+        parser.error(f"--baseline needs {OURS} among the contestants, and a workload that trains")
 
     needs = {name: "pairs" if workload.pairs else "data" for name, workload in WORKLOADS.items()}
     needs[PREPARATION] = "data"
@@ -161,13 +187,14 @@ def main() -> None:
     args = parse_arguments()
     results = Results(args.results)
     print(tables.heading(args.model, args.device))
-    for name in args.workloads:
-        with tempfile.TemporaryDirectory(prefix="lit-llm-benchmark-") as folder:
-            if name == PREPARATION:
-                table = race_preparation(args, results, Path(folder))
-            else:
-                table = race_training(name, args, results, Path(folder))
-        print(f"\n{table}", flush=True)
+    with baseline.checked_out(args.baseline) if args.baseline else nullcontext() as earlier:
+        for name in args.workloads:
+            with tempfile.TemporaryDirectory(prefix="lit-llm-benchmark-") as folder:
+                if name == PREPARATION:
+                    table = race_preparation(args, results, Path(folder))
+                else:
+                    table = race_training(name, args, results, Path(folder), earlier)
+            print(f"\n{table}", flush=True)
 
 
 if __name__ == "__main__":

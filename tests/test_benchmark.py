@@ -1,6 +1,8 @@
 """The benchmark runs, and its races are fair. Speed is not tested: the model is tiny."""
 
 import json
+import re
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -17,6 +19,11 @@ CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+RAISED_LOSS = """
+import torch
+logsigmoid = torch.nn.functional.logsigmoid
+torch.nn.functional.logsigmoid = lambda margin: logsigmoid(margin) - 1
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +59,30 @@ def test_a_race_is_on_the_same_tokens_and_may_be_run_one_contestant_at_a_time():
     assert "The counts agree: 2 steps, 800 tokens, 128 scored." in table
     ours, theirs = last_losses("sft")
     assert ours == pytest.approx(theirs, abs=1e-3)
+
+
+@pytest.mark.exhaustive
+def test_a_baseline_runs_its_own_code_in_turns_with_the_present_code():
+    """In a repository whose commit has a DPO loss 1 higher than its working tree's, run from that tree's root."""
+    for folder in ("lit_llm", "scripts"):
+        shutil.copytree(SCRIPT.parents[1] / folder, folder, ignore=shutil.ignore_patterns("__pycache__"))
+    package = Path("lit_llm/__init__.py")
+    present = package.read_text()
+    package.write_text(present + RAISED_LOSS)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for arguments in ("init", "add lit_llm", "commit -m earlier"):
+        subprocess.run([*git, *arguments.split()], check=True, capture_output=True)
+    package.write_text(present)
+
+    arguments = "dpo --model tiny --pairs pairs.json --contestants lit-llm --baseline HEAD --repeats 2"
+    command = [sys.executable, "scripts/benchmark.py", *arguments.split()]
+    finished = subprocess.run(command, capture_output=True, text=True)
+
+    assert finished.returncode == 0, finished.stderr
+    assert re.findall(r"(\S+): dpo", finished.stderr) == ["lit-llm-baseline", "lit-llm", "lit-llm", "lit-llm-baseline"]
+    losses = dict(re.findall(r"\| (HEAD|present) \|.* (\S+) \|\n", finished.stdout))
+    assert float(losses["HEAD"]) == pytest.approx(float(losses["present"]) + 1, abs=1e-3)
+    assert "the speed of HEAD, by the medians" in finished.stdout
 
 
 @pytest.mark.exhaustive

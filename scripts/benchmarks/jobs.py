@@ -15,12 +15,14 @@ from typing import Literal
 
 import psutil
 
+ROOT = Path(__file__).resolve().parents[2]
 CONTESTANTS = OURS, DEFAULTS, BEST = "lit-llm", "trl-defaults", "trl-best"
 VARIANTS = COMPILED, LIGER = "lit-llm-compile", "lit-llm-liger"  # run only on request
+BASELINE = "lit-llm-baseline"  # an earlier commit
 RIVALS = "axolotl", "torchtune", "litgpt"  # each in an environment of its own
 ENTRANTS = OURS, *VARIANTS, DEFAULTS, BEST, *RIVALS
 MODULES = {
-    **dict.fromkeys([OURS, *VARIANTS], "benchmarks.with_lit_llm"),
+    **dict.fromkeys([OURS, BASELINE, *VARIANTS], "benchmarks.with_lit_llm"),
     **dict.fromkeys([DEFAULTS, BEST], "benchmarks.with_trl"),
     **{rival: f"benchmarks.with_{rival}" for rival in RIVALS},
 }
@@ -75,17 +77,19 @@ class Results:
         return {label: entry["figures"] for label, entry in entries.items() if entry["job"] == wanted}
 
 
-def run(job: Job, folder: Path, python: str = sys.executable) -> Figures:
-    """Run `job` with its caches in `folder`."""
+def run(job: Job, folder: Path, python: str = sys.executable, checkout: Path = ROOT) -> Figures:
+    """Run `job` with its caches in `folder`, and with the lit_llm package that `checkout` holds."""
     print(f"{job.contestant}: {job.task} ...", file=sys.stderr, flush=True)
     folder.mkdir(exist_ok=True)
     log, answer = folder / "log.txt", folder / "figures.json"
     first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    import_paths = [str(checkout), str(ROOT / "scripts"), os.environ.get("PYTHONPATH")]
     environment = {
         **os.environ,
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(filter(None, import_paths)),
         "LIT_LLM_CACHE": str(folder / "lit-llm"),
         "HF_DATASETS_CACHE": str(folder / "datasets"),
+        "PYTHONSAFEPATH": "1",  # or a lit_llm in the working directory would come before the checkout's
         **NO_TELEMETRY,
         **({"HF_HUB_OFFLINE": "1"} if job.contestant in RIVALS else {}),
         # TRL would spread over all the GPUs that it sees.

@@ -21,10 +21,6 @@ def training(title: str, results: dict[str, Figures]) -> str:
         rate = f"{results.get(OURS, figures)['tokens'] / seconds:,.0f}"
         share = f"{limit / seconds:.0%}" if limit else ""
         rows.append([name, f"{seconds:.1f}", rate, share, speed, f"{peak:.2f}", memory, f"{loss:.4f}"])
-    counts = {
-        name: "{steps} steps, {tokens:,} tokens, {scored:,} scored".format(**figures)
-        for name, figures in entrants.items()
-    }
     notes = []
     if ours:
         notes.append(f"The limit is {limit:.1f} s, at the best rate of {ours['product_rate'] / 1e9:,.0f} GFLOP/s.")
@@ -34,7 +30,7 @@ def training(title: str, results: dict[str, Figures]) -> str:
     if results.keys() & VARIANTS:  # which compile in their first step
         later = [f"{name} {one['later_seconds']:.1f} s" for name, one in entrants.items() if "later_seconds" in one]
         notes.append(f"The later half of the steps: {', '.join(later)}.")
-    return section(title, [*columns, "last loss"], rows, [_agreement(counts), *notes])
+    return section(title, [*columns, "last loss"], rows, [count_agreement(entrants), *notes])
 
 
 def preparation(count: int, results: dict[str, Figures]) -> str:
@@ -60,6 +56,11 @@ def _ratios(name: str, results: dict[str, Figures]) -> tuple[str, str]:
         return "", ""
     ours, theirs = results[OURS], results[name]
     return f"{theirs['seconds'] / ours['seconds']:.2f}x", f"{ours['memory_gb'] / theirs['memory_gb']:.0%}"
+
+
+def count_agreement(entrants: dict[str, Figures]) -> str:
+    counts = "{steps} steps, {tokens:,} tokens, {scored:,} scored"
+    return _agreement({name: counts.format(**figures) for name, figures in entrants.items()})
 
 
 def _agreement(counts: dict[str, str]) -> str:

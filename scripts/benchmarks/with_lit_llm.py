@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 import lit_llm
 from benchmarks.jobs import (
     ALPHA,
+    BASELINE,
     COMPILED,
     LIGER,
     MAX_LENGTH,
@@ -24,41 +25,46 @@ from benchmarks.jobs import (
     serve,
 )
 from lit_llm import SFTData
-from lit_llm.data.module import PostTrainingData
-from lit_llm.data.packing import Packer
-from lit_llm.model.flops import training_flops
 
 
 class Stopwatch(L.Callback):
-    """Times training, and before each pass the machine itself, whose speed changes from one second to the next."""
+    """Times training. It also times the machine on large products, between steps and outside the training time."""
 
     def __init__(self, device: str) -> None:
         self.device = device
-        size, dtype = (8192, torch.bfloat16) if device == "cuda" else (2048, torch.float32)
-        self.matrices = torch.randn(3, size, size, dtype=dtype, device=device)
-        self.product_flops, self.product_seconds = 2 * size**3, list[float]()
+        self.size = 8192 if device == "cuda" else 2048
+        self.product_flops = 2 * self.size**3
+        self.product_seconds: list[float] = []
+        self.ends = [0.0]
 
-    def on_train_start(self, trainer: L.Trainer, module: Any) -> None:  # before DPO's reference pass
+    def on_train_start(self, *_: Any) -> None:  # before DPO's reference pass
         self._time_products()
-        self.product_seconds.clear()
-        module.model.register_forward_pre_hook(self._time_products)
-        self.start, self.ends = now(self.device), [0.0]
+        self.step_start = now(self.device)
 
     def on_train_batch_end(self, *_: Any) -> None:
-        self.ends.append(now(self.device) - self.start - sum(self.product_seconds))
+        self.ends.append(self.ends[-1] + now(self.device) - self.step_start)
+        if self.device == "cpu":  # a shared CPU's speed drifts, and a GPU's is steady
+            self._time_products()
+        self.step_start = now(self.device)
 
-    def _time_products(self, *_: Any) -> None:
-        if self.device == "cuda" and self.product_seconds:  # a GPU is steady, and waiting for it would slow training
-            return
-        left, right, product = self.matrices
+    def _time_products(self) -> None:
+        dtype = torch.bfloat16 if self.device == "cuda" else torch.float32
+        generator = torch.Generator(self.device).manual_seed(SEED)
+        matrices = torch.randn(3, self.size, self.size, dtype=dtype, device=self.device, generator=generator)
+        left, right, product = matrices
+        torch.mm(left, right, out=product)  # warms up
         for _ in range(4):
             start = now(self.device)
             torch.mm(left, right, out=product)
             self.product_seconds.append(now(self.device) - start)
 
 
-def needed_flops(job: Job, model: Any, data: PostTrainingData) -> Figures:
+def needed_flops(job: Job, model: Any, data: Any) -> Figures:
     """With each step as one tree, so that what its passes compute twice counts once."""
+    # Imported here, since a baseline commit may not have these internal names.
+    from lit_llm.data.packing import Packer
+    from lit_llm.model.flops import training_flops
+
     examples, plan = data.prepared.splits["train"], data.plan
     trees = [Packer().pack([examples[i] for i in plan.step(number)]) for number in range(plan.steps_per_epoch)]
     steps = [training_flops(model, [tree]) for tree in trees] * job.epochs
@@ -98,7 +104,7 @@ def train(job: Job) -> Figures:
         "tokens": job.epochs * sum(int(mask.nonzero()[0][-1]) + 1 for mask in masks),
         "scored": job.epochs * sum(int(mask.sum()) for mask in masks),
         "last_loss": float(trainer.callback_metrics["train/loss"]),
-        **needed_flops(job, module.model, data),
+        **({} if job.contestant == BASELINE else needed_flops(job, module.model, data)),
         "product_rate": stopwatch.product_flops / min(stopwatch.product_seconds),
         "mean_product_rate": stopwatch.product_flops / statistics.mean(stopwatch.product_seconds),
     }
