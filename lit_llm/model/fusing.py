@@ -1,23 +1,87 @@
-"""Faster forward passes for a model's norms and MLPs, lent to it for as long as it scores batches."""
+"""Fused kernels for a model's norms, MLPs and RoPE, lent to it for as long as it scores batches."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from types import MethodType
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from transformers import PreTrainedModel
 
+from lit_llm.errors import UserError, first_line
+from lit_llm.extras import require_package
+from lit_llm.model import liger
+from lit_llm.model.formulas import gate_activation, has_llama_rope, norm_formula
 from lit_llm.model.host_kernels import RMSNorm, SwiGLU
 from lit_llm.model.layers import layers_of
 
-Fusing = Literal["host", "liger", "compiled"]
+# `liger-traced` is for forecasts: it moves and keeps the same tensors as `liger`, and computes nothing.
+Fusing = Literal["host", "liger", "liger-traced", "compiled"]
+Kernels = Literal["auto", "liger", "plain", "compiled"]
+
+_LIGER_OPS = {"liger": "liger_kernel.ops", "liger-traced": "lit_llm.model.liger_stand_ins"}
+_SHARDING_PACKAGES = ("deepspeed.", "torch.distributed.")
+
+# For each model and fusing, the parts that fit. The references are weak, since a pipeline stage drops layers.
+_found: WeakKeyDictionary[nn.Module, dict[Fusing, WeakKeyDictionary[nn.Module, Callable]]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class FusingChoice:
+    """Which fused kernels to try.
+
+    Attributes:
+        fusing: With None, the model's own code.
+        reason: Why a GPU is left without fused kernels, for all of the model or for some of its parts.
+    """
+
+    fusing: Fusing | None = None
+    reason: str | None = None
+
+
+def choose(model: PreTrainedModel, kernels: Kernels, device_type: str, in_half: bool) -> FusingChoice:
+    """What the self-check should try. `compiled` is the model's own code still, so it leaves nothing to try."""
+    if kernels == "liger":
+        require_package("liger_kernel", "kernels: liger")
+        choice = _liger_choice(model)
+        if choice.fusing is None:
+            raise UserError(f"kernels: liger cannot be used: {choice.reason}; set kernels: auto")
+        return choice
+    if kernels != "auto":
+        return FusingChoice()
+    if device_type == "cuda":
+        return _liger_choice(model)
+    if device_type == "cpu" and not in_half and replacements(model, "host"):
+        return FusingChoice("host")
+    return FusingChoice()
+
+
+def _liger_choice(model: PreTrainedModel) -> FusingChoice:
+    if not find_spec("liger_kernel"):
+        return FusingChoice(reason="liger-kernel is not installed")
+    try:
+        import_module(_LIGER_OPS["liger"])
+    except ImportError as failure:
+        return FusingChoice(reason=f"liger-kernel cannot be imported ({first_line(failure)})")
+    parts = replacements(model, "liger")
+    if not parts:
+        return FusingChoice(reason="the model has no part like Llama's")
+    kinds: dict[str, Callable] = {"norms": norm_formula, "MLPs": gate_activation}
+    if getattr(model.config.get_text_config(), "rope_parameters", None):
+        kinds["RoPE"] = has_llama_rope
+    unfused = [name for name, recognises in kinds.items() if not any(map(recognises, parts))]
+    return FusingChoice("liger", f"Liger's kernels do not fit the model's {' and '.join(unfused)}" if unfused else None)
 
 
 @contextmanager
 def fused(model: nn.Module, fusing: Fusing | None) -> Iterator[None]:
+    """Context in which the model runs `fusing`'s kernels. It must hold during the backward pass too."""
     forwards = replacements(model, fusing) if fusing else {}
     for part, forward in forwards.items():
         part.forward = MethodType(forward, part)
@@ -29,35 +93,45 @@ def fused(model: nn.Module, fusing: Fusing | None) -> Iterator[None]:
 
 
 def replacements(model: nn.Module, fusing: Fusing) -> dict[nn.Module, Callable]:
-    """The parts that `fusing` can serve, each with its forward pass. One that has been given another keeps it."""
-    parts = [part for part in layers_of(model).modules() if "forward" not in vars(part)]
+    """The parts that `fusing` fits, each with its forward pass. A part that has been given another keeps it."""
+    found = _found.setdefault(model, {})
+    if fusing not in found:
+        found[fusing] = WeakKeyDictionary(_find(model, fusing))
+    forwards = {part: forward for part, forward in found[fusing].items() if "forward" not in vars(part)}
     if fusing == "compiled":
-        return {part: _compiled(type(part).forward) for part in parts if _treats_tokens_alike(part)}
-    norm, mlp = (_host_norm, _host_mlp) if fusing == "host" else (_liger_norm, _liger_mlp)
-    norms = {part: norm for part in parts if _is_copy_of(LlamaRMSNorm, part)}
-    mlps = [part for part in parts if _is_copy_of(LlamaMLP, part) and _is_silu(part.act_fn)]
-    return norms | {part: mlp for part in mlps if fusing == "liger" or not _is_watched(part)}
+        return forwards
+    return {part: forward for part, forward in forwards.items() if not _is_watched_mlp(part)}
 
 
-def _treats_tokens_alike(part: nn.Module) -> bool:
-    """Then one graph serves any batch, as it would not for attention or for the routing of experts."""
-    routes = any("expert" in name for name, _ in part.named_children())
-    return type(part).__name__.endswith(("RMSNorm", "MLP")) and not routes
+def _find(model: nn.Module, fusing: Fusing) -> dict[nn.Module, Callable]:
+    if fusing == "compiled":
+        parts = filter(_treats_tokens_alike, layers_of(model).modules())
+        return {part: _compiled(type(part).forward) for part in parts}
+    if fusing == "host":
+        forwards = {part: _host_forward_for(part) for part in model.modules()}
+    else:
+        ops = import_module(_LIGER_OPS[fusing])
+        forwards = {part: liger.forward_for(part, ops) for part in model.modules()}
+    return {part: forward for part, forward in forwards.items() if forward}
 
 
-def _is_copy_of(original: Any, part: nn.Module) -> bool:
-    """transformers gives each family its own copy of Llama's classes. A name would not show a changed formula."""
-    ours, theirs = original.forward.__code__, getattr(type(part).forward, "__code__", None)
-    return all(getattr(ours, field) == getattr(theirs, field, None) for field in ("co_code", "co_names", "co_consts"))
+def _is_watched_mlp(part: nn.Module) -> bool:
+    """A hook would miss the activation's call, or keep an output that the backward pass overwrites.
+
+    The hooks that shard a layer do neither.
+    """
+    inner = [child for name, child in part.named_children() if name in ("gate_proj", "up_proj", "act_fn")]
+    hooks = [hook for child in inner for hook in child._forward_hooks.values()]
+    return any(not str(hook.__module__).startswith(_SHARDING_PACKAGES) for hook in hooks)
 
 
-def _is_silu(activation: Any) -> bool:
-    return type(activation).__name__ in ("SiLU", "SiLUActivation")
-
-
-def _is_watched(mlp: nn.Module) -> bool:
-    """A hook would miss the activation's call, or keep an output that the backward pass overwrites."""
-    return any(one._forward_hooks for part in mlp.children() for one in part.modules())
+def _host_forward_for(part: nn.Module) -> Callable | None:
+    formula = norm_formula(part)
+    if formula and formula.offset == 0:
+        return _host_norm
+    if gate_activation(part) == "silu":
+        return _host_mlp
+    return None
 
 
 def _host_norm(self: Any, x: Tensor) -> Tensor:
@@ -68,17 +142,10 @@ def _host_mlp(self: Any, x: Tensor) -> Tensor:
     return self.down_proj(SwiGLU.apply(self.gate_proj(x), self.up_proj(x)))
 
 
-def _liger_norm(self: Any, x: Tensor) -> Tensor:
-    from liger_kernel.ops import LigerRMSNormFunction
-
-    # Not in place, since the gradient that reaches a norm may be the residual stream's too.
-    return LigerRMSNormFunction.apply(x, self.weight, self.variance_epsilon, 0.0, "llama", False)
-
-
-def _liger_mlp(self: Any, x: Tensor) -> Tensor:
-    from liger_kernel.ops import LigerSiLUMulFunction
-
-    return self.down_proj(LigerSiLUMulFunction.apply(self.gate_proj(x), self.up_proj(x)))
+def _treats_tokens_alike(part: nn.Module) -> bool:
+    """Then one graph serves any batch, as it would not for attention or for the routing of experts."""
+    routes = any("expert" in name for name, _ in part.named_children())
+    return type(part).__name__.endswith(("RMSNorm", "MLP")) and not routes
 
 
 @cache

@@ -19,19 +19,26 @@ class Scores(NamedTuple):
 
 @dataclass(frozen=True)
 class LogitMap:
-    """What a model does to its head's output: `cap * tanh(scale * x / cap)`, or with no cap `scale * x`."""
+    """What a model does to its head's output: `cap * tanh(scale * x / cap)`, or with no cap `scale * x`.
+
+    Attributes:
+        chunk_logits: How many logits are made at a time. With None, the device's `CHUNK_LOGITS`.
+    """
 
     vocabulary: int
     scale: float = 1.0
     cap: float | None = None
+    chunk_logits: int | None = None
 
     def __call__(self, raw: Tensor) -> Tensor:
         logits = raw.float() if self.scale == 1 else raw.float() * self.scale
         return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
 
 
-def chunk_size(device: torch.device, vocabulary: int) -> int:
-    return max(CHUNK_LOGITS.get(device.type, CHUNK_LOGITS["cpu"]) // vocabulary, 1)
+def chunk_size(device: torch.device, vocabulary: int, chunk_logits: int | None = None) -> int:
+    """Tokens in a chunk."""
+    logits = chunk_logits or CHUNK_LOGITS.get(device.type, CHUNK_LOGITS["cpu"])
+    return max(logits // vocabulary, 1)
 
 
 def from_logits(logits: Tensor, targets: Tensor) -> Scores:
@@ -42,7 +49,7 @@ def from_logits(logits: Tensor, targets: Tensor) -> Scores:
 
 def from_hidden(hidden: Tensor, targets: Tensor, head: nn.Module, logit_map: LogitMap, summed: bool) -> Scores:
     """Score `targets` [scored] by `hidden` [scored, width]. With `summed`, give only the log-probs' sum."""
-    size = chunk_size(hidden.device, logit_map.vocabulary)
+    size = chunk_size(hidden.device, logit_map.vocabulary, logit_map.chunk_logits)
     head_learns = torch.is_grad_enabled() and any(weight.requires_grad for weight in head.parameters())
     if type(head) is nn.Linear and (summed or not head_learns):
         settings = logit_map, size, summed, torch.is_grad_enabled()
