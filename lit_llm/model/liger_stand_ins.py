@@ -38,15 +38,11 @@ class LigerRMSNormFunction(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight, scale = ctx.saved_tensors
         d_output = _rows(upstream[0])
+        weight_trains = ctx.needs_input_grad[1]
+        shares = [weight.new_empty(MULTIPROCESSORS, len(weight), dtype=torch.float32)] if weight_trains else []
         d_rows = d_output if ctx.in_place else torch.empty_like(d_output)
-        reads = [d_output, rows, weight, scale]
-        if ctx.needs_input_grad[1]:
-            shares = weight.new_empty(MULTIPROCESSORS, len(weight), dtype=torch.float32)
-            fused_kernel(reads, writes=[d_rows, shares])
-            d_weight = shares.sum(dim=0).to(weight.dtype)
-        else:
-            fused_kernel(reads, writes=[d_rows])
-            d_weight = None
+        fused_kernel(reads=[d_output, rows, weight, scale], writes=[d_rows, *shares])
+        d_weight = shares[0].sum(dim=0).to(weight.dtype) if weight_trains else None
         return d_rows.view(upstream[0].shape), d_weight, None, None, None, None
 
 

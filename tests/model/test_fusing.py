@@ -1,70 +1,73 @@
-import os
-import subprocess
-import sys
-from importlib.util import find_spec
+import gc
+import weakref
 
 import pytest
 import torch
+from transformers.models.llama import modeling_llama
 
-from lit_llm import SFTData, SFTModule, UserError
-from lit_llm.model.fusing import fused, replacements
+from lit_llm.model import fusing
+from lit_llm.model.formulas import with_rope
+from lit_llm.model.fusing import FusingChoice, choose, fused, replacements
 from lit_llm.model.self_check import choose_route
-from tests import plain, tiny
-from tests.running import CONFIGS, fit
-
-needs_liger = pytest.mark.skipif(not find_spec("liger_kernel"), reason="needs the liger extra")
+from tests import tiny
+from tests.model.fused_models import assert_own_loss_and_gradients, uneven
 
 
-def uneven(family="llama", **settings):
-    """Norms start as ones, which would hide a weight that is applied in the wrong place."""
-    model = tiny.model(family, **settings)
-    for name, weight in model.named_parameters():
-        if "norm" in name:
-            torch.nn.init.uniform_(weight, 0.5, 1.5)
-    return model
-
-
-def assert_own_loss_and_gradients(model, fusing):
-    ids = torch.randint(256, (1, 9), generator=torch.Generator().manual_seed(0)).to(model.device)
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    expected = model(ids, labels=ids, use_cache=False).loss
-
-    with fused(model, fusing):
-        loss = model(ids, labels=ids, use_cache=False).loss
-        gradients = torch.autograd.grad(loss, weights)
-
-    torch.testing.assert_close((loss, gradients), (expected, torch.autograd.grad(expected, weights)))
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen3", "smollm3"])
-@pytest.mark.parametrize("way", ["whole", "frozen norms", "checkpointed"])
-def test_the_host_s_kernels_give_the_model_s_own_loss_and_gradients(family, way):
-    model = uneven(family, **tiny.GROUPED).train()
-    for name, weight in model.named_parameters():
-        weight.requires_grad_(way != "frozen norms" or "norm" not in name)
-    if way == "checkpointed":
-        model.activation_checkpointing_enable({"use_reentrant": False})
+@pytest.mark.parametrize("family", ["llama", "qwen3", "smollm3", "olmo2"])
+@pytest.mark.parametrize("way", ["whole", "lora", "checkpointed"])
+def test_the_cpu_s_kernels_give_the_model_s_own_loss_and_gradients(family, way):
+    model = uneven(family, way)
 
     assert_own_loss_and_gradients(model, "host")
     assert not any("forward" in vars(part) for part in model.modules())
 
 
 @pytest.mark.parametrize(
-    ("family", "settings", "served"),
+    ("family", "settings", "found"),
     [
-        ("llama", {}, {"LlamaRMSNorm", "LlamaMLP"}),
-        ("mistral", {}, {"MistralRMSNorm", "MistralMLP"}),
-        ("llama", {"hidden_act": "gelu"}, {"LlamaRMSNorm"}),
-        ("gemma2", {}, set()),  # its norm adds 1 to its weight
+        ("llama", {}, {"LlamaRMSNorm", "LlamaMLP", "LlamaAttention"}),
+        ("mistral", {}, {"MistralRMSNorm", "MistralMLP", "MistralAttention"}),
+        ("qwen2", tiny.GROUPED, {"Qwen2RMSNorm", "Qwen2MLP", "Qwen2Attention"}),
+        ("gemma2", {}, {"Gemma2RMSNorm", "Gemma2MLP", "Gemma2Attention"}),
+        ("llama", {"hidden_act": "gelu"}, {"LlamaRMSNorm", "LlamaAttention"}),
+        ("cohere", {}, {"CohereMLP"}),  # its rotary function has Llama's name, and pairs other dimensions
         ("gpt2", {}, set()),
     ],
 )
-def test_only_parts_with_llama_s_formulas_are_served(family, settings, served):
-    assert {type(part).__name__ for part in replacements(tiny.model(family, **settings), "host")} == served
+def test_parts_are_recognised_by_their_formulas(family, settings, found):
+    assert {type(part).__name__ for part in replacements(tiny.model(family, **settings), "liger-traced")} == found
+
+
+def test_a_lent_attention_keeps_its_decorators_and_leaves_transformers_alone():
+    attention = tiny.model().model.layers[0].self_attn
+    own_rope = modeling_llama.apply_rotary_pos_emb
+    hidden = torch.randn(1, 5, 32)
+    no_turn = (torch.ones(1, 5, 8), torch.zeros(1, 5, 8))
+
+    forward = with_rope(type(attention).forward, lambda q, k, cos, sin: (q, k))
+
+    torch.testing.assert_close(forward(attention, hidden, (None, None))[0], attention(hidden, no_turn)[0])
+    assert forward.__code__ is type(attention).forward.__code__
+    assert modeling_llama.apply_rotary_pos_emb is own_rope
+
+
+def test_parts_are_looked_up_once_and_not_kept_alive(monkeypatch):
+    model = tiny.model()
+    assert model.model.layers[1].mlp in replacements(model, "host")
+    dropped = weakref.ref(model.model.layers[1].mlp)
+    monkeypatch.delattr(fusing, "_find")
+
+    del model.model.layers[1]
+    gc.collect()
+
+    assert model.model.layers[0].mlp in replacements(model, "host")
+    assert dropped() is None
 
 
 def test_an_mlp_that_a_hook_watches_keeps_its_outputs():
-    model, kept = tiny.model(), []
+    model = tiny.model()
+    kept = []
+    assert_own_loss_and_gradients(model, "host")
     up = model.model.layers[0].mlp.up_proj
     up.register_forward_hook(lambda _, __, output: kept.append((output.detach(), output.detach().clone())))
 
@@ -83,61 +86,20 @@ def test_a_part_that_the_user_gave_another_forward_pass_keeps_it():
 
 
 @pytest.mark.parametrize(
-    ("kernels", "dtype", "fusing"),
-    [("auto", torch.float32, "host"), ("auto", torch.bfloat16, None), ("plain", torch.float32, None)],
+    ("kernels", "device_type", "in_half", "chosen"),
+    [
+        ("auto", "cpu", False, "host"),
+        ("auto", "cpu", True, None),
+        ("plain", "cpu", False, None),
+        ("plain", "cuda", True, None),
+    ],
 )
-def test_the_host_s_kernels_are_taken_in_fp32_unless_plain_ones_are_asked_for(kernels, dtype, fusing):
-    assert choose_route(tiny.model().to(dtype), 100, kernels=kernels).fusing == fusing
+def test_the_cpu_s_kernels_are_taken_in_fp32_unless_plain_ones_are_asked_for(kernels, device_type, in_half, chosen):
+    assert choose(tiny.model(), kernels, device_type, in_half) == FusingChoice(chosen)
 
 
 def test_kernels_that_fail_the_self_check_are_not_taken(monkeypatch):
+    assert choose_route(tiny.model(), 100).fusing == "host"
     monkeypatch.setattr("lit_llm.model.fusing._host_norm", lambda self, x: x)
 
     assert choose_route(tiny.model(), 100).fusing is None
-
-
-def test_liger_is_refused_where_it_cannot_serve(llama, rows):
-    with pytest.raises(UserError, match="liger needs a CUDA device"):
-        fit(SFTModule(llama, kernels="liger"), SFTData("chats.jsonl"))
-    with pytest.raises(UserError, match="not both"):
-        SFTModule(llama, kernels="liger", compile=True)
-    with pytest.raises(UserError, match="no part like Llama's"):
-        choose_route(tiny.model("gpt2"), 100, kernels="liger")
-
-
-INTERPRETED = """
-import numpy as np
-import triton.language as tl
-from liger_kernel.ops import rms_norm
-from triton.runtime import interpreter
-from tests.model.test_fusing import *
-
-# The interpreter lacks CUDA's own library, and leaves a float argument as Python's where it should be a scalar.
-rms_norm.rsqrt = lambda x: tl.rsqrt(x)
-convert, scalar = interpreter._implicit_cvt, lambda x: interpreter.TensorHandle(np.float32([x]), tl.float32)
-interpreter._implicit_cvt = lambda x: tl.tensor(scalar(x), tl.float32) if isinstance(x, float) else convert(x)
-
-assert_own_loss_and_gradients(uneven(), "liger")
-assert choose_route(uneven(), 100, kernels="liger").fusing == "liger"
-"""
-
-
-@pytest.mark.slow
-@needs_liger
-def test_liger_s_kernels_give_the_model_s_own_loss_and_gradients_in_triton_s_interpreter():
-    environment = os.environ | {"PYTHONPATH": str(CONFIGS.parent), "TRITON_INTERPRET": "1"}
-
-    done = subprocess.run([sys.executable, "-c", INTERPRETED], env=environment, capture_output=True, text=True)
-
-    assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.gpu
-@needs_liger
-def test_liger_s_kernels_train_on_a_card(llama, rows):
-    assert_own_loss_and_gradients(uneven().cuda(), "liger")
-    data = SFTData("chats.jsonl", global_batch_size=4, shuffle=False)
-
-    curves = fit(SFTModule(llama, kernels="liger"), data, accelerator="cuda", devices=1, precision="bf16-mixed")
-
-    assert curves["train/loss"][0] == pytest.approx(plain.sft_loss(tiny.model(), rows[:4]).item(), rel=0.02)
