@@ -10,7 +10,7 @@ import torch
 
 from lit_llm.batch import Batch, Example, Segment, Tokens
 
-# Each fork costs an attention call and a copy of its ancestors' keys, which a shorter shared run does not repay.
+# A fork splits attention into parts that must be merged again, which a shorter shared run does not repay.
 LEAST_SHARED = 8
 
 

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from lit_llm.batch import Batch
-from lit_llm.model.attention import TREE_ATTENTION, Kernel, Tree
+from lit_llm.model.attention import TREE_ATTENTION
 from lit_llm.model.fusing import Fusing, fused
 from lit_llm.model.projector import Projector
 from lit_llm.model.routers import Routers, members_of
 from lit_llm.model.scoring import LogitMap, Scores, from_hidden, from_logits
+from lit_llm.model.tree import Kernel, Tree
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,12 @@ from transformers import PreTrainedModel
 
 from lit_llm.batch import Batch, Segment
 from lit_llm.errors import UserError, first_line, require
-from lit_llm.model.attention import TREE_ATTENTION, Kernel, Unsupported
+from lit_llm.model.attention import TREE_ATTENTION, Unsupported
 from lit_llm.model.fusing import Fusing, replacements
 from lit_llm.model.layers import weights_outside
 from lit_llm.model.route import Route
 from lit_llm.model.scoring import LogitMap, from_logits
+from lit_llm.model.tree import Kernel
 
 # One sequence by itself, then a stem with two branches: no later token's place in the row is its position.
 _SEGMENTS = (Segment(0, 7, -1), Segment(7, 12, -1), Segment(12, 16, 1), Segment(16, 22, 1))

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from lit_llm.batch import Batch, Segment
-from lit_llm.model.attention import Kernel, Tree
+from lit_llm.model.tree import Kernel, Tree
 from lit_llm.strategies.parallel.collectives import exchanged
 
 

@@ -15,10 +15,10 @@ from transformers import PreTrainedModel
 
 from lit_llm.batch import Batch
 from lit_llm.launch import PASSES_PER_STAGE
-from lit_llm.model.attention import Tree
 from lit_llm.model.route import Route, tree_states
 from lit_llm.model.routers import members_of
 from lit_llm.model.scoring import Scores, from_hidden
+from lit_llm.model.tree import Tree
 from lit_llm.strategies.parallel import context, vocabulary
 from lit_llm.strategies.parallel.collectives import joined
 from lit_llm.strategies.parallel.pipeline import Stage
