@@ -16,7 +16,6 @@ from tests.ranks import on_ranks
 from tests.running import board, command
 
 FIXTURES = Path(__file__).parent / "fixtures/format-1-runs"
-STOP_STEP = 3
 SHARDED = ["fsdp", "zero3", "tensor-parallel"]
 IN_FP32 = ["full", "lora", "dpo-full", "dpo-named-reference", "early-stopping", "rotation-int8"]
 IN_FP32 += ["lora-qwen3_5", "lora-moe", *SHARDED]
@@ -86,27 +85,27 @@ def test_a_stopped_run_exports_the_weights_that_it_did(name):
     torch.testing.assert_close(weights_in("exported"), recorded_weights(f"{name}.stopped"), rtol=0, atol=merge_rounding)
 
 
-def losses_after_the_stop(curves):
-    tags = ("train/loss", "val/loss")
-    return {(tag, step): loss for tag in tags for step, loss in curves[tag].items() if step > STOP_STEP}
+def losses_of(curves):
+    return {(tag, step): loss for tag in ("train/loss", "val/loss") for step, loss in curves[tag].items()}
 
 
 def distance(first, second):
-    """The Euclidean distance between two dicts of numbers or tensors."""
+    """The Euclidean distance between two sets of weights."""
     assert first.keys() == second.keys()
-    return torch.cat([torch.as_tensor(first[key] - second[key]).flatten() for key in first]).norm().item()
+    return torch.cat([(first[name] - second[name]).flatten() for name in first]).norm().item()
 
 
 def test_a_bf16_run_resumes_to_the_unbroken_run_within_the_rounding_of_bf16():
-    # Two ways of rounding that are each this far from fp32 are at most twice as far from each other.
-    losses = losses_after_the_stop(recorded_curves("bf16-mixed"))
+    losses = losses_of(recorded_curves("bf16-mixed"))
+    fp32_losses = losses_of(recorded_curves("full"))
+    loss_rounding = max(abs(losses[point] - fp32_losses[point]) for point in losses)
     weights = recorded_weights("bf16-mixed.final")
-    loss_rounding = distance(losses, losses_after_the_stop(recorded_curves("bf16-mixed.in-fp32")))
     weight_rounding = distance(weights, recorded_weights("bf16-mixed.in-fp32.final"))
 
     assert command(resume("bf16-mixed")) == 0
 
-    assert distance(losses_after_the_stop(board("stopped/bf16-mixed")), losses) <= 2 * loss_rounding
+    # Two ways of rounding that are each this far from fp32 are at most twice as far from each other.
+    assert losses_of(board("stopped/bf16-mixed")) == pytest.approx(losses, abs=2 * loss_rounding)
     assert distance(weights_in("stopped/bf16-mixed/model"), weights) <= 2 * weight_rounding
 
 
