@@ -85,11 +85,13 @@ class Step:
     scored: int  # on the chosen side, which in SFT is the only one
     source: str | None = None  # in evaluation, where a step never mixes sources
 
-    def to(self, device: torch.device, non_blocking: bool = False) -> Self:
-        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+    def to(self, device: torch.device) -> Self:
+        # Lightning passes `non_blocking` only to bare tensors, so a step must choose it for itself.
+        return self.map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
 
-    def pin_memory(self) -> Self:
-        return self._map(Tensor.pin_memory)
+    def tensors(self) -> list[Tensor]:
+        """The tensors of all micro-batches, in the order in which `map` visits them."""
+        return [value for batch in self.batches for value in vars(batch).values() if isinstance(value, Tensor)]
 
-    def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
         return replace(self, batches=[batch.map(change) for batch in self.batches])

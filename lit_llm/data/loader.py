@@ -1,16 +1,18 @@
 """Serves steps to Lightning. One item is one rank's whole optimizer step, so every interval counts steps."""
 
+import math
 import multiprocessing
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from lit_llm.batch import Step
@@ -22,6 +24,7 @@ from lit_llm.seeds import permutation
 
 # Evaluation has no steps of its own. A few passes at a time leave the splitter room to share and to balance.
 _PASSES_PER_EVALUATION_STEP = 4
+_ALIGNMENT_BYTES = 64  # as torch aligns a tensor of its own
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,38 @@ class Steps(Dataset[Step]):
 
 
 @dataclass(frozen=True)
+class FlatStep:
+    """A step whose tensors lie in one buffer, on its way from a worker.
+
+    A worker sends a file descriptor for each tensor that has data, and a process may often hold only 1,024.
+    """
+
+    shapes: Step  # with its tensors on the meta device
+    buffer: Tensor  # [bytes]
+
+    @classmethod
+    def of(cls, step: Step) -> Self:
+        shapes = step.map(lambda tensor: tensor.to("meta"))
+        buffer = torch.empty(sum(map(_aligned_bytes, step.tensors())), dtype=torch.uint8)
+        flat = cls(shapes, buffer)
+        for view, tensor in zip(flat.step().tensors(), step.tensors(), strict=True):
+            view.copy_(tensor)
+        return flat
+
+    def pin_memory(self) -> Self:
+        return replace(self, buffer=self.buffer.pin_memory())
+
+    def step(self) -> Step:
+        """The step, with views of the buffer for its tensors. They are pinned if the buffer is."""
+        pieces = iter(self.buffer.split([_aligned_bytes(tensor) for tensor in self.shapes.tensors()]))
+        return self.shapes.map(lambda like: next(pieces)[: like.nbytes].view(like.dtype).view(like.shape))
+
+
+def _aligned_bytes(tensor: Tensor) -> int:
+    return math.ceil(tensor.nbytes / _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+
+
+@dataclass(frozen=True)
 class StepLoader:
     """Not a `DataLoader` itself, or Lightning would split its steps over the ranks a second time."""
 
@@ -73,17 +108,22 @@ class StepLoader:
         return self.length
 
     def __iter__(self) -> Iterator[Step]:
-        on_cuda, workers, pin = self.device.type == "cuda", self.options.workers, self.options.pin_memory
-        yield from DataLoader(
+        on_cuda = self.device.type == "cuda"
+        workers = self.options.workers
+        pin = self.options.pin_memory
+        flat_steps = DataLoader(
             self.steps,
             sampler=self.remaining(),
             batch_size=None,
+            collate_fn=FlatStep.of,  # type: ignore[arg-type]  # without a batch size it gets one item, not a list
             num_workers=int(on_cuda and _can_fork()) if workers is None else workers,
             prefetch_factor=self.options.prefetch,
             pin_memory=on_cuda if pin is None else pin,
             worker_init_fn=_outlast_signals,
             generator=torch.Generator(),  # or each epoch would draw from the global one
         )
+        for flat in flat_steps:
+            yield flat.step()
 
     # The step number is all that resuming needs. These two tell Lightning that the loader can resume.
     def state_dict(self) -> dict[str, Any]:
