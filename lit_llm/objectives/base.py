@@ -1,8 +1,8 @@
 """What the modules of all objectives share: the model, the optimizer, checkpoints and the export."""
 
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Self
@@ -10,6 +10,7 @@ from typing import Any, Self
 import lightning as L
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
+from transformers import PreTrainedModel
 
 from lit_llm import checkpoint as checkpoints
 from lit_llm import terminal
@@ -33,6 +34,7 @@ from lit_llm.model.route import Route
 from lit_llm.model.routers import Routers
 from lit_llm.model.scoring import Scores
 from lit_llm.model.self_check import Kernels, choose_route
+from lit_llm.model.working_weights import working_weights
 from lit_llm.objectives import preflight, resuming
 from lit_llm.objectives.settings import ConfiguredModule
 from lit_llm.objectives.sums import Sums
@@ -181,9 +183,8 @@ class PostTrainingModule(ConfiguredModule):
             self.train()
 
     def _checked_route(self, device: torch.device, longest: int) -> Route:
-        precision = self.trainer.precision_plugin.forward_context
         kernels: Kernels = "compiled" if self.compiles else self.kernels
-        settings = longest, precision, device, self.attention, kernels
+        settings = longest, self._training_precision, device, self.attention, kernels
         if not self.is_sharded:
             return choose_route(self.model, *settings)
         # Whether the fast path is exact depends on the kinds of layers, so one of each will do, and one at a time.
@@ -197,8 +198,21 @@ class PostTrainingModule(ConfiguredModule):
             self.model.activation_checkpointing_enable({"use_reentrant": False}, int(self.gradient_checkpointing))
             self.model.disable_input_require_grads()  # only the re-entrant kind needs that extra backward work
 
-    def engaged(self) -> AbstractContextManager:
-        return self.route.engaged(self.model)
+    @contextmanager
+    def engaged(self) -> Iterator[None]:
+        with self.route.engaged(self.model), self.working_weights(self.model):
+            yield
+
+    def working_weights(self, model: PreTrainedModel) -> AbstractContextManager:
+        """Under bf16-mixed, the context in which `model` computes in bf16. A strategy that shards casts by itself."""
+        if self._trainer is None or self.trainer.precision != "bf16-mixed" or self.is_sharded:
+            return nullcontext()
+        return working_weights(model, with_frozen_linears=not self.gradient_checkpointing)
+
+    @contextmanager
+    def _training_precision(self) -> Iterator[None]:
+        with self.trainer.precision_plugin.forward_context(), self.working_weights(self.model):
+            yield
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """As ever, except that fp32 buffers stay fp32: `bf16-true` would round rotary frequencies, and so positions."""

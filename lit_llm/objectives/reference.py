@@ -31,6 +31,7 @@ from lit_llm.terminal import counted
 from lit_llm.tuning import Full
 
 _SECONDS_BETWEEN_SAVES = 300  # so that a long pass that is cut short goes on from there
+_ROUNDING = 2  # in the cache's key; raise it when the same settings come to round differently
 
 Work = dict[str, list[np.ndarray]]  # for each split, steps of its pairs
 Scorer = Callable[[Batch], Tensor]
@@ -114,7 +115,7 @@ class Reference:
             f"the reference {policy.origin.name} has other weights than when this run began",
         )
         self._digest = policy.digest
-        arithmetic = [trainer.precision, module.tf32, module.device.type, version("transformers")]
+        arithmetic = [trainer.precision, module.tf32, module.device.type, version("transformers"), _ROUNDING]
         file = tables.cache_file([policy.at_step_0(), arithmetic])
         cached = trainer.strategy.broadcast(tables.read_cache(file) if trainer.is_global_zero else {})
         self._known = cached | self._known
@@ -175,6 +176,8 @@ class Reference:
                 other.place(module.device)
             route = replace(self._route(module, other), projector=other.projector)
             stack.enter_context(route.engaged(other.model))
+            if self.name is None:
+                stack.enter_context(module.working_weights(other.model))
             stack.enter_context(without_dropout(other.model))
             yield (lambda batch: route.score(other.model, batch).log_probs), route
 

@@ -76,7 +76,7 @@ class SteppingModule(L.LightningModule, ABC):
                 return self.engine.run_passes(one_pass, len(self._waiting))
 
         optimizer.step(closure=all_passes)
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=not self.engine.keeps_gradients)
         if self._unread is not None:
             self._require_finite(number, *self._unread.tolist())
         if self._metrics["train/grad_norm"] is None:
@@ -87,6 +87,14 @@ class SteppingModule(L.LightningModule, ABC):
 
     def optimizer_zero_grad(self, epoch: int, index: int, optimizer: Optimizer) -> None:
         """Lightning asks for this before every backward pass; `optimizer_step` does it once a step."""
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Lightning calls this before training and before each validation, when DDP's bucket views must stay."""
+        keeps_gradients = self._trainer is not None and self.engine.keeps_gradients
+        super().zero_grad(set_to_none and not keeps_gradients)
+
+    def on_train_end(self) -> None:
+        super().zero_grad()
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None

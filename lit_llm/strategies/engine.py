@@ -51,6 +51,17 @@ class Engine:
         """The ranks over which gradients are averaged."""
         return self.data_ranks
 
+    @property
+    def keeps_gradients(self) -> bool:
+        """Whether gradients are views of DDP's buckets. They are then zeroed: dropped ones would return as copies.
+
+        With `find_unused_parameters` they are dropped, so that the optimizer passes over a weight that was not used.
+        """
+        if self.shards or not isinstance(self.strategy, DDPStrategy):
+            return False
+        options = self.strategy._ddp_kwargs
+        return options.get("gradient_as_bucket_view", True) and not options.get("find_unused_parameters", False)
+
     def check(self, module: Any, launch: Launch) -> None:
         """Refuse what this strategy alone cannot do, before any weight is loaded."""
 
@@ -103,12 +114,20 @@ class Engine:
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, frozen)
         for weight in module.parameters():
             vars(weight).pop("_ddp_ignored", None)
+        if self.keeps_gradients and module.trainer.state.fn == "fit":
+            self._ask_for_bucket_views(module)
         if isinstance(self.strategy.model, DistributedDataParallel):
             # DDP fixes its buckets when it is made, so another active set needs another DDP.
             self.strategy.model._remove_autograd_hooks()
             self.strategy.model = module
             gc.collect()
             cast(DDPStrategy, self.strategy).configure_ddp()
+
+    def _ask_for_bucket_views(self, module: L.LightningModule) -> None:
+        """A new DDP moves the gradients that it finds into its buckets. These take no memory until then."""
+        cast(DDPStrategy, self.strategy)._ddp_kwargs["gradient_as_bucket_view"] = True
+        for weight in module.parameters():
+            weight.grad = weight.new_zeros(()).expand_as(weight) if weight.requires_grad else None
 
     def load_weights(self, policy: Policy, weights: dict[str, Tensor]) -> None:
         """Only an engine that shards has to do this itself."""

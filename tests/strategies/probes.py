@@ -60,6 +60,39 @@ def reduces_once(folder, rotating):
     trainer(devices=2, strategy="ddp", max_epochs=2, callbacks=[Count()]).fit(module, datamodule=data)
 
 
+def holds_one_gradient(folder, precision, strategy):
+    """Each micro-batch adds its gradients into DDP's buckets: from the first step on, and after a validation."""
+    buckets, during_backward = set(), set()
+
+    def note_bucket(_, bucket):
+        buckets.add(bucket.buffer().untyped_storage().data_ptr())
+        return allreduce_hook(torch.distributed.group.WORLD, bucket)
+
+    class Look(L.Callback):
+        def on_fit_start(self, trainer, module):
+            self.steps = 0
+
+        def on_train_start(self, trainer, module):
+            trainer.strategy.model.register_comm_hook(None, note_bucket)
+
+        def on_after_backward(self, trainer, module):
+            during_backward.update(one.grad.untyped_storage().data_ptr() for one in module.parameters())
+
+        def on_train_batch_end(self, trainer, module, *_):
+            assert during_backward == buckets
+            during_backward.clear()
+            buckets.clear()
+            self.steps += 1
+
+    module, look = SFTModule(folder), Look()
+    data = SFTData("chats.jsonl", global_batch_size=4, micro_batch_tokens=1, holdout=2)
+    trainer(devices=2, strategy=strategy, precision=precision, max_epochs=2, callbacks=[look]).fit(
+        module, datamodule=data
+    )
+    assert look.steps > 2
+    assert all(one.grad is None for one in module.parameters())
+
+
 def holds_a_share(kind, folder):
     module = SFTModule(folder)
     trainer(devices=2, strategy=lit_llm.ModelParallel(**{kind: 2})).fit(module, datamodule=SFTData("chats.jsonl"))

@@ -177,3 +177,8 @@ def test_in_a_stock_trainer_no_rank_ever_has_the_whole_model_on_its_device(strat
 @pytest.mark.parametrize("rotating", [False, True])
 def test_ddp_reduces_once_a_step_and_only_what_trains(rotating, llama):
     on_ranks(2, partial(probes.reduces_once, llama, rotating))
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", rarely("32-true")])
+def test_lightnings_own_ddp_holds_one_copy_of_the_gradients(precision, llama):
+    on_ranks(2, partial(probes.holds_one_gradient, llama, precision, "ddp"))
