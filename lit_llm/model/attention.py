@@ -89,6 +89,11 @@ def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, tree
     if not has_flash or flash_obstacle(spec, tree.kernel):
         return Blockwise.apply(query, key, value, sinks, tree.plan(blocks, window, spec.heads), spec)
 
+    if key.dtype == torch.float32 and sinks is None:
+        # A softmax ignores what all keys have in common. In Pythia that part makes scores of 70,000, whose LSEs are too
+        # coarse to merge calls by. In 16 bits the output's own rounding is as coarse.
+        key = key - key.detach().mean(0)
+
     # Both flash kernels want one width for all three. Zeros change no score, and the output's are cut off again.
     width = max(spec.key_width, spec.value_width)
     if tree.kernel == "varlen":

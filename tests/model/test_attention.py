@@ -300,3 +300,17 @@ def test_a_gpus_peak_memory_stays_within_a_multiple_of_the_inputs(window):
     output.sum().backward()
 
     assert torch.cuda.max_memory_allocated() - before < 16 * sum(part.nbytes for part in parts)
+
+
+def test_keys_with_a_huge_common_part_get_exact_gradients_in_fp32():
+    """Pythia's last layers have such keys."""
+    segments = fan(stem=6, branches=3, length=5)
+    query, key, value = inputs(segments)
+    key = (key * 64).round() / 64  # so that fp32 holds the sum exactly
+    expected = by_formula(query, key, value, dense_mask(segments, None))
+
+    output, _ = tree_attention(None, query, key + 2**14, value, prefix_tree=Tree(segments, CPU))
+
+    gradients = [torch.autograd.grad(one.square().sum(), [query, value]) for one in (output, expected)]
+    torch.testing.assert_close(output, expected)
+    torch.testing.assert_close(*gradients)
