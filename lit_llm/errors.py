@@ -19,6 +19,20 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """A GPU's allocator raises an error of its own class. The CPU's, cuBLAS and NCCL raise a RuntimeError."""
+    signs = ("out of memory", "allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    )
+
+
+def raise_if_out_of_memory(error: Exception) -> None:
+    """For code that falls back to a slower path after any other error. That path would need more memory still."""
+    if is_out_of_memory(error):
+        raise error
+
+
 class Interrupted(Exception):
     """A signal has ended the run in good order, after `step`."""
 

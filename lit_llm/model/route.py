@@ -25,8 +25,9 @@ class Route:
     Attributes:
         kernel: Tree attention's. With None, each sequence gets a row of its own, and the model's own attention.
         logit_map: What follows the head. With None, the model makes its own logits, for all of a sequence.
-        reason: Why this is not the fast path.
-        fusing: What runs the norms and MLPs. With None, the model's own code.
+        reason: Why there is no `kernel`.
+        fusing: What runs the norms, MLPs and RoPE. With None, the model's own code.
+        fallbacks: For each slower path that is taken, one line for the user that gives the reason.
     """
 
     kernel: Kernel | None = None
@@ -35,6 +36,7 @@ class Route:
     routers: Routers | None = None
     projector: Projector | None = None
     fusing: Fusing | None = None
+    fallbacks: tuple[str, ...] = ()
 
     @property
     def takes_trees(self) -> bool:

@@ -1,35 +1,34 @@
-"""Decides at start-up whether the fast path gives a model's own log-probs."""
+"""Chooses at start-up the fastest route that gives a model's own results, and says why a faster one was not taken."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from itertools import product
 from typing import Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
-from lit_llm.batch import Batch, Segment
-from lit_llm.errors import UserError, first_line, require
-from lit_llm.model.attention import TREE_ATTENTION, Unsupported
-from lit_llm.model.fusing import Fusing, replacements
-from lit_llm.model.layers import weights_outside
+from lit_llm.errors import require
+from lit_llm.model import fusing
+from lit_llm.model.fusing import FusingChoice, Kernels
+from lit_llm.model.kernel_check import compiler_fault
+from lit_llm.model.obstacles import (
+    attention_dropout,
+    blockwise_line,
+    configured_spec,
+    flash_obstacles,
+    known_obstacle,
+    plain_path_line,
+    unfused_line,
+)
+from lit_llm.model.probe import Precision, Probe
 from lit_llm.model.route import Route
-from lit_llm.model.scoring import LogitMap, from_logits
 from lit_llm.model.tree import Kernel
 
-# One sequence by itself, then a stem with two branches: no later token's place in the row is its position.
-_SEGMENTS = (Segment(0, 7, -1), Segment(7, 12, -1), Segment(12, 16, 1), Segment(16, 22, 1))
-_SEQUENCES = (list(range(7)), list(range(7, 16)), [*range(7, 12), *range(16, 22)])
-
-# The mean error of a log-prob that rounding explains, as a share of the largest logit.
-_FP32_ERROR, _HALF_ERROR = 1e-5, 5e-3
 FLASH_NEEDS = "it needs a CUDA device, 16-bit precision, and trainer.deterministic off"
 
 Attention = Literal["auto", "flash", "sdpa", "plain"]
-Kernels = Literal["auto", "liger", "plain", "compiled"]
-Precision = Callable[[], AbstractContextManager]
 
 
 @torch.no_grad()
@@ -40,153 +39,151 @@ def choose_route(
     device: torch.device | None = None,
     attention: Attention = "auto",
     kernels: Kernels = "auto",
+    *,
+    with_dropout: bool = True,
 ) -> Route:
     """The fastest exact route for sequences of up to `longest` tokens, under the run's `precision` context.
 
-    `device` is where the model computes, if that is not where its weights are kept.
+    Args:
+        device: Where the model computes, if that is not where its weights are kept.
+        with_dropout: Whether the run leaves the model's dropout on.
     """
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        route = _choose(_Probe(model, precision, device or model.device), longest, attention, kernels)
-        require(route.kernel or attention in ("auto", "plain"), f"attention: {attention} cannot serve: {route.reason}")
-        # What is compiled is the model's own code still, and a check would compile it once more.
-        return replace(route, fusing="compiled") if kernels == "compiled" else route
-    finally:
-        for module, training in modes:
-            module.training = training
-
-
-def _choose(probe: "_Probe", longest: int, attention: Attention, kernels: Kernels) -> Route:
-    """Whatever goes wrong on the fast path, the plain one is right; errors of the model itself came up in the probe."""
-    reason = "model.attention asks for it" if attention == "plain" else _known_obstacle(probe.model, longest)
-    # The flash kernel's backward pass adds up in no fixed order.
-    has_flash = probe.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
-    choices: list[Kernel] = ["varlen", "sdpa"] if has_flash and attention != "sdpa" else ["sdpa"]
-    if attention == "flash":
-        choices = ["varlen"]
-        reason = reason or (None if has_flash and probe.in_half else FLASH_NEEDS)
-    try:
-        plain = Route(logit_map=probe.logit_map())
-    except Exception:
-        plain = Route()
-
-    fusings = _fusings(probe, kernels)
-    for kernel, fusing in product([] if reason or not plain.logit_map else choices, fusings):
-        if not (reason := probe.fault(fast := replace(plain, kernel=kernel, fusing=fusing))):
-            return fast
-    if not plain.logit_map or probe.fault(plain):
-        plain, reason = Route(), "its logits are not a plain projection of its hidden states"
-    for fusing in fusings:
-        if not (fault := fusing and probe.fault(replace(plain, fusing=fusing))):
-            return replace(plain, reason=reason, fusing=fusing)
-    raise UserError(f"kernels: liger cannot serve: {fault}")
-
-
-def _fusings(probe: "_Probe", kernels: Kernels) -> list[Fusing | None]:
-    """Those to try, in order."""
+    with _in_eval_mode(model):
+        probe = Probe(model, precision, device or model.device)
+        choice = fusing.choose(model, kernels, probe.device.type, probe.in_half)
+        route = _fastest(probe, longest, attention, choice)
+        if route.kernel:
+            dropout = attention_dropout(model) if with_dropout else 0.0
+            reasons = flash_obstacles(probe.specs(route), route.kernel, dropout)
+            if _runs_flash_kernel(route.kernel, probe.device.type):
+                route = _noting(route, *map(blockwise_line, reasons))
+    require(route.kernel or attention in ("auto", "plain"), f"attention: {attention} cannot serve: {route.reason}")
     if kernels == "liger":
-        require(replacements(probe.model, "liger"), "kernels: liger cannot serve: the model has no part like Llama's")
-        return ["liger"]
-    suits_host = kernels == "auto" and probe.device.type == "cpu" and not probe.in_half
-    return ["host", None] if suits_host and replacements(probe.model, "host") else [None]
+        require(route.fusing, f"kernels: liger cannot be used; set kernels: auto. {' '.join(route.fallbacks[-1:])}")
+    return _compiled(route, probe.device) if kernels == "compiled" else route
 
 
-def _known_obstacle(model: PreTrainedModel, longest: int) -> str | None:
-    """What rules packing out, though a short probe might not show it."""
-    config = model.config.get_text_config()
-    if getattr(model, "_is_stateful", False) or any(isinstance(module, nn.Conv1d) for module in model.modules()):
-        return "it has recurrent or convolutional layers"
-    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if kinds:
-        return f"it has layers of type {', '.join(sorted(kinds))}"
-    if getattr(config, "attn_temperature_tuning", False):
-        return "its attention's temperature depends on a token's place in the row"
-    rope = getattr(config, "rope_parameters", None) or {}
-    for settings in [one for one in rope.values() if isinstance(one, dict)] or [rope]:
-        if settings.get("rope_type") in ("dynamic", "longrope"):
-            limit = min(config.max_position_embeddings, settings.get("original_max_position_embeddings", longest))
-            if longest > limit:
-                return f"beyond {limit:,} tokens its rotary scaling depends on the longest sequence in a row"
+def expected_route(
+    model: PreTrainedModel,
+    longest: int,
+    device_type: str,
+    dtype: torch.dtype,
+    attention: Attention = "auto",
+    kernels: Kernels = "auto",
+    *,
+    with_dropout: bool = True,
+) -> Route:
+    """What `choose_route` gives if nothing fails, but with no `logit_map`. The weights may be on the meta device.
+
+    Args:
+        dtype: The dtype that attention computes in.
+    """
+    in_half = dtype != torch.float32
+    choice = fusing.choose(model, kernels, device_type, in_half)
+    route = Route(fusing="compiled" if kernels == "compiled" else choice.fusing)
+    reason = _obstacle(model, longest, attention, device_type, in_half)
+    if reason:
+        route = _on_plain_path(route, reason)
+    else:
+        candidates, skipped = _candidates(attention, device_type, in_half)
+        route = _noting(replace(route, kernel=candidates[0]), *skipped)
+        if _runs_flash_kernel(candidates[0], device_type):
+            dropout = attention_dropout(model) if with_dropout else 0.0
+            reasons = flash_obstacles([configured_spec(model, dtype)], candidates[0], dropout)
+            route = _noting(route, *map(blockwise_line, reasons))
+    return _noting(route, *_unfused_lines(choice))
+
+
+def _fastest(probe: Probe, longest: int, attention: Attention, choice: FusingChoice) -> Route:
+    """Whatever goes wrong on a faster path, the plain one is right. Errors of the model itself came up in the probe."""
+    route = Route(logit_map=probe.logit_map())
+    reason = _obstacle(probe.model, longest, attention, probe.device.type, probe.in_half)
+    if route.logit_map and not reason:
+        candidates, lines = _candidates(attention, probe.device.type, probe.in_half)
+        for kernel in candidates:
+            found = _checked(probe, _noting(replace(route, kernel=kernel), *lines), choice)
+            if isinstance(found, Route):
+                return found
+            reason = found
+            lines = [blockwise_line(f"with the flash kernel, {reason}")]
+    if route.logit_map and reason:
+        found = _checked(probe, _on_plain_path(route, reason), choice)
+        if isinstance(found, Route):
+            return found
+    own = _on_plain_path(Route(), "its logits are not a plain projection of its hidden states")
+    found = _checked(probe, own, choice)
+    return found if isinstance(found, Route) else own
+
+
+def _checked(probe: Probe, route: Route, choice: FusingChoice) -> Route | str:
+    """`route` with the fused kernels if they pass too, or else without them. If it fails even then, the reason."""
+    if choice.fusing:
+        fused = replace(route, fusing=choice.fusing)
+        fault = probe.fault(fused)
+        if not fault:
+            return _noting(fused, *_unfused_lines(choice))
+        choice = FusingChoice(reason=f"with them, {fault}")
+    return probe.fault(route) or _noting(route, *_unfused_lines(choice))
+
+
+def _compiled(route: Route, device: torch.device) -> Route:
+    """What is compiled is the model's own code still. So only the compiler is tried, and on a function of one line."""
+    fault = compiler_fault(device)
+    return _noting(route, unfused_line(fault)) if fault else replace(route, fusing="compiled")
+
+
+def _obstacle(
+    model: PreTrainedModel, longest: int, attention: Attention, device_type: str, in_half: bool
+) -> str | None:
+    """Why tree attention is not even tried."""
+    if attention == "plain":
+        return "model.attention asks for it"
+    if attention == "flash" and (device_type != "cuda" or _why_no_flash(in_half)):
+        return FLASH_NEEDS
+    return known_obstacle(model, longest)
+
+
+def _candidates(attention: Attention, device_type: str, in_half: bool) -> tuple[list[Kernel], list[str]]:
+    """The kernels to try, fastest first, and a line for the user if a GPU has to do without its flash kernel."""
+    if attention == "flash":
+        return ["varlen"], []
+    if attention == "sdpa" or device_type != "cuda":
+        return ["sdpa"], []
+    reason = _why_no_flash(in_half)
+    return (["sdpa"], [blockwise_line(reason)]) if reason else (["varlen", "sdpa"], [])
+
+
+def _why_no_flash(in_half: bool) -> str | None:
+    if not in_half:
+        return "the flash kernel needs 16-bit precision"
+    if torch.are_deterministic_algorithms_enabled():
+        return "trainer.deterministic is on, and the flash kernel's backward pass adds up in no fixed order"
     return None
 
 
-class _Probe:
-    """A few random sequences, and the log-probs that the model's own forward pass gives them."""
+def _runs_flash_kernel(kernel: Kernel, device_type: str) -> bool:
+    """On a GPU, "sdpa" goes block by block in any case."""
+    return kernel == "varlen" or device_type == "cpu"
 
-    def __init__(self, model: PreTrainedModel, precision: Precision, device: torch.device) -> None:
-        self.model, self.device = model, device
-        vocabulary = min(model.config.get_text_config().vocab_size, 1000)
-        draw = torch.Generator().manual_seed(0)
-        self.ids = torch.randint(vocabulary, (_SEGMENTS[-1].end,), generator=draw).to(device)
-        self.places = torch.tensor([place for sequence in _SEQUENCES for place in sequence], device=device)
-        self.targets = torch.randint(vocabulary, self.places.shape, generator=draw).to(device)
 
-        # fp32 shows the smallest faults, but only the run's own precision reaches the kernels that it will use.
-        with precision():
-            autocasts = torch.is_autocast_enabled(device.type)
-        in_fp32 = all(weight.dtype == torch.float32 for weight in weights_outside(model))
-        precisions: list[Precision] = [nullcontext, precision] if autocasts and in_fp32 else [precision]
-        self.precision, self.in_half = precision, autocasts or not in_fp32
-        self.expected = [(context, *self._own_scores(context)) for context in precisions]
+def _unfused_lines(choice: FusingChoice) -> list[str]:
+    return [unfused_line(choice.reason, is_partly_fused=choice.fusing is not None)] if choice.reason else []
 
-    def _own_scores(self, precision: Precision) -> tuple[Tensor, float]:
-        # One call reads the weights once. The padding comes last, where no token of a causal model sees it.
-        padded = self.ids[nn.utils.rnn.pad_sequence(list(map(torch.tensor, _SEQUENCES)), batch_first=True)]
-        with precision():
-            whole = self.model(input_ids=padded, use_cache=False).logits
-            rows = [row[: len(places)] for row, places in zip(whole, _SEQUENCES, strict=True)]
-            autocasts = torch.is_autocast_enabled(self.device.type)
-        rounds = autocasts or self.model.dtype != torch.float32 or torch.get_float32_matmul_precision() != "highest"
-        logits = torch.cat(rows).float()
-        tolerance = (_HALF_ERROR if rounds else _FP32_ERROR) * max(logits.abs().max().item(), 1.0)
-        sees_ahead = (rows[1][:5] - rows[2][:5]).abs().mean() > tolerance  # those two begin with the same five tokens
-        require(not sees_ahead, "the model attends to later tokens, and would see its targets; try is_decoder: true")
-        return from_logits(logits, self.targets).log_probs, tolerance
 
-    def logit_map(self) -> LogitMap:
-        """Find the scale and soft cap from what the model makes of a tiny and a huge output of its head."""
-        tiny, huge = 2.0**-10, 2.0**40
+def _on_plain_path(route: Route, reason: str) -> Route:
+    return _noting(replace(route, reason=reason), plain_path_line(reason))
 
-        def substitute(head: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
-            return torch.tensor([[[tiny], [huge]]], device=output.device).repeat(1, 1, output.shape[-1])
 
-        with self.precision(), self.model.get_output_embeddings().register_forward_hook(substitute):
-            logits = self.model(input_ids=self.ids[None, :2], use_cache=False).logits[0]
-        small, large = logits[:, 0].tolist()
-        scale = 1.0 if abs(small / tiny - 1) < 1e-6 else small / tiny
-        return LogitMap(logits.shape[-1], scale, cap=large if large < scale * huge / 2 else None)
+def _noting(route: Route, *lines: str) -> Route:
+    return replace(route, fallbacks=(*route.fallbacks, *lines))
 
-    def fault(self, route: Route) -> str | None:
-        """Why `route` does not give those log-probs, if it does not."""
-        batch = self._tree() if route.kernel else self._rows()
-        for precision, expected, tolerance in self.expected:
-            try:
-                with precision(), route.engaged(self.model):
-                    if route.kernel and self.model.config._attn_implementation != TREE_ATTENTION:
-                        return "its attention cannot be exchanged"
-                    error = (route.score(self.model, batch).log_probs - expected).abs().mean().item()
-            except Unsupported as obstacle:
-                return str(obstacle)
-            except Exception as failure:
-                return f"it fails{' on packed sequences' * route.takes_trees} ({first_line(failure)})"
-            if not error <= tolerance:
-                return f"{'packed sequences' if route.kernel else 'they'} change its log-probs by {error:.1e}"
-        return None
 
-    def _tree(self) -> Batch:
-        positions = torch.empty_like(self.ids).scatter_(0, self.places, self._positions())
-        return self._batch(self.ids, positions, _SEGMENTS, self.places)
-
-    def _rows(self) -> Batch:
-        ends = torch.tensor([len(sequence) for sequence in _SEQUENCES]).cumsum(0).tolist()
-        segments = tuple(Segment(start, end, -1) for start, end in zip([0, *ends], ends, strict=False))
-        predictors = torch.arange(len(self.places), device=self.ids.device)
-        return self._batch(self.ids[self.places], self._positions(), segments, predictors)
-
-    def _positions(self) -> Tensor:
-        return torch.cat([torch.arange(len(sequence)) for sequence in _SEQUENCES]).to(self.ids.device)
-
-    def _batch(self, ids: Tensor, positions: Tensor, segments: tuple[Segment, ...], predictors: Tensor) -> Batch:
-        zeros = torch.zeros_like(self.targets)
-        return Batch(ids, positions, segments, self.targets, predictors, owners=zeros, sides=zeros, indices=zeros[:1])
+@contextmanager
+def _in_eval_mode(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

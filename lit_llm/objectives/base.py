@@ -163,8 +163,8 @@ class PostTrainingModule(ConfiguredModule):
             require(route.routers or not self.balancing_weight, f"router_aux_loss: {self.origin.name} shows no routers")
             self.route = self.engine.adapt(route)
             self._checked_for = conditions
-            if self.route.reason:
-                terminal.note(f"{self.origin.name} takes the plain path, one sequence at a time: {self.route.reason}")
+            for line in self.route.fallbacks:
+                terminal.note(line)
         if self.tf32 and device.type == "cuda":
             torch.set_float32_matmul_precision("high")
         elif self.tf32:
@@ -186,10 +186,10 @@ class PostTrainingModule(ConfiguredModule):
         kernels: Kernels = "compiled" if self.compiles else self.kernels
         settings = longest, self._training_precision, device, self.attention, kernels
         if not self.is_sharded:
-            return choose_route(self.model, *settings)
+            return choose_route(self.model, *settings, with_dropout=self.uses_dropout)
         # Whether the fast path is exact depends on the kinds of layers, so one of each will do, and one at a time.
         with streamed(model := excerpt(self.model), device, self.policy.settle):
-            return choose_route(model, *settings)
+            return choose_route(model, *settings, with_dropout=self.uses_dropout)
 
     def _adopt(self, policy: Policy) -> None:
         self._policy, self.origin, self.model = policy, policy.origin, policy.model

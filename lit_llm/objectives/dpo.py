@@ -27,6 +27,7 @@ class DPOModule(PostTrainingModule):
     objective = "DPO"
     data_class = PreferenceData
     default_lr = 1e-6
+    uses_dropout = False
 
     def __init__(
         self,

@@ -175,6 +175,9 @@ class Reference:
             else:
                 other.place(module.device)
             route = replace(self._route(module, other), projector=other.projector)
+            for line in route.fallbacks:
+                if line not in module.route.fallbacks:
+                    terminal.note(f"For the reference model: {line}")
             stack.enter_context(route.engaged(other.model))
             if self.name is None:
                 stack.enter_context(module.working_weights(other.model))
@@ -183,10 +186,12 @@ class Reference:
 
     def _route(self, module: PostTrainingModule, other: Policy) -> Route:
         """With the policy's kernels, so that both round alike, unless those cannot serve this model."""
-        precision, longest = module.trainer.precision_plugin.forward_context, module.data.prepared.largest("longest")
+        precision = module.trainer.precision_plugin.forward_context
+        longest = module.data.prepared.largest("longest")
+        choose = partial(choose_route, other.model, longest, precision, module.device, with_dropout=False)
         with suppress(UserError):
-            return choose_route(other.model, longest, precision, module.device, module.attention, module.kernels)
-        return choose_route(other.model, longest, precision, module.device)
+            return choose(module.attention, module.kernels)
+        return choose()
 
     def _load(self, module: PostTrainingModule) -> Policy:
         build, lazily = module.policy.build, module.engine.shards

@@ -28,6 +28,7 @@ class ConfiguredModule(SteppingModule):
     objective: ClassVar[str]
     data_class: ClassVar[type[PostTrainingData]]
     default_lr: ClassVar[float]  # with all weights training
+    uses_dropout: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -65,8 +66,8 @@ class ConfiguredModule(SteppingModule):
                 number N, only every Nth layer.
             attention: The kernel: `flash`, `sdpa`, or `plain` for the model's own on one sequence at a time. By default
                 the fastest that is exact. One that is named and cannot serve is refused.
-            kernels: For Llama's kind of norm and MLP: `liger` for Liger's on CUDA, or `plain` for the model's own
-                code. By default leaner ones in fp32 on a CPU, and the model's own elsewhere.
+            kernels: For Llama's kind of norm, gated MLP and RoPE. By default Liger's on CUDA, and our own in fp32 on a
+                CPU. `liger` insists on Liger's, and `plain` keeps the model's own code.
             compile: Instead, fuse the norms and MLPs with `torch.compile`, which takes a while at the start.
             tf32: Let a CUDA device round the inputs of fp32 matrix products, which is faster.
             router_aux_loss: For a mixture of experts, the weight of the loss that evens out their load. By default

@@ -3,10 +3,12 @@
 import pytest
 import torch
 
-from lit_llm.batch import Example, Tokens
+from lit_llm.batch import Example, Segment, Tokens
 from lit_llm.data.packing import Packer
-from lit_llm.model.self_check import choose_route
-from tests import plain, tiny
+from lit_llm.model import attention, host_kernels, self_check
+from lit_llm.model.self_check import choose_route, expected_route
+from lit_llm.model.tree import Tree
+from tests import flash, plain, tiny
 
 CHATS = [row["messages"] for row in tiny.chats(4)]
 LONGEST = max(len(plain.encode(chat)[0]) for chat in CHATS)
@@ -88,7 +90,7 @@ def test_a_model_that_mixes_tokens_outside_attention_takes_the_plain_path():
 
     route = checked_route(model)
 
-    assert route.kernel is None and "packed sequences change its log-probs" in route.reason
+    assert route.kernel is None and "log-probs are off" in route.reason
 
 
 def test_a_model_that_ignores_given_positions_takes_the_plain_path():
@@ -115,3 +117,120 @@ def test_the_check_sees_past_dropout_and_leaves_the_model_and_the_random_state_a
     assert [one.training for one in model.modules()] == modes
     assert model.config._attn_implementation == attention
     assert torch.get_rng_state().equal(state)
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+def loud_in_bf16():
+    """Like Pythia, it has logits so large that bf16's rounding moves a log-prob by whole nats."""
+    model = tiny.model()
+    model.lm_head = torch.nn.Linear(model.config.hidden_size, model.config.vocab_size)
+    torch.nn.init.constant_(model.lm_head.bias, 800)
+    return model.bfloat16()
+
+
+WRONG_MASKS = {
+    "sees a sibling": (lambda old: [*old[:3], old[3]._replace(parent=2)], "should hide"),
+    "sees another sequence": (lambda old: [old[0], old[1]._replace(parent=0), *old[2:]], "should hide"),
+    "sees no ancestor": (lambda old: [one._replace(parent=-1) for one in old], "does not see all"),
+    "sees everything": (lambda old: [Segment(0, old[-1].end, -1)], "should hide"),
+}
+
+
+@pytest.mark.parametrize("fault", WRONG_MASKS)
+def test_a_wrong_mask_is_caught_in_bf16_however_large_the_logits(fault, monkeypatch):
+    change, reason = WRONG_MASKS[fault]
+    assert choose_route(loud_in_bf16(), LONGEST).kernel
+    monkeypatch.setattr("lit_llm.model.route.Tree", lambda old, *rest: Tree(tuple(change(old)), *rest))
+
+    route = choose_route(loud_in_bf16(), LONGEST)
+
+    assert route.kernel is None
+    (line,) = route.fallbacks
+    assert "plain path" in line and reason in line
+
+
+def test_a_window_that_is_off_by_one_is_caught_though_the_probe_is_shorter(monkeypatch):
+    calls = attention.cpu_calls
+    monkeypatch.setattr(attention, "cpu_calls", lambda tree, window: calls(tree, window and window + 1))
+
+    route = choose_route(tiny.model("mistral", sliding_window=4096).bfloat16(), LONGEST)
+
+    assert "attention's output is off" in route.reason
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    candidates = self_check._candidates
+    monkeypatch.setattr(self_check, "_candidates", lambda attention, _, in_half: candidates(attention, "cuda", in_half))
+
+
+def fails(*_, **__):
+    raise RuntimeError("no kernel image is available\nfor this device")
+
+
+def loses_key_gradients(*arguments, **options):
+    d_query, d_key, d_value = flash.backward(*arguments, **options)
+    return d_query, d_key / 2, d_value
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_a_sound_flash_kernel_is_taken_without_a_word():
+    with flash.stand_ins():
+        route = choose_route(loud_in_bf16(), LONGEST)
+
+    assert route.kernel == "varlen"
+    assert route.fallbacks == ()
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize(
+    ("kernels", "reason"),
+    [
+        ({"forward": fails}, "no kernel image is available"),
+        ({"backward": fails}, "no kernel image is available"),
+        ({"backward": loses_key_gradients}, "attention's gradient is off by 50%"),
+    ],
+)
+def test_a_flash_kernel_that_fails_either_way_gives_way_with_one_line(kernels, reason):
+    with flash.stand_ins(**kernels):
+        route = choose_route(loud_in_bf16(), LONGEST)
+
+    assert route.kernel == "sdpa"
+    (line,) = route.fallbacks
+    assert "block by block" in line and reason in line and "\n" not in line
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_running_out_of_memory_is_not_taken_for_a_fault_of_the_kernel():
+    def has_no_room(*_, **__):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    with flash.stand_ins(forward=has_no_room), pytest.raises(torch.OutOfMemoryError):
+        choose_route(loud_in_bf16(), LONGEST)
+
+
+def test_fused_kernels_with_a_wrong_gradient_give_way_with_one_line(monkeypatch):
+    backward = host_kernels.SwiGLU.backward
+    monkeypatch.setattr(host_kernels.SwiGLU, "backward", lambda *given: backward(*given)[::-1])
+
+    route = choose_route(tiny.model(), LONGEST)
+
+    assert route.kernel and route.fusing is None
+    (line,) = route.fallbacks
+    assert "without fused kernels" in line and "gradients are off" in line
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "dtype", "reason"),
+    [
+        ("gemma2", {}, torch.bfloat16, "no soft cap"),
+        ("llama", {"attention_dropout": 0.1}, torch.bfloat16, "attention dropout"),
+        ("llama", {}, torch.float32, "16-bit precision"),
+        ("bamba", {}, torch.bfloat16, "recurrent"),
+    ],
+)
+def test_a_slower_path_on_a_gpu_is_foreseen_with_its_reason(family, settings, dtype, reason):
+    route = expected_route(tiny.model(family, **settings), LONGEST, "cuda", dtype, kernels="plain")
+
+    (line,) = route.fallbacks
+    assert reason in line

@@ -47,7 +47,7 @@ def test_gradient_checkpointing_runs_layers_twice_for_the_same_result(family, ro
     module = SFTModule(copy.deepcopy(expected), tokenizer=tiny.tokenizer(), gradient_checkpointing=True, **SGD)
     with_gradient = []
     norm = module.origin.pretrained.model.layers[0].input_layernorm
-    norm.register_forward_pre_hook(lambda *_: with_gradient.append(torch.is_grad_enabled()))
+    norm.register_forward_pre_hook(lambda *_: with_gradient.append(norm.training and torch.is_grad_enabled()))
 
     curves = fit(module, in_order())
 

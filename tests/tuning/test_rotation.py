@@ -69,7 +69,7 @@ def test_with_a_budget_that_holds_everything_the_run_is_a_full_one(quantize, lla
 
 @pytest.mark.parametrize("churn", [0.3, 1.0])
 def test_a_group_that_stays_keeps_its_moments_and_a_new_one_starts_afresh(churn, llama, rows):
-    options = {"lr": 1e-2, "eps": 1e-4}
+    options = {"lr": 1e-2, "eps": 1e-3}  # Adam multiplies a small gradient's rounding error by lr / eps
     module, watch = RotationModule(llama, tuning=Rotation(13_000, 1, churn), optimizer=options, **CONSTANT), Watch()
 
     curves = fit(module, in_order(1), callbacks=[watch], gradient_clip_val=None)
@@ -145,7 +145,7 @@ def test_the_backward_pass_stops_below_the_lowest_active_layer(rows):
     model, watch, reached = tiny.model(tie_word_embeddings=False, num_hidden_layers=4), Watch(), []
     for number, layer in enumerate(model.model.layers):
         layer.register_forward_hook(
-            lambda _, __, out, number=number: reached.append(number) if out.requires_grad else None
+            lambda layer, _, out, n=number: reached.append(n) if layer.training and out.requires_grad else None
         )
     module = RotationModule(model, tokenizer=tiny.tokenizer(), tuning=Rotation(BUDGET, 1), gradient_checkpointing=True)
 
