@@ -1,5 +1,5 @@
 # DPO on all of Qwen3-30B-A3B, over two nodes of eight H100s.
-# transformers joins the experts as it loads them, so each rank needs about 60 GB of host memory at the start.
+# transformers joins the experts as it loads them, so each node needs about 60 GB of disk in LIT_LLM_CACHE at the start.
 seed_everything: 42
 model:
   class_path: DPOModule

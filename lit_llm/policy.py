@@ -2,6 +2,8 @@
 
 import copy
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
@@ -17,9 +19,10 @@ from lit_llm.footprint import Census
 from lit_llm.model.loading import Origin
 from lit_llm.model.projector import NAME as PROJECTOR
 from lit_llm.model.projector import Projector, ProjectorOptions, without_projector
+from lit_llm.model.spilling import spill, spilling
 from lit_llm.optim import by_decay
 from lit_llm.seeds import seeded
-from lit_llm.tuning import Tuning
+from lit_llm.tuning import Full, Tuning
 from lit_llm.tuning.packed import exact, host_copy
 
 
@@ -49,7 +52,9 @@ class Policy:
 
     Args:
         lazily: Leave the weights mapped from their files, in the dtype that they have there, until they are settled.
+            Those that have to be computed, such as stacked experts, are spilled to files.
         with_digest: Hash the weights before they change, for `at_step_0`.
+        base: The origin's model, if it is built already.
 
     Attributes:
         groups: The names of the weights that train: those that decay, and those that do not.
@@ -57,18 +62,30 @@ class Policy:
         aliases: Each weight's names, of which a tied one has several.
         start: A short digest of the weights that were loaded.
         unsaved: What a checkpoint leaves out, since it never changes and can be loaded again.
+        is_mapped: Whether the model may be larger than CPU memory, so that a copy of it has to be spilled.
     """
 
     def __init__(
-        self, origin: Origin, tuning: Tuning, build: Build, *, lazily: bool = False, with_digest: bool = False
+        self,
+        origin: Origin,
+        tuning: Tuning,
+        build: Build,
+        *,
+        lazily: bool = False,
+        with_digest: bool = False,
+        base: PreTrainedModel | None = None,
     ) -> None:
         self.origin, self.tuning, self.build = origin, tuning, build
         self.chat: Chat | None = None
         self.is_untouched = True
+        self.is_mapped = lazily
         self._dtype = getattr(torch, build.frozen if tuning.freezes_base else build.weights)
         # Adapters start from the dtype of their base, which therefore must not depend on the strategy.
         self._is_lazy = tuning.quantizes or (lazily and not tuning.freezes_base)
-        base, new_tokens = origin.load(self._dtype, build.seed, self._is_lazy)
+        new_tokens: list[int] = []
+        if base is None:
+            with spilling(lazily):
+                base, new_tokens = origin.load(self._dtype, build.seed, self._is_lazy)
         self.projector = self._projector_for(base) if build.feature_width else None
         self.digest = _whole_digest(base, *filter(None, [self.projector])) if with_digest else None
         self.start = _sample_digest(list(base.parameters()))[:8] if origin.can_be_reloaded else None
@@ -168,19 +185,43 @@ class Policy:
 
     @classmethod
     def from_description(cls, saved: dict[str, Any], **changes: Any) -> Self:
-        """The policy that was described, on the host, with `changes` to its origin. Its weights are yet to load."""
-        settings = saved["origin"] | {"trust_remote_code": False} | changes  # only the caller can give that trust
-        with tempfile.TemporaryDirectory() as scratch:
-            for key in saved["files"].keys() - changes.keys():
-                settings[key] = _from_files(saved["files"][key], Path(scratch) / key)
-            origin = Origin(**settings)
+        """The policy that was described, on the CPU, with `changes` to its origin. Its weights are yet to load."""
+        with _described_origin(saved, changes) as origin:
             if "pretrained" in saved["files"]:
-                empty = replace(origin, random_init=True, adapters=[])
-                built, _ = empty.load(torch.float32, seed=0)
+                built, _ = replace(origin, random_init=True, adapters=[]).load(torch.float32, seed=0)
                 origin = replace(origin, pretrained=built, adapters=[])
             policy = cls(origin, Tuning.from_description(saved["tuning"]), Build(**saved["build"]))
         policy.place(torch.device("cpu"))
         return policy
+
+    @classmethod
+    def mapped(cls, saved: dict[str, Any], weights: dict[str, Tensor], **changes: Any) -> Self:
+        """As `from_description`, with a checkpoint's `weights`. They are mapped from files, and are not copied."""
+        tuning = Tuning.from_description(saved["tuning"])
+        build = Build(**saved["build"])
+        with spilling(), _described_origin(saved, changes) as origin:
+            is_in_memory = "pretrained" in saved["files"]
+            if is_in_memory:
+                origin = replace(origin, random_init=True, adapters=[])
+            base = None
+            # Another tuning may rename the weights, and earlier adapters may have untied the head.
+            if type(tuning) is Full and not origin.adapters:
+                base = origin.with_weights(weights, getattr(torch, build.weights))
+            if is_in_memory:
+                built = origin.load(torch.float32, seed=0)[0] if base is None else base
+                origin = replace(origin, pretrained=built, random_init=False)
+                base = None
+            policy = cls(origin, tuning, build, lazily=True, base=base)
+            policy.start = saved["start"]
+            policy.accept(weights, saved)
+            policy._assign(weights)
+        return policy
+
+    def _assign(self, weights: dict[str, Tensor]) -> None:
+        for name, buffer in self.buffers().items():
+            buffer.data = weights[name].to(buffer.dtype)
+        for name, weight in self.model.named_parameters():
+            weight.data = spill(weights.get(name, weight.data).to(self.dtype_of(weight)))
 
     def to_save(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """Of the model's `weights`, those that a checkpoint holds. A quantised one is saved as its master."""
@@ -213,6 +254,16 @@ class Policy:
         """What an export holds beside the model."""
         if self.projector:
             self.projector.save(folder)
+
+
+@contextmanager
+def _described_origin(saved: dict[str, Any], changes: dict[str, Any]) -> Iterator[Origin]:
+    """The origin in a description. The files that it carries exist for as long as this context."""
+    settings = saved["origin"] | {"trust_remote_code": False} | changes  # only the caller can give that trust
+    with tempfile.TemporaryDirectory() as scratch:
+        for key in saved["files"].keys() - changes.keys():
+            settings[key] = _from_files(saved["files"][key], Path(scratch) / key)
+        yield Origin(**settings)
 
 
 def _whole_digest(*parts: nn.Module) -> str:

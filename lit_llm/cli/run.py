@@ -21,7 +21,7 @@ from lit_llm.cli.guard import guarded
 from lit_llm.cli.inspection import require_no_cheap_problem
 from lit_llm.cli.parsing import CommandLine
 from lit_llm.cli.report import Report, print_ending
-from lit_llm.cli.results import best_of, write_results
+from lit_llm.cli.results import best_of, policy_in, write_results
 from lit_llm.cli.run_folder import RunFolder
 from lit_llm.cli.trainers import make_trainer, max_epochs_for, precision_for, tensorboard
 from lit_llm.errors import Interrupted, require
@@ -82,11 +82,18 @@ def train(cli: CommandLine, folder: RunFolder, path: Path | None, on_ray: bool =
             trainer.fit(module, datamodule=data, ckpt_path=path)
             if trainer.fast_dev_run:  # type: ignore[attr-defined]
                 return
-            last = module.whole_policy() if options.export.checkpoint == "last" else None
+            wants_last = options.export.checkpoint == "last"
+            # The ranks of a sharded run have just saved the last step's weights, and need not gather them again.
+            is_saved = module.is_sharded and saves and trainer.global_step > step
+            last = module.whole_policy() if wants_last and not is_saved else None
         if trainer.is_global_zero:
             is_trusted = module.origin.trust_remote_code
-            policy, history = (last, module.history.state) if last else best_of(folder, is_trusted)
-            write_results(policy, history, folder, options.export)
+            if wants_last:
+                policy = last or policy_in(folder.last, trust_remote_code=is_trusted)
+                history = module.history.state
+            else:
+                policy, history = best_of(folder, is_trusted)
+            write_results(policy, history, folder, options.export, trainer.strategy.root_device)
             trackers.log_artifacts([folder.config, folder.adapter, folder.model])
             print_ending(folder, has_validation=bool(len(data.prepared.splits["validation"])))
 

@@ -31,6 +31,7 @@ class Check:
 
     Attributes:
         rows: Token ids from the run's data, if they are known.
+        device: Where the models compute, even if their weights are on the CPU.
         difference: Between the reloaded export and the trained model.
         skipped: Why there is no difference.
         doubt: Something that may spoil the export.
@@ -39,6 +40,7 @@ class Check:
 
     policy: "Policy" = field(repr=False)
     rows: list[list[int]] = field(repr=False)
+    device: torch.device = field(repr=False)
     difference: Difference | None = None
     skipped: str | None = None
     doubt: str | None = None
@@ -77,14 +79,14 @@ class Check:
             # The base passes through the host, in fp32 if earlier adapters are merged into it.
             elif self._host_holds(sum(4 * one.numel() if origin.adapters else one.nbytes for one in weights)):
                 base, _ = origin.load(min((one.dtype for one in weights), key=lambda dtype: dtype.itemsize), seed=0)
-                device = roomy_device(int(_HEADROOM * sum(one.nbytes for one in weights)), self.policy.model.device)
+                device = roomy_device(int(_HEADROOM * sum(one.nbytes for one in weights)), self.device)
                 self._judge(PeftModel.from_pretrained(base, folder, torch_device="cpu").to(device), None)
 
     @cached_property
     def _reference(self) -> Reference:
         origin = self.policy.origin
         added = [*origin.special_tokens.values(), *origin.added_tokens]
-        return Reference(self.policy.model, probe_rows(origin.tokenizer, self.rows, added))
+        return Reference(self.policy.model, probe_rows(origin.tokenizer, self.rows, added), self.device)
 
     def _judge(self, model: PreTrainedModel, quantization: Quantization | None) -> None:
         self.difference = self._reference.difference(model)
@@ -104,10 +106,12 @@ class Check:
         require(saved.chat_template == template, "its chat template is another one")
 
     def _room_for(self, size: int) -> torch.device | None:
-        device = roomy_device(int(_HEADROOM * size), self.policy.model.device)
+        device = roomy_device(int(_HEADROOM * size), self.device)
         return device if device.type == "cuda" or self._host_holds(size) else None
 
     def _host_holds(self, size: int) -> bool:
+        if self.policy.is_mapped:  # so is the reloaded model, whatever its size
+            return True
         needed, free = _HEADROOM * size, psutil.virtual_memory().available
         if needed > free:
             self.skipped = f"it is too large, as that takes {needed / 1e9:.3g} GB and {free / 1e9:.3g} GB are free"

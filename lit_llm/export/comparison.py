@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from lit_llm.terminal import counted
+from lit_llm import terminal
+from lit_llm.model.layers import move_buffers, streamed
 
 # The most `Difference.error` that each number format explains. docs/export.md has what sound exports show.
 LIMITS = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.2, "int8": 0.25, "int4": 0.5}
@@ -35,7 +36,7 @@ class Difference:
     agreement: float
 
     def __str__(self) -> str:
-        size = f"on {counted(self.rows, 'row')} ({counted(self.tokens, 'token')})"
+        size = f"on {terminal.counted(self.rows, 'row')} ({terminal.counted(self.tokens, 'token')})"
         if not math.isfinite(self.error):
             return f"{size}, its logits are not finite"
         return (
@@ -45,17 +46,20 @@ class Difference:
 
 
 class Reference:
-    """What the trained model predicts for a few rows."""
+    """What the trained model predicts for a few rows. It and the models compared with it compute on `device`."""
 
-    def __init__(self, model: PreTrainedModel, rows: Sequence[Sequence[int]]) -> None:
+    def __init__(self, model: PreTrainedModel, rows: Sequence[Sequence[int]], device: torch.device) -> None:
+        self.device = device
         # Data can hold ids that stand for features, and a tokenizer ids that the model has no row for.
         vocabulary = model.get_input_embeddings().weight.shape[0]
         self.rows = [ids for row in rows if (ids := [one for one in row if 0 <= one < vocabulary])]
-        self.logits = _logits(model, self.rows)
+        self.logits = _logits(model, self.rows, device)
         self.precision = precision_of(model)
+        if device.type == "cuda" and torch.get_float32_matmul_precision() != "highest":
+            self.precision = self.coarsest("float16")  # TF32 has as many digits
 
     def difference(self, model: PreTrainedModel) -> Difference:
-        expected, found = self.logits, _logits(model, self.rows)
+        expected, found = self.logits, _logits(model, self.rows, self.device)
         size = len(self.rows), len(expected)
         if found.shape != expected.shape:
             raise ValueError(f"it predicts {found.shape[-1]:,} tokens, and the trained model {expected.shape[-1]:,}")
@@ -74,10 +78,8 @@ class Reference:
 
 
 def precision_of(model: PreTrainedModel) -> str:
-    """The coarsest float format that `model` computes in."""
+    """The coarsest float format of the weights of `model`."""
     names = {str(weight.dtype).removeprefix("torch.") for weight in model.parameters()} & {"float16", "bfloat16"}
-    if model.device.type == "cuda" and torch.get_float32_matmul_precision() != "highest":
-        names.add("float16")  # TF32 has as many digits
     return max(names, key=LIMITS.__getitem__, default="float32")
 
 
@@ -89,14 +91,35 @@ def probe_rows(tokenizer: PreTrainedTokenizerBase, own: Sequence[Sequence[int]],
 
 
 @torch.no_grad()
-def _logits(model: PreTrainedModel, rows: list[list[int]]) -> Tensor:
-    """[tokens, vocabulary], in fp32 on the host."""
-    device, dtypes = model.device, {weight.dtype for weight in model.parameters()}
+def _logits(model: PreTrainedModel, rows: list[list[int]], device: torch.device) -> Tensor:
+    """[tokens, vocabulary], in fp32 on the CPU."""
     # fp32 masters beside a bf16 base run only under autocast, as they did in training.
-    is_mixed = {torch.float32, torch.bfloat16} <= dtypes
-    with _evaluating(model), torch.autocast(device.type, torch.bfloat16, enabled=is_mixed):
-        outputs = (model(input_ids=torch.tensor([row], device=device), use_cache=False) for row in rows)
+    is_mixed = {torch.float32, torch.bfloat16} <= {weight.dtype for weight in model.parameters()}
+    with (
+        _evaluating(model),
+        _computing_on(device, model),
+        torch.autocast(model.device.type, torch.bfloat16, enabled=is_mixed),
+    ):
+        outputs = (model(input_ids=torch.tensor([row], device=model.device), use_cache=False) for row in rows)
         return torch.cat([output.logits[0].to("cpu", torch.float32) for output in outputs])
+
+
+@contextmanager
+def _computing_on(device: torch.device, model: PreTrainedModel) -> Iterator[None]:
+    """Context in which a model on the CPU is copied to `device` a layer at a time, so that any size fits."""
+
+    def move(weight: nn.Parameter, device: torch.device) -> None:
+        weight.data = weight.data.to(device)
+
+    home = model.device
+    with ExitStack() as stack:
+        is_quantized = any(type(weight) is not nn.Parameter for weight in model.parameters())
+        if home != device and is_quantized:
+            terminal.note("The check runs a quantised model on the CPU, as it cannot move one to the GPU in layers")
+        elif home != device:
+            stack.callback(move_buffers, model, home)
+            stack.enter_context(streamed(model, device, move))
+        yield
 
 
 @contextmanager

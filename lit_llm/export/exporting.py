@@ -17,6 +17,7 @@ from lit_llm.export.quantizing import quantize
 from lit_llm.export.reading import write_format
 from lit_llm.export.writing import cast, require_vacant, save_model, save_tokenizer, vacant
 from lit_llm.model.adapters import copy_earlier
+from lit_llm.model.spilling import spilling
 from lit_llm.options import as_options
 from lit_llm.seeds import seeded
 from lit_llm.tuning import Tuning
@@ -41,16 +42,20 @@ def export_model(
     options: ExportOptions | None = None,
     history_state: HistoryState | None = None,
     overwrite: bool = False,
+    device: torch.device | None = None,
 ) -> Check:
     """Write `policy` for plain transformers, and leave it as it was. `history_state` is a `History`'s.
 
     The files are in place before they are checked, and stay if the check fails: they may be the only copy.
+    The check computes on `device`, by default the model's own.
     """
     folder, options = Path(folder).expanduser(), as_options(ExportOptions, options, "export")
     history: HistoryState = history_state or {}
     require_vacant(folder, overwrite)
-    check, setback = Check(policy, history.get("rows", [])), None
-    with seeded(0, "export"):  # loading and merging draw random numbers
+    device = device or policy.model.device
+    check = Check(policy, history.get("rows", []), device)
+    setback = None
+    with seeded(0, "export"), spilling(policy.is_mapped):  # loading and merging draw random numbers
         merged = policy.tuning.merged(policy.model)
         name = options.dtype or _BESIDE.get(options.quantize) or str(merged.dtype).removeprefix("torch.")
         dtype = getattr(torch, name)
@@ -58,7 +63,7 @@ def export_model(
             save_model(cast(merged, dtype), policy.origin.tokenizer, policy.chat, place)
             if options.quantize:
                 try:
-                    quantize(place, options.quantize, dtype, policy.model.device, policy.origin.trust_remote_code)
+                    quantize(place, options.quantize, dtype, device, policy.origin.trust_remote_code)
                 except Exception as error:  # the whole weights are worth keeping, whatever went wrong
                     setback, options = first_line(error), replace(options, quantize=None)
             card = Card(policy, history, options, name)
@@ -79,12 +84,14 @@ def export_adapter(
     options: ExportOptions | None = None,
     history_state: HistoryState | None = None,
     overwrite: bool = False,
+    device: torch.device | None = None,
 ) -> Check:
     """As `export_model`, for the adapter alone. It stays as it was trained: `dtype` and `quantize` are the model's."""
     folder, options = Path(folder).expanduser(), as_options(ExportOptions, options, "export")
     history: HistoryState = history_state or {}
-    check, card = Check(policy, history.get("rows", [])), Card(policy, history, options, dtype=None)
-    with seeded(0, "export"):
+    check = Check(policy, history.get("rows", []), device or policy.model.device)
+    card = Card(policy, history, options, dtype=None)
+    with seeded(0, "export"), spilling(policy.is_mapped):
         with vacant(folder, overwrite) as place:
             policy.tuning.save_adapter(policy.model, place)
             save_tokenizer(policy.origin.tokenizer, policy.chat, place)

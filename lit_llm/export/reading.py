@@ -11,6 +11,7 @@ from transformers.utils import cached_file
 
 from lit_llm.errors import UserError, first_line, require
 from lit_llm.extras import require_package
+from lit_llm.model.spilling import spill_loaded_weights
 
 # A model that was trained on bare text still has its base's chat template, so the tokenizer cannot tell the format.
 PromptFormat = Literal["chat", "text"]
@@ -26,13 +27,14 @@ def load_model(
         require_package("bitsandbytes", f"the quantised model {source}")
         logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_news)
     try:
-        model, found = AutoModelForCausalLM.from_pretrained(
-            source,
-            dtype=dtype or "auto",
-            device_map={"": device},
-            output_loading_info=True,
-            trust_remote_code=trust_remote_code,
-        )
+        with spill_loaded_weights():
+            model, found = AutoModelForCausalLM.from_pretrained(
+                source,
+                dtype=dtype or "auto",
+                device_map={"": device},
+                output_loading_info=True,
+                trust_remote_code=trust_remote_code,
+            )
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # damaged files fail in many ways

@@ -13,6 +13,7 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from lit_llm.errors import UserError, first_line, require
 from lit_llm.model.config import listed_ids
+from lit_llm.model.spilling import spill, spill_saved_weights
 from lit_llm.storage import atomically
 
 
@@ -44,7 +45,8 @@ def vacant(folder: Path, overwrite: bool) -> Iterator[Path]:
 
 
 def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, chat: Chat | None, folder: Path) -> None:
-    model.save_pretrained(folder)
+    with spill_saved_weights():
+        model.save_pretrained(folder)
     save_tokenizer(tokenizer, chat, folder)
     generation = copy.deepcopy(getattr(model, "generation_config", None)) or GenerationConfig()
     stops = [*(chat.stop_token_ids if chat else []), tokenizer.eos_token_id, *listed_ids(generation.eos_token_id)]
@@ -69,7 +71,7 @@ def cast(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
     weights = {}
     for name, weight in model.named_parameters():
         stays = weight.dtype == dtype or not weight.is_floating_point() or any(part in name for part in exact)
-        weights[id(weight)] = weight if stays else nn.Parameter(weight.detach().to("cpu", dtype))
+        weights[id(weight)] = weight if stays else nn.Parameter(spill(weight.detach().to("cpu", dtype)))
     return copy.deepcopy(model, weights)
 
 

@@ -2,18 +2,22 @@
 
 import json
 import shutil
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from pickle import UnpicklingError
 
+import torch
 import xxhash
 from peft import PeftModel
+from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
 from transformers import PreTrainedModel
 
 from lit_llm.errors import UserError, first_line, require
 from lit_llm.model.projector import BESIDE_AN_ADAPTER, read_tensors
 from lit_llm.model.projector import NAME as PROJECTOR
+from lit_llm.model.spilling import is_spilling, spill
 
 _EARLIER = "earlier"  # within an adapter's folder, copies of those that must be merged before it: 1, 2, ...
 _CONFIG, _WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
@@ -61,7 +65,7 @@ def merged(adapted: PeftModel) -> PreTrainedModel:
         # Merging into one of two tied matrices would change the other too.
         head = getattr(ends[1], "base_layer", ends[1])
         head.weight = type(head.weight)(head.weight.detach().clone())
-    model = adapted.merge_and_unload()
+    model = _merge_and_spill(adapted) if is_spilling() else adapted.merge_and_unload()
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     if head is not None and getattr(model.config, "tie_word_embeddings", False):
         if embeddings.weight.equal(head.weight):
@@ -69,6 +73,28 @@ def merged(adapted: PeftModel) -> PreTrainedModel:
         else:
             model.config.tie_word_embeddings = False
     return model
+
+
+def _merge_and_spill(adapted: PeftModel) -> PreTrainedModel:
+    """Merges in fp32 with one adapted layer in memory at a time. The tensors that `adapted` had are left unchanged."""
+    layers = [module for module in adapted.modules() if isinstance(module, LoraLayer)]
+    # Adapters of stacked experts wrap one another, and the outermost has all their weights.
+    inner = {layer.base_layer for layer in layers}
+    others = set(adapted.parameters())
+    for layer in (layer for layer in layers if layer not in inner):
+        for weight in layer.parameters():
+            weight.data = weight.data.to(torch.float32, copy=True)
+        for part in layer.modules():
+            if isinstance(part, LoraLayer):
+                part.merge()
+        for weight in layer.get_base_layer().parameters():
+            weight.data = spill(weight.data)
+        others -= set(layer.parameters())
+    for weight in others:  # peft may yet write the rows of new tokens into these
+        weight.data = spill(weight.data.to(torch.float32, copy=True))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All adapters are already merged")
+        return adapted.merge_and_unload()
 
 
 def copy_earlier(folders: Sequence[str], adapter: Path) -> None:

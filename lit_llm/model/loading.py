@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from torch import Tensor
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AddedToken,
@@ -28,6 +29,7 @@ from lit_llm.errors import UserError, first_line, require
 from lit_llm.model.adapters import check_adapter, merge_adapters
 from lit_llm.model.config import overridden
 from lit_llm.model.projector import Projector, ProjectorOptions, projector_file, read_projector
+from lit_llm.model.spilling import spill, spill_loaded_weights
 from lit_llm.seeds import seeded
 
 
@@ -121,9 +123,30 @@ class Origin:
             model = merge_adapters(model, self.adapters)
         for weight in model.parameters():  # not `model.to`, which would round the rotary frequencies too
             if weight.is_floating_point() and (self.adapters or not isinstance(self.pretrained, str)):
-                weight.data = weight.data.to(dtype)
+                weight.data = spill(weight.data.to(dtype))
         first_new = self._known_tokens if self.adapters else min(self._known_tokens, rows)
         return model, list(range(first_new, min(tokens, model.get_input_embeddings().weight.shape[0])))
+
+    def with_weights(self, weights: dict[str, Tensor], dtype: torch.dtype) -> PreTrainedModel:
+        """The model for `dtype`, made of these very tensors. Its own weights are neither read nor initialised."""
+        skeleton = self.skeleton(dtype)
+        skeleton.generation_config = self.generation_config
+        # `from_pretrained` notes how the files name and stack their tensors, and an export is written the same way.
+        model = self._pretrained(dtype, device_map="meta", use_kernels=False) if self.can_be_reloaded else skeleton
+        _take_constants(model, skeleton)
+        if len(self.tokenizer) > model.get_input_embeddings().weight.shape[0] and self.resize_embeddings:
+            model.resize_token_embeddings(len(self.tokenizer), mean_resizing=False)
+
+        own = model.state_dict(keep_vars=True)
+        unfit = [name for name, one in own.items() if name not in weights or weights[name].shape != one.shape]
+        require(not unfit, f"the checkpoint is of another model: {len(unfit)} tensors differ, such as {unfit[:1]}")
+        replacements: dict[Tensor, Tensor] = {}  # a tied weight has several names, and one replacement
+        for name, empty in own.items():
+            is_weight = isinstance(empty, torch.nn.Parameter)
+            tensor = torch.nn.Parameter(weights[name], empty.requires_grad) if is_weight else weights[name]
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, replacements.setdefault(empty, tensor))
+        return model
 
     @cached_property
     def projector_file(self) -> Path | None:
@@ -177,20 +200,28 @@ class Origin:
     def _weights(self, dtype: torch.dtype, lazily: bool) -> PreTrainedModel:
         if not isinstance(self.pretrained, str):
             return self.pretrained
-        config = copy.deepcopy(self.config)
         if self.random_init:
+            config = copy.deepcopy(self.config)
             model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
             model.generation_config = self.generation_config
             return model
+        model = self._pretrained("auto" if lazily else dtype)
+        if model.dtype != dtype and lazily:
+            _take_constants(model, self.skeleton(dtype))
+        return model
+
+    def _pretrained(self, dtype: torch.dtype | str, **options: Any) -> PreTrainedModel:
+        config = copy.deepcopy(self.config)
         config.dtype = None  # so that "auto" asks the weights themselves
-        with _explained("model", self.pretrained):
+        with _explained("model", self.name), spill_loaded_weights():
             model, found = AutoModelForCausalLM.from_pretrained(
                 self.pretrained,
                 config=config,
-                dtype="auto" if lazily else dtype,
+                dtype=dtype,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
                 **self._hub_options,
+                **options,
             )
         if lacking := sorted([*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])]):
             raise UserError(
@@ -199,8 +230,6 @@ class Origin:
             )
         if unused := sorted(found["unexpected_keys"]):
             terminal.note(f"{self.name}: {terminal.counted(len(unused), 'tensor')} not used, such as {unused[0]}")
-        if model.dtype != dtype and lazily:
-            _take_constants(model, self.skeleton(dtype))
         return model
 
 

@@ -63,13 +63,18 @@ class PostTrainingModule(ConfiguredModule):
         """Write the model for plain transformers, with adapters merged. `options` are a config's `export` group."""
         if policy := self.whole_policy():
             settings = as_options(ExportOptions, options, "export")
-            export_model(policy, folder, settings, self.history.state, overwrite)
+            export_model(policy, folder, settings, self.history.state, overwrite, self._export_device)
             publish(Path(folder), settings)
 
     def export_adapter(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write the LoRA adapter alone, for peft."""
         if policy := self.whole_policy():
-            export_adapter(policy, folder, None, self.history.state, overwrite)
+            export_adapter(policy, folder, None, self.history.state, overwrite, self._export_device)
+
+    @property
+    def _export_device(self) -> torch.device | None:
+        """Where an export is checked, although a stock Trainer moves the model to the CPU when its fit ends."""
+        return None if self._trainer is None else self.trainer.strategy.root_device
 
     def whole_policy(self) -> Policy | None:
         """On the first rank, the policy in one piece. Where it is sharded, every rank must call this, or export."""

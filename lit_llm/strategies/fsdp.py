@@ -17,6 +17,7 @@ from torch.distributed.fsdp import (
     register_fsdp_forward_method,
 )
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.optim import Optimizer
 
 from lit_llm.errors import require
@@ -24,6 +25,7 @@ from lit_llm.launch import Division, Launch
 from lit_llm.model.layers import layers_of, move_buffers
 from lit_llm.policy import Policy
 from lit_llm.strategies.engine import Result
+from lit_llm.strategies.gathering import gather_shards
 from lit_llm.strategies.sharded import Sharded, fresh_state
 
 
@@ -71,10 +73,11 @@ class FSDP(Sharded):
 
     def _mesh(self) -> DeviceMesh:
         size = self.shard_size or self.world_size
-        if size == self.world_size:
-            return init_device_mesh(self.root_device.type, (size,))
-        shape = self.world_size // size, size
-        return init_device_mesh(self.root_device.type, shape, mesh_dim_names=("replicate", "shard"))
+        with self.creating_groups():
+            if size == self.world_size:
+                return init_device_mesh(self.root_device.type, (size,))
+            shape = self.world_size // size, size
+            return init_device_mesh(self.root_device.type, shape, mesh_dim_names=("replicate", "shard"))
 
     def _divide(self, part: nn.Module) -> None:
         """Lets other kinds of parallelism cut a layer up first, and last of all the rest of the model."""
@@ -142,6 +145,11 @@ class FSDP(Sharded):
         local = self._part(name, moment).to(self.root_device)
         layout = weight.device_mesh, weight.placements
         return DTensor.from_local(local, *layout, shape=weight.shape, stride=weight.stride()).full_tensor()
+
+    def gather_to(self, receiver: int, name: str, moment: str | None = None) -> Tensor | None:
+        weight = self._weights_by_name[name]
+        _, offset = compute_local_shape_and_global_offset(weight.shape, weight.device_mesh, weight.placements)
+        return gather_shards(self._part(name, moment).to(self.root_device), offset, weight.shape, receiver)
 
     def scatter(self, name: str, whole: Tensor, moment: str | None = None) -> None:
         self.policy.model.reshard()  # or the weights that stayed whole after a validation would go stale

@@ -3,19 +3,22 @@
 import copy
 import heapq
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, cast
+from unittest import mock
 
 import lightning as L
 import torch
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
+from torch.distributed import distributed_c10d
 from torch.optim import Optimizer
 
 from lit_llm import checkpoint_files
+from lit_llm.model.spilling import spill, spilling
 from lit_llm.policy import Policy
 from lit_llm.strategies.engine import Engine
 
@@ -23,7 +26,7 @@ from lit_llm.strategies.engine import Engine
 class Sharded(DDPStrategy, Engine):
     """Takes from DDP only how processes start and talk.
 
-    To save, the ranks gather one tensor at a time, and each keeps its share of the tensors in host memory. So a
+    To save, each tensor is sent to the one rank that writes it, which keeps it in CPU memory until then. So a
     checkpoint has a part from each rank, but whole tensors, which any other layout can map and slice.
     """
 
@@ -40,6 +43,11 @@ class Sharded(DDPStrategy, Engine):
     @abstractmethod
     def gather(self, name: str, moment: str | None = None) -> Tensor:
         """A whole weight, or the `moment` that the optimizer has for it. Every rank must call this."""
+
+    def gather_to(self, receiver: int, name: str, moment: str | None = None) -> Tensor | None:
+        """As `gather`, but on the CPU of the rank `receiver`. The others get None, so an override can spare them."""
+        whole = self.gather(name, moment)
+        return whole.to("cpu", copy=True) if self.global_rank == receiver else None
 
     @abstractmethod
     def scatter(self, name: str, whole: Tensor, moment: str | None = None) -> None:
@@ -63,8 +71,19 @@ class Sharded(DDPStrategy, Engine):
         self.shard(trainer)
         self.setup_precision_plugin()
 
-    def tensor_init_context(self, empty_init: bool | None = None) -> AbstractContextManager:  # type: ignore[override]
-        return nullcontext()  # Lightning would build the model on the device
+    @contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """The model is built on the CPU, where Lightning would build it on the device."""
+        with spilling():
+            yield
+            self.barrier()  # the slowest rank still finds the files that the fastest has spilled
+
+    def creating_groups(self) -> AbstractContextManager:
+        """Context in which new process groups get our timeout, and not their backend's default.
+
+        DeepSpeed takes no timeout for its groups, and a device mesh takes one only in options of a named backend.
+        """
+        return mock.patch.object(distributed_c10d, "_get_default_timeout", return_value=self._timeout)
 
     def teardown(self) -> None:
         """The shards stay where they are, for the export."""
@@ -82,14 +101,17 @@ class Sharded(DDPStrategy, Engine):
         return {f"model.{name}": tensor for name, tensor in self._weights(self._dealer()).items()}
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        counters, is_mine = _counters(next(iter(self.local_optimizer().state.values()), {})), self._dealer()
+        counters = _counters(next(iter(self.local_optimizer().state.values()), {}))
+        writer_of = self._dealer()
         state: dict[int, dict[str, Any]] = {}
         for number, name in enumerate(self._trained() if counters else []):
-            mine = is_mine(name)
-            for key, value in counters.items():
-                whole = self.gather(name, key) if value is None else value
-                if mine:
-                    state.setdefault(number, {})[key] = whole.to("cpu", copy=True) if torch.is_tensor(whole) else whole
+            writer = writer_of(name)
+            entry = {
+                key: self.gather_to(writer, name, key) if value is None else _on_cpu(value)
+                for key, value in counters.items()
+            }
+            if writer == self.global_rank:
+                state[number] = entry
         numbers = iter(range(len(self._trained())))
         groups = [{"params": [next(numbers) for _ in names]} for names in self.policy.groups if names]
         return {"state": state, "param_groups": groups}
@@ -119,38 +141,41 @@ class Sharded(DDPStrategy, Engine):
                 self.scatter(name, state[number][key], key)
 
     def whole(self, policy: Policy) -> Policy | None:
-        weights = self._weights(lambda _: self.is_global_zero)
+        with spilling():
+            weights = self._weights(lambda _: 0)
         if not self.is_global_zero:
             return None
-        description = policy.describe()
-        whole = Policy.from_description(description, trust_remote_code=policy.origin.trust_remote_code)
-        whole.accept(weights, description)
-        whole.model.load_state_dict(weights, strict=False)
-        return whole
+        return Policy.mapped(policy.describe(), weights, trust_remote_code=policy.origin.trust_remote_code)
 
     def _trained(self) -> list[str]:
         return [name for names in self.policy.groups for name in names]
 
     @torch.no_grad()
-    def _weights(self, is_mine: Callable[[str], bool]) -> dict[str, Tensor]:
+    def _weights(self, receiver_of: Callable[[str], int]) -> dict[str, Tensor]:
+        """Of the weights that a checkpoint holds, those that this rank receives."""
+        torch.cuda.empty_cache()  # NCCL connects two ranks at their first exchange, and needs free memory for it
         weights = {name: buffer.cpu() for name, buffer in self.policy.buffers().items() if self.is_global_zero}
         for names in self.policy.aliases:
             if names[0] not in self.policy.unsaved:
-                whole = self.gather(names[0])
-                if is_mine(names[0]):
-                    weights |= dict.fromkeys(names, whole.to("cpu", copy=True))
+                whole = self.gather_to(receiver_of(names[0]), names[0])
+                if whole is not None:
+                    weights |= dict.fromkeys(names, spill(whole))
         return weights
 
-    def _dealer(self) -> Callable[[str], bool]:
-        """Deals each weight in turn to the rank that has the least so far, and says whether that is this one."""
+    def _dealer(self) -> Callable[[str], int]:
+        """A function that gives each weight in turn to the rank that has the least to write so far."""
         loads = [(0, rank) for rank in range(self.world_size)]
 
-        def is_mine(name: str) -> bool:
+        def writer_of(name: str) -> int:
             load, rank = loads[0]
             heapq.heapreplace(loads, (load + self.policy.shapes[name].numel(), rank))
-            return rank == self.global_rank
+            return rank
 
-        return is_mine
+        return writer_of
+
+
+def _on_cpu(counter: Any) -> Any:
+    return counter.to("cpu", copy=True) if torch.is_tensor(counter) else counter
 
 
 def _counters(state: dict[str, Any]) -> dict[str, Any]:

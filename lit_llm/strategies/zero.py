@@ -22,6 +22,7 @@ from lit_llm.launch import Division, Launch
 from lit_llm.model.layers import layers_of, move_buffers
 from lit_llm.strategies import zero_config
 from lit_llm.strategies.engine import Result
+from lit_llm.strategies.gathering import gather_shards
 from lit_llm.strategies.sharded import Sharded, fresh_state
 
 
@@ -74,7 +75,7 @@ class ZeRO(Sharded):
         rank = self.local_rank
         os.environ["LOCAL_RANK"] = str(self.root_device.index if self.root_device.type == "cuda" else rank)
         try:
-            with contextlib.redirect_stdout(sys.stderr):
+            with contextlib.redirect_stdout(sys.stderr), self.creating_groups():
                 yield
         finally:
             os.environ["LOCAL_RANK"] = str(rank)
@@ -208,6 +209,26 @@ class ZeRO(Sharded):
             return deepspeed.utils.safe_get_full_fp32_param(weight)
         with deepspeed.zero.GatheredParameters([weight]):
             return weight.detach().to(self.policy.dtype_of(weight), copy=True)
+
+    def gather_to(self, receiver: int, name: str, moment: str | None = None) -> Tensor | None:
+        weight = self._weights_by_name[name]
+        if not self._is_optimized(weight):  # stage 3 can only all-gather such a weight, and the others have it whole
+            return super().gather_to(receiver, name, moment)
+        shape = self.policy.shapes[name]
+        shard, start = self._optimizer_shard(weight, moment)
+        flat = gather_shards(shard.to(self.root_device), [start], [shape.numel()], receiver)
+        return None if flat is None else flat.view(shape)
+
+    def _optimizer_shard(self, weight: Any, moment: str | None) -> tuple[Tensor, int]:
+        """This rank's slice of a flattened master weight or moment, and the index at which the slice starts."""
+        if self.stage == 3:
+            padded = self._deepspeed.optimizer.get_local_fp32_param(weight, moment)
+            start = min(self.global_rank * len(padded), weight.ds_numel)
+            return padded.detach()[: weight.ds_numel - start].float(), start
+        fragment = weight._hp_mapping
+        if fragment is None:
+            return torch.empty(0, dtype=torch.float32), 0
+        return fragment.get_hp_fragment(moment).detach().float(), int(fragment.lp_fragment_address.start)
 
     def scatter(self, name: str, whole: Tensor, moment: str | None = None) -> None:
         import deepspeed

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
+from lit_llm.model.spilling import is_spilling
+
 Bits = Literal[4, 8]
 View = Callable[[Tensor], Tensor]
 
@@ -122,11 +124,15 @@ def exact(weight: Tensor) -> Tensor:
 
 
 def host_copy(model: nn.Module, may_share: bool = False) -> Any:
-    """A copy with plain fp32 weights, which go straight to the host. One that is only read `may_share` them."""
-    on_host = {
-        id(weight): nn.Parameter(exact(weight).to("cpu", torch.float32, copy=not may_share), weight.requires_grad)
-        for weight in model.parameters()
-    }
+    """A copy with plain fp32 weights, which go straight to the CPU. One that is only read `may_share` them.
+
+    While `spilling`, it shares the weights in the dtype that they have, and `merged` copies them a layer at a time.
+    """
+
+    def plain(weight: Tensor) -> Tensor:
+        return exact(weight) if is_spilling() else exact(weight).to("cpu", torch.float32, copy=not may_share)
+
+    on_host = {id(weight): nn.Parameter(plain(weight), weight.requires_grad) for weight in model.parameters()}
     return copy.deepcopy(model, on_host).cpu()
 
 

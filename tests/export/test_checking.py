@@ -13,9 +13,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from lit_llm import LoRA, UserError
+from lit_llm.export.comparison import Reference
 from lit_llm.export.exporting import export_adapter, export_model
 from lit_llm.export.options import ExportOptions
 from tests import tiny
+from tests.counting import Allocated
 from tests.export.runs import train
 
 NORM = "model.norm.weight"
@@ -121,6 +123,43 @@ def test_an_export_that_is_too_large_to_compare_says_so(export, lora, monkeypatc
 
     assert "Not compared with the trained model: it is too large" in capsys.readouterr().err
     assert "0.0001 GB are free" in Path("out/README.md").read_text()
+
+
+# Torch copies a tensor to "cpu:0", as it does to a GPU.
+OTHER_DEVICES = ["cpu:0", pytest.param("cuda:0", marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("device", OTHER_DEVICES)
+@torch.no_grad()
+def test_a_model_on_the_cpu_computes_on_another_device_a_layer_at_a_time(device):
+    model = tiny.model(num_hidden_layers=12, hidden_size=128, intermediate_size=512).eval()
+    addresses = [weight.data_ptr() for weight in model.parameters()]
+    last = model.model.layers[-1].mlp.down_proj
+    computed_from = []
+    hook = last.register_forward_pre_hook(lambda layer, _: computed_from.append(layer.weight.data_ptr()))
+
+    with Allocated() as allocated, hook:
+        reference = Reference(model, [[1, 2, 3]], torch.device(device))
+
+    assert computed_from[0] not in addresses
+    assert allocated.peak < sum(weight.nbytes for weight in model.parameters()) / 6
+    assert [weight.data_ptr() for weight in model.parameters()] == addresses
+    torch.testing.assert_close(reference.logits, model(torch.tensor([[1, 2, 3]])).logits[0])
+
+
+@pytest.mark.parametrize("device", OTHER_DEVICES)
+@pytest.mark.parametrize("export", [export_model, export_adapter])
+def test_sound_exports_pass_on_another_device(export, device, lora):
+    check = export(lora.policy, "out", ExportOptions(dtype="bfloat16"), device=torch.device(device))
+
+    assert check.difference
+
+
+def test_a_quantised_model_that_stays_on_the_cpu_says_so(full, capsys):
+    check = export_model(full.policy, "out", ExportOptions(quantize="int8"), device=torch.device("cpu:0"))
+
+    assert check.difference
+    assert capsys.readouterr().err.count("runs a quantised model on the CPU") == 1
 
 
 def test_an_adapter_whose_base_is_only_in_memory_says_so(capsys):

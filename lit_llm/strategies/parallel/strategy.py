@@ -18,6 +18,7 @@ from lit_llm.model.layers import layers_of
 from lit_llm.model.route import Route
 from lit_llm.strategies.engine import Result
 from lit_llm.strategies.fsdp import FSDP
+from lit_llm.strategies.gathering import gather_shards
 from lit_llm.strategies.parallel import experts, tensor, vocabulary
 from lit_llm.strategies.parallel.pipeline import Stage
 from lit_llm.strategies.parallel.route import ParallelRoute, Team
@@ -81,7 +82,12 @@ class ModelParallel(FSDP):
         sizes = self.sizes
         shape = sizes.pipeline, self.data_ranks, sizes.context, sizes.expert, sizes.tensor
         names = "pipeline", "data", "context", "expert", "tensor"
-        return Team(init_device_mesh(self.root_device.type, shape, mesh_dim_names=names))
+        with self.creating_groups():
+            mesh = init_device_mesh(self.root_device.type, shape, mesh_dim_names=names)
+            # A flattened mesh creates its process group the first time, and is looked up from then on.
+            mesh["data", "context"]._flatten("shard")
+            mesh["expert", "tensor"]._flatten("experts")
+        return Team(mesh)
 
     @property
     def data_rank(self) -> int:
@@ -189,6 +195,15 @@ class ModelParallel(FSDP):
         if name in self._stage_of:
             dist.broadcast(whole, group=self.team.mesh["pipeline"].get_group(), group_src=self._stage_of[name])
         return whole
+
+    def gather_to(self, receiver: int, name: str, moment: str | None = None) -> Tensor | None:
+        if name in self._weights_by_name:
+            return super().gather_to(receiver, name, moment)
+        # The weight is in another stage of the pipeline, so this rank's shard is empty.
+        shape = self.policy.shapes[name]
+        zeros = [0] * len(shape)
+        shard = torch.empty(zeros, dtype=self._dtypes[name], device=self.root_device)
+        return gather_shards(shard, zeros, shape, receiver)
 
     def scatter(self, name: str, whole: Tensor, moment: str | None = None) -> None:
         if name in self._weights_by_name:
