@@ -27,6 +27,7 @@ from lit_llm.cli.trainers import make_trainer, max_epochs_for, precision_for, te
 from lit_llm.errors import Interrupted, require
 from lit_llm.storage import atomically
 from lit_llm.strategies.failure import FailureWatch
+from lit_llm.strategies.teardown import TeardownInPlace
 from lit_llm.tracking.trackers import Trackers
 
 
@@ -67,7 +68,7 @@ def train(cli: CommandLine, folder: RunFolder, path: Path | None, on_ray: bool =
 
     saves = options.trainer.enable_checkpointing is not False
     checkpoints, watch = Checkpoints(folder.checkpoints, options.checkpoint) if saves else None, FailureWatch()
-    callbacks = [Throughput(), ValidationAtEnds(), _Records(folder, config), Report(folder, step)]
+    callbacks = [Throughput(), ValidationAtEnds(), _Records(folder, config), Report(folder, step), TeardownInPlace()]
     callbacks += [*options.validation.answering(), *options.validation.stopping(), *filter(None, [checkpoints])]
     callbacks += [Interruption(checkpoints, folder.stop_request)] if on_ray else [Interruption(checkpoints), watch]
     callbacks += [Profiler(folder.path / "profile", options.profile)] if options.profile.steps else []
