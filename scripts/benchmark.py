@@ -8,10 +8,14 @@
 Contestants
   lit-llm       its defaults, in a stock Lightning Trainer
   trl-defaults  batches of 8 with gradient checkpointing; prepares data in one process
-  trl-best      no checkpointing; one row a batch on a CPU, and on a GPU the fastest of 8, 4, 2 and 1 that fits; the
-                reference's log-probs precomputed if there are several epochs; prepares data on all cores
-  lit-llm-compile, lit-llm-liger
-                lit-llm with torch.compile or Liger's kernels; only if named in --contestants
+  trl-best      on a CPU, one row a batch and no checkpointing; on a GPU, padding-free SFT, Liger's kernels, LoRA's base
+                in bf16, and the fastest batch size with or without checkpointing; the reference's log-probs
+                precomputed if there are several epochs; prepares data on all cores
+
+  These run only if named in --contestants:
+  lit-llm-compile, lit-llm-liger, lit-llm-plain
+                lit-llm with torch.compile, Liger's kernels, or the model's own code
+  trl-pure-bf16 on a GPU, trl-best with bf16 weights and moments, in which small updates are lost
 
 Baseline
   --baseline races lit-llm against the lit_llm package of an earlier commit, on the training workloads. Each of
@@ -68,7 +72,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import baseline, rivals, tables
-from benchmarks.jobs import CONTESTANTS, OURS, RIVALS, VARIANTS, Job, Results, run
+from benchmarks.jobs import CONTESTANTS, OURS, PURE_BF16, RIVALS, VARIANTS, Job, Results, run
 from benchmarks.workloads import PREPARATION, WORKLOADS, numbered, read_rows, write_rows
 
 from lit_llm.errors import UserError
@@ -144,7 +148,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--contestants",
         nargs="*",
-        choices=CONTESTANTS + VARIANTS,
+        choices=[*CONTESTANTS, *VARIANTS, PURE_BF16],
         default=CONTESTANTS,
         help="none: only run any --rival, and print --results",
     )
@@ -162,6 +166,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--repeats", type=int, metavar="N", help="rounds against the baseline; by default 3")
     args = parser.parse_args()
 
+    if PURE_BF16 in args.contestants and args.device != "cuda":
+        parser.error(f"{PURE_BF16} needs --device cuda")
     if args.repeats is None:
         args.repeats = 3
     elif not args.baseline or args.repeats < 1:

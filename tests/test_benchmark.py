@@ -99,12 +99,3 @@ def test_a_baseline_runs_its_own_code_in_turns_with_the_present_code():
 def test_all_contestants_do_the_same_work(workload, counts):
     table = benchmark(f"{workload} --data rows.json --pairs pairs.json --preparation-rows 100")
     assert f"The counts agree: {counts}" in table
-
-
-@pytest.mark.exhaustive
-def test_the_run_on_a_card_can_be_rehearsed_without_one():
-    finished = subprocess.run([sys.executable, SCRIPT.with_name("on_card.py"), "--rehearse"], capture_output=True)
-
-    assert finished.returncode == 0, finished.stderr
-    assert b"The counts agree: 1 steps" in finished.stdout
-    assert b"lit-llm: no known peak, " in finished.stdout

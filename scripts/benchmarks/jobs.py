@@ -7,23 +7,31 @@ import resource
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
-CONTESTANTS = OURS, DEFAULTS, BEST = "lit-llm", "trl-defaults", "trl-best"
-VARIANTS = COMPILED, LIGER = "lit-llm-compile", "lit-llm-liger"  # run only on request
+OURS = "lit-llm"
+COMPILED = "lit-llm-compile"
+LIGER = "lit-llm-liger"
+PLAIN = "lit-llm-plain"
+DEFAULTS = "trl-defaults"
+BEST = "trl-best"
+PURE_BF16 = "trl-pure-bf16"
+CONTESTANTS = OURS, DEFAULTS, BEST  # the others run only on request
+VARIANTS = COMPILED, LIGER, PLAIN
 BASELINE = "lit-llm-baseline"  # an earlier commit
 RIVALS = "axolotl", "torchtune", "litgpt"  # each in an environment of its own
-ENTRANTS = OURS, *VARIANTS, DEFAULTS, BEST, *RIVALS
+ENTRANTS = OURS, *VARIANTS, DEFAULTS, BEST, PURE_BF16, *RIVALS
 MODULES = {
     **dict.fromkeys([OURS, BASELINE, *VARIANTS], "benchmarks.with_lit_llm"),
-    **dict.fromkeys([DEFAULTS, BEST], "benchmarks.with_trl"),
+    **dict.fromkeys([DEFAULTS, BEST, PURE_BF16], "benchmarks.with_trl"),
     **{rival: f"benchmarks.with_{rival}" for rival in RIVALS},
 }
 NO_TELEMETRY = {
@@ -33,9 +41,12 @@ NO_TELEMETRY = {
     "WANDB_MODE": "disabled",
 }
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-MAX_LENGTH, RANK, ALPHA, SEED = 2048, 8, 16, 42
+MAX_LENGTH = 2048
+RANK = 8
+ALPHA = 16
+SEED = 42
 
-Figures = dict[str, float]
+Figures = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,12 @@ class Job:
     epochs: int = 1
     lora: bool = False
     contestant: str = OURS
+    max_length: int = MAX_LENGTH
+    rehearsal: bool = False  # on a CPU, with the settings that a GPU would get
+
+    @property
+    def has_gpu_settings(self) -> bool:
+        return self.device == "cuda" or self.rehearsal
 
     @property
     def lr(self) -> float:
@@ -77,24 +94,30 @@ class Results:
         return {label: entry["figures"] for label, entry in entries.items() if entry["job"] == wanted}
 
 
+def environment_for(device: str, folder: Path, checkout: Path = ROOT) -> dict[str, str]:
+    """For a process with its caches in `folder`, and with the lit_llm package that `checkout` holds."""
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    import_paths = [str(checkout), str(ROOT / "scripts"), os.environ.get("PYTHONPATH")]
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(filter(None, import_paths)),
+        "PYTHONSAFEPATH": "1",  # or a lit_llm in the working directory would come before the checkout's
+        "LIT_LLM_CACHE": str(folder / "lit-llm"),
+        "HF_DATASETS_CACHE": str(folder / "datasets"),
+        **NO_TELEMETRY,
+        # TRL would spread over all the GPUs that it sees.
+        "CUDA_VISIBLE_DEVICES": first_gpu if device == "cuda" else "",
+    }
+
+
 def run(job: Job, folder: Path, python: str = sys.executable, checkout: Path = ROOT) -> Figures:
-    """Run `job` with its caches in `folder`, and with the lit_llm package that `checkout` holds."""
+    """Run `job` with its caches in `folder`."""
     print(f"{job.contestant}: {job.task} ...", file=sys.stderr, flush=True)
     folder.mkdir(exist_ok=True)
     log, answer = folder / "log.txt", folder / "figures.json"
-    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    import_paths = [str(checkout), str(ROOT / "scripts"), os.environ.get("PYTHONPATH")]
-    environment = {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join(filter(None, import_paths)),
-        "LIT_LLM_CACHE": str(folder / "lit-llm"),
-        "HF_DATASETS_CACHE": str(folder / "datasets"),
-        "PYTHONSAFEPATH": "1",  # or a lit_llm in the working directory would come before the checkout's
-        **NO_TELEMETRY,
-        **({"HF_HUB_OFFLINE": "1"} if job.contestant in RIVALS else {}),
-        # TRL would spread over all the GPUs that it sees.
-        "CUDA_VISIBLE_DEVICES": first_gpu if job.device == "cuda" else "",
-    }
+    environment = environment_for(job.device, folder, checkout)
+    if job.contestant in RIVALS:
+        environment["HF_HUB_OFFLINE"] = "1"
     command = [python, "-m", MODULES[job.contestant], json.dumps(asdict(job)), str(answer)]
     start, peak = time.perf_counter(), 0.0
     with log.open("w") as output, subprocess.Popen(command, env=environment, stdout=output, stderr=output) as process:
@@ -110,8 +133,21 @@ def run(job: Job, folder: Path, python: str = sys.executable, checkout: Path = R
 
 def serve(work: Callable[[Job], Figures]) -> None:
     """The other end of `run`, in the contestant's process."""
+    serve_in_stages(lambda job: [work(job)])
+
+
+def serve_in_stages(work: Callable[[Job], Iterable[Figures]]) -> None:
+    """As `serve`, for work that improves its figures as it goes. The latest are kept if the process is stopped."""
     _, job, answer = sys.argv
-    Path(answer).write_text(json.dumps(work(Job(**json.loads(job)))))
+    for figures in work(Job(**json.loads(job))):
+        write_json(Path(answer), figures)
+
+
+def write_json(path: Path, value: Any) -> None:
+    """In one move, so that a process that is stopped leaves no half of a file."""
+    unfinished = path.with_suffix(".unfinished")
+    unfinished.write_text(json.dumps(value, indent=2) + "\n")
+    unfinished.replace(path)
 
 
 def now(device: str) -> float:
@@ -123,9 +159,20 @@ def now(device: str) -> float:
     return time.perf_counter()
 
 
-def later_half(ends: list[float]) -> float:
-    """The seconds of the later half of the steps, after any warming up. `ends` has 0, and then each step's end."""
-    return ends[-1] - ends[(len(ends) - 1) // 2]
+def timings(ends: list[float], reference_seconds: float) -> Figures:
+    """`ends` has 0 and then each step's end. `reference_seconds` is DPO's reference pass, if it came before them.
+
+    `seconds_per_step` is from the later half of the steps, after any warming up, with a step's share of that pass.
+    """
+    steps = len(ends) - 1
+    later_seconds = ends[-1] - ends[steps // 2]
+    later_steps = steps - steps // 2
+    return {
+        "seconds": ends[-1] + reference_seconds,
+        "later_seconds": later_seconds,
+        "seconds_per_step": later_seconds / later_steps + reference_seconds / steps,
+        "step_seconds": [end - start for start, end in pairwise(ends)],
+    }
 
 
 def peak_memory_gb(device: str) -> float:

@@ -30,6 +30,7 @@ def training(title: str, results: dict[str, Figures]) -> str:
     if results.keys() & VARIANTS:  # which compile in their first step
         later = [f"{name} {one['later_seconds']:.1f} s" for name, one in entrants.items() if "later_seconds" in one]
         notes.append(f"The later half of the steps: {', '.join(later)}.")
+    notes += [f"{name} was fastest with {one['settings']}." for name, one in entrants.items() if "trials" in one]
     return section(title, [*columns, "last loss"], rows, [count_agreement(entrants), *notes])
 
 

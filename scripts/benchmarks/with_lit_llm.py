@@ -14,25 +14,30 @@ from benchmarks.jobs import (
     BASELINE,
     COMPILED,
     LIGER,
-    MAX_LENGTH,
+    PLAIN,
     RANK,
     SEED,
     Figures,
     Job,
-    later_half,
     now,
     peak_memory_gb,
     serve,
+    timings,
 )
 from lit_llm import SFTData
+
+VARIANT_SETTINGS = {COMPILED: {"compile": True}, LIGER: {"kernels": "liger"}, PLAIN: {"kernels": "plain"}}
+PRODUCT_SIZES = {"cpu": 2048, "cuda": 8192}
 
 
 class Stopwatch(L.Callback):
     """Times training. It also times the machine on large products, between steps and outside the training time."""
 
-    def __init__(self, device: str) -> None:
-        self.device = device
-        self.size = 8192 if device == "cuda" else 2048
+    def __init__(self, job: Job) -> None:
+        self.device = job.device
+        self.has_reference = job.task == "dpo"
+        self.size = 256 if job.rehearsal else PRODUCT_SIZES[job.device]
+        self.reference_seconds = 0.0
         self.product_flops = 2 * self.size**3
         self.product_seconds: list[float] = []
         self.ends = [0.0]
@@ -40,6 +45,11 @@ class Stopwatch(L.Callback):
     def on_train_start(self, *_: Any) -> None:  # before DPO's reference pass
         self._time_products()
         self.step_start = now(self.device)
+
+    def on_train_batch_start(self, trainer: L.Trainer, *_: Any) -> None:
+        if self.has_reference and trainer.global_step == 0:
+            self.reference_seconds = now(self.device) - self.step_start
+            self.step_start += self.reference_seconds
 
     def on_train_batch_end(self, *_: Any) -> None:
         self.ends.append(self.ends[-1] + now(self.device) - self.step_start)
@@ -59,17 +69,46 @@ class Stopwatch(L.Callback):
             self.product_seconds.append(now(self.device) - start)
 
 
+class StepRecord(L.Callback):
+    """Each step's loss, and the tokens in each micro-batch of the last step."""
+
+    def __init__(self) -> None:
+        self.losses: list[float] = []
+
+    def on_train_batch_start(self, trainer: L.Trainer, module: Any, step: Any, index: int) -> None:
+        self.micro_batches = [len(batch.input_ids) for batch in step.batches]
+        if trainer.global_step:  # a step's loss is logged after the callbacks have seen its end
+            self._keep_loss(trainer)
+
+    def on_train_end(self, trainer: L.Trainer, module: Any) -> None:
+        self._keep_loss(trainer)
+
+    def _keep_loss(self, trainer: L.Trainer) -> None:
+        self.losses.append(float(trainer.callback_metrics["train/loss"]))
+
+
 def needed_flops(job: Job, model: Any, data: Any) -> Figures:
-    """With each step as one tree, so that what its passes compute twice counts once."""
+    """With each step as one tree, so that what its micro-batches compute twice counts once. And the device's peak."""
     # Imported here, since a baseline commit may not have these internal names.
+    from lit_llm.callbacks.throughput import peak_flops
     from lit_llm.data.packing import Packer
     from lit_llm.model.flops import training_flops
 
     examples, plan = data.prepared.splits["train"], data.plan
     trees = [Packer().pack([examples[i] for i in plan.step(number)]) for number in range(plan.steps_per_epoch)]
-    steps = [training_flops(model, [tree]) for tree in trees] * job.epochs
+    training = job.epochs * training_flops(model, trees)
     reference = training_flops(model.requires_grad_(False), trees) if job.task == "dpo" else 0
-    return {"flops": sum(steps) + reference, "later_flops": sum(steps[len(steps) // 2 :])}
+    return {"flops": training + reference, "peak_flops": peak_flops(torch.device(job.device), "bf16-mixed")}
+
+
+def path_taken(module: Any, record: StepRecord) -> str:
+    """What lit-llm chose for itself. A slower path than expected shows here."""
+    parts = [
+        f"micro-batches of up to {max(record.micro_batches):,} tokens, {len(record.micro_batches)} a step",
+        f"{module.route.kernel or 'plain'} attention",
+        f"{module.route.fusing or 'plain'} kernels",
+    ]
+    return ", ".join(parts)
 
 
 def train(job: Job) -> Figures:
@@ -77,17 +116,18 @@ def train(job: Job) -> Figures:
     module_class = lit_llm.DPOModule if job.task == "dpo" else lit_llm.SFTModule
     data_class = lit_llm.PreferenceData if job.task == "dpo" else SFTData
     tuning = lit_llm.LoRA(r=RANK, alpha=ALPHA) if job.lora else lit_llm.Full()
-    variant = {COMPILED: {"compile": True}, LIGER: {"kernels": "liger"}}.get(job.contestant, {})
+    variant = VARIANT_SETTINGS.get(job.contestant, {})
     module = module_class(job.model, tuning=tuning, optimizer={"lr": job.lr}, schedule={"name": "constant"}, **variant)
-    data = data_class(job.rows, global_batch_size=job.step_size, shuffle=False, max_length=MAX_LENGTH)
-    stopwatch = Stopwatch(job.device)
+    data = data_class(job.rows, global_batch_size=job.step_size, shuffle=False, max_length=job.max_length)
+    stopwatch = Stopwatch(job)
+    record = StepRecord()
     trainer = L.Trainer(
         accelerator=job.device,
         devices=1,
-        precision="bf16-mixed" if job.device == "cuda" else "32-true",
+        precision="bf16-mixed" if job.has_gpu_settings else "32-true",
         max_epochs=job.epochs,
         gradient_clip_val=1.0,
-        callbacks=[stopwatch],
+        callbacks=[stopwatch, record],
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
@@ -96,24 +136,27 @@ def train(job: Job) -> Figures:
 
     examples = data.prepared.splits["train"]
     masks = [sequence.scored for index in range(len(examples)) for sequence in examples[index].sequences]
-    return {
-        "seconds": stopwatch.ends[-1],
-        "later_seconds": later_half(stopwatch.ends),
+    figures = {
+        **timings(stopwatch.ends, stopwatch.reference_seconds),
         "memory_gb": peak_memory_gb(job.device),
         "steps": trainer.global_step,
         "tokens": job.epochs * sum(int(mask.nonzero()[0][-1]) + 1 for mask in masks),
         "scored": job.epochs * sum(int(mask.sum()) for mask in masks),
-        "last_loss": float(trainer.callback_metrics["train/loss"]),
-        **({} if job.contestant == BASELINE else needed_flops(job, module.model, data)),
+        "last_loss": record.losses[-1],
+        "losses": record.losses,
+        "micro_batch_tokens": max(record.micro_batches),
         "product_rate": stopwatch.product_flops / min(stopwatch.product_seconds),
         "mean_product_rate": stopwatch.product_flops / statistics.mean(stopwatch.product_seconds),
     }
+    if job.contestant == BASELINE:  # its commit may not have the internal names that the other figures need
+        return figures
+    return {**figures, "settings": path_taken(module, record), **needed_flops(job, module.model, data)}
 
 
 def prepare(job: Job) -> Figures:
     tokenizer = AutoTokenizer.from_pretrained(job.model)
     start = time.perf_counter()
-    prepared = SFTData(job.rows, max_length=MAX_LENGTH).prepare(tokenizer)
+    prepared = SFTData(job.rows, max_length=job.max_length).prepare(tokenizer)
     return {"seconds": time.perf_counter() - start, "rows": len(prepared.splits["train"])}
 
 

@@ -2,7 +2,8 @@
 
 import gc
 import time
-from contextlib import suppress
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +13,23 @@ from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback, set_seed
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
+from benchmarks import varlen
 from benchmarks.jobs import (
     ALPHA,
     BEST,
     CORES,
-    MAX_LENGTH,
+    DEFAULTS,
+    PURE_BF16,
     RANK,
     SEED,
     Figures,
     Job,
-    later_half,
     now,
     peak_memory_gb,
-    serve,
+    serve_in_stages,
+    timings,
 )
+from benchmarks.trl_sweep import TrlSettings, sweep
 
 UNSCORED = -100
 
@@ -89,46 +93,69 @@ def common_settings(job: Job) -> dict[str, Any]:
     return {
         "output_dir": str(Path(job.rows).parent / job.contestant),
         "use_cpu": job.device == "cpu",
-        "bf16": job.device == "cuda",
-        "max_length": MAX_LENGTH,
+        "bf16": job.has_gpu_settings,
+        "max_length": job.max_length,
         "report_to": "none",
         "save_strategy": "no",
         "seed": SEED,
     }
 
 
-def train(job: Job) -> Figures:
-    if job.contestant != BEST or job.device == "cpu":
-        return train_in_batches(job, 1 if job.contestant == BEST else 8)
-    runs = []
-    for batch in (8, 4, 2, 1):  # without checkpointing, the larger ones may not fit
-        with suppress(torch.OutOfMemoryError):
-            runs.append(train_in_batches(job, batch))
-        gc.collect()
+def train(job: Job) -> Iterable[Figures]:
+    if job.contestant == DEFAULTS:
+        return [train_with(job, TrlSettings(batch=min(8, job.step_size), checkpointing=True))]
+    if not job.has_gpu_settings:
+        return [train_with(job, TrlSettings(batch=1, checkpointing=False))]
+    if job.rehearsal:
+        from benchmarks import interpreter  # needs Triton, which a race on a CPU does not
+
+        interpreter.complete()
+    return sweep(job.step_size, partial(gpu_trial, job))
+
+
+def gpu_trial(job: Job, batch: int, checkpointing: bool) -> Figures | None:
+    padding_free = job.task == "sft"  # TRL's DPO ignores the setting
+    chosen = TrlSettings(
+        batch=batch,
+        checkpointing=checkpointing,
+        # Frozen weights lose nothing in bf16. Weights that train lose their small updates.
+        dtype="bfloat16" if job.lora or job.contestant == PURE_BF16 else "float32",
+        attention=varlen.fastest_implementation() if padding_free else "sdpa",
+        padding_free=padding_free,
+        liger=True,
+    )
+    gc.collect()  # the last trial's model
+    if job.device == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    if not runs:
-        raise MemoryError("without checkpointing, not even one row a batch fits")
-    return min(runs, key=lambda figures: figures["seconds"])
+    try:
+        figures = train_with(job, chosen)
+    except torch.OutOfMemoryError:
+        print(f"{chosen}: out of memory")
+        return None
+    print(f"{chosen}: {figures['seconds_per_step']:.3f} s a step, {figures['memory_gb']:.1f} GB")
+    return figures
 
 
-def train_in_batches(job: Job, batch: int) -> Figures:
+def train_with(job: Job, chosen: TrlSettings) -> Figures:
     set_seed(SEED)
-    best = job.contestant == BEST
     settings = {
         **common_settings(job),
-        "model_init_kwargs": {"dtype": "float32"},
-        "per_device_train_batch_size": batch,
-        "gradient_accumulation_steps": job.step_size // batch,
+        "model_init_kwargs": {"dtype": chosen.dtype, "attn_implementation": chosen.attention},
+        "per_device_train_batch_size": chosen.batch,
+        "gradient_accumulation_steps": job.step_size // chosen.batch,
+        "activation_checkpointing": chosen.checkpointing,
+        "padding_free": chosen.padding_free,
+        "use_liger_kernel": chosen.liger,
+        "optim": "adamw_torch_fused",
+        "disable_tqdm": True,
         "train_sampling_strategy": "sequential",
         "num_train_epochs": job.epochs,
         "learning_rate": job.lr,
         "lr_scheduler_type": "constant",
         "logging_steps": 1,
     }
-    if best:
-        settings["activation_checkpointing"] = False
-    if best and job.task == "dpo" and job.epochs > 1:
+    if job.contestant != DEFAULTS and job.task == "dpo" and job.epochs > 1:
         settings["precompute_ref_log_probs"] = True
     lora = LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
     stopwatch = Stopwatch(job.device)
@@ -143,15 +170,17 @@ def train_in_batches(job: Job, batch: int) -> Figures:
     assert bool(trainer.reference_seconds) == ("precompute_ref_log_probs" in settings), "the reference went untimed"
     trainer.train()
 
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     tokens, scored = map(sum, zip(*trainer.lengths(), strict=True))
     return {
-        "seconds": stopwatch.ends[-1] + trainer.reference_seconds,
-        "later_seconds": later_half(stopwatch.ends),
+        **timings(stopwatch.ends, trainer.reference_seconds),
+        "settings": str(chosen),
         "memory_gb": peak_memory_gb(job.device),
         "steps": trainer.state.global_step,
         "tokens": job.epochs * tokens,
         "scored": job.epochs * scored,
-        "last_loss": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry][-1],
+        "last_loss": losses[-1],
+        "losses": losses,
     }
 
 
@@ -166,4 +195,4 @@ def prepare(job: Job) -> Figures:
 
 
 if __name__ == "__main__":
-    serve(lambda job: prepare(job) if job.task == "prepare" else train(job))
+    serve_in_stages(lambda job: [prepare(job)] if job.task == "prepare" else train(job))
