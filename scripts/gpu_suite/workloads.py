@@ -100,7 +100,7 @@ WORKLOADS = {
         "all weights, 256 short rows a step behind 1,800 tokens", rows_behind_one_prompt, step_size=256
     ),
     "chat": RandomWorkload(
-        "all weights, two 100-turn chats a step, with a branch at each answer", long_chats, step_size=2
+        "LoRA, two 100-turn chats a step, with a branch at each answer", long_chats, step_size=2, lora=True
     ),
     "dpo": RandomWorkload("LoRA DPO, 32 pairs of about 900 tokens a side in a step", pairs, step_size=32, lora=True),
 }
