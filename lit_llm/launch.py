@@ -2,12 +2,26 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import lightning as L
 
 # In one run of a pipeline's schedule, which keeps buffers for every pass. With fewer, the stages would idle more.
 PASSES_PER_STAGE = 8
+
+
+class Dtypes(NamedTuple):
+    weights: str  # of those that train
+    frozen: str  # of a base that the tuning freezes
+    computing: str  # of the matrix products
+
+
+DTYPES = {
+    "32-true": Dtypes("float32", "float32", "float32"),
+    "bf16-mixed": Dtypes("float32", "bfloat16", "bfloat16"),
+    "16-mixed": Dtypes("float32", "float32", "float16"),
+    "bf16-true": Dtypes("bfloat16", "bfloat16", "bfloat16"),
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +46,6 @@ class Division:
         data: The ranks that get different examples.
         gathers: The parts of a layer's weights are joined while it computes.
         masters: The optimizer has its own fp32 copy of the weights, and those that compute are bf16 if they can be.
-        casts: Under mixed precision, each product makes its own bf16 copy of an fp32 weight.
     """
 
     data: int
@@ -41,7 +54,6 @@ class Division:
     optimizer: float = 1
     gathers: bool = False
     masters: bool = False
-    casts: bool = True
     context: int = 1
     tensor: int = 1
     expert: int = 1

@@ -15,7 +15,6 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lit_llm.errors import require
 from lit_llm.export.writing import Chat
-from lit_llm.footprint import Census
 from lit_llm.model.loading import Origin
 from lit_llm.model.projector import NAME as PROJECTOR
 from lit_llm.model.projector import Projector, ProjectorOptions, without_projector
@@ -23,6 +22,7 @@ from lit_llm.model.spilling import spill, spilling
 from lit_llm.optim import by_decay
 from lit_llm.seeds import seeded
 from lit_llm.tuning import Full, Tuning
+from lit_llm.tuning.census import Census
 from lit_llm.tuning.packed import exact, host_copy
 
 

@@ -15,20 +15,25 @@ from lit_llm.cli import report, start
 from lit_llm.cli.forecast import Forecast
 from lit_llm.cli.inspection import Problems, cheap_problems
 from lit_llm.cli.parsing import CommandLine
+from lit_llm.cli.remedies import Search, too_large_message
 from lit_llm.errors import UserError, require
-from lit_llm.footprint import gigabytes
+from lit_llm.footprint import gigabytes, rough_line
+from lit_llm.forecast.gpus import GPUS, gpu_named
 from lit_llm.objectives import preflight
 from lit_llm.secrets import scrub_text
 
 _UNITS = {"": 1e9, "G": 1e9, "GB": 1e9, "GIB": 2**30, "M": 1e6, "MB": 1e6, "MIB": 2**20, "TB": 1e12, "KB": 1e3}
+_FIGURES = ("rows", "steps", "memory_gb", "path", "mfu", "seconds_per_step", "hours")  # null where they are not known
 
 
-def add_device_memory(parser: LightningArgumentParser) -> None:
-    parser.add_argument("--device-memory", type=str, help="Plan for a card of this size that is not here, as in 80GB.")
+def add_stand_in_options(parser: LightningArgumentParser) -> None:
+    names = ", ".join(gpu.name for gpu in GPUS)
+    parser.add_argument("--gpu", type=str, help=f"Forecast memory and time on a GPU that need not be here: {names}.")
+    parser.add_argument("--device-memory", type=str, help="Plan for a GPU of this size that is not here, as in 80GB.")
 
 
 def _add_options(parser: LightningArgumentParser) -> None:
-    add_device_memory(parser)
+    add_stand_in_options(parser)
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
 
 
@@ -59,29 +64,37 @@ class Findings:
 
     def __init__(self) -> None:
         self.problems, self.lines = Problems(), dict[str, str]()
-        self.figures: dict[str, Any] = dict.fromkeys(("rows", "steps", "memory_gb"))
+        self.figures: dict[str, Any] = dict.fromkeys(_FIGURES)
 
     def examine(self, cli: CommandLine) -> None:
         self.problems += cheap_problems(cli)
-        forecast, noted, module = Forecast(cli, _size(cli.config.device_memory)), self.problems.noted, cli.model
+        gpu = None if cli.config.gpu is None else gpu_named(cli.config.gpu)
+        forecast = Forecast(cli, _size(cli.config.device_memory) or (gpu.memory if gpu else None), gpu)
+        noted = self.problems.noted
+        module = cli.model
         folder, path = start.named_folder(cli), None
         with noted():
             path = start.resume_from(cli.config_init.ckpt_path, folder) if folder else None
         with noted():
-            self.lines["Model"] = report.model_line(module, forecast.footprint.census)
+            self.lines["Model"] = report.model_line(module, module.outline[0])
         with noted():
             self._data(cli, path)
         with noted():
             forecast.require_devices()
+        can_launch = False
         with noted():
             preflight.check_launch(forecast.launch, forecast.engine, module)
+            can_launch = True
             preflight.warn_of_rounding(forecast.launch)
         if "Rows" in self.lines:
             with noted():
                 self._steps(cli, forecast)
-        if {"Model", "Steps"} <= self.lines.keys():
-            with noted():
+        if can_launch and {"Model", "Steps"} <= self.lines.keys():
+            with noted(), terminal.err.status("Tracing a step"):
+                self._path(forecast)
                 self._memory(forecast)
+                if gpu:
+                    self._time(forecast)
             with noted():
                 self._disk(forecast, folder.path if folder else Path("runs"))
 
@@ -110,20 +123,56 @@ class Findings:
         if "Model" in self.lines and (caution := cli.model.outline[1].caution(steps)):
             terminal.warn(caution)
 
-    def _memory(self, forecast: Forecast) -> None:
-        launch, parts, (total, free) = forecast.launch, forecast.parts, forecast.memory
-        size = f"of {gigabytes(total)}, as given" if forecast.stand_in else f"with {gigabytes(free)} free"
+    def _path(self, forecast: Forecast) -> None:
+        launch = forecast.launch
+        total, free = forecast.memory
+        name = forecast.gpu.name if forecast.gpu else launch.device.upper()
+        size = f"of {gigabytes(total)}" if forecast.stand_in else f"with {gigabytes(free)} free"
         strategy = f", {forecast.engine.name}" if launch.ranks > 1 else ""
-        self.lines["Device"] = f"{launch.ranks} x {launch.device.upper()} {size}; {launch.precision}{strategy}"
-        self.lines["Passes"] = f"the largest has {forecast.largest_pass:,} tokens"
+        self.lines["Device"] = f"{launch.ranks} x {name} {size}; {launch.precision}{strategy}"
+        route = forecast.footprint.tracer.route
+        for line in route.fallbacks:
+            terminal.note(line)
+        self.figures["path"] = "tree" if route.takes_trees else "plain"
+
+    def _memory(self, forecast: Forecast) -> None:
+        needed = sum(forecast.parts.values())
+        budget = forecast.splitter.micro_batch_tokens
+        largest = forecast.largest_micro_batch
+        self.lines["Batches"] = f"micro-batches of up to {budget:,} tokens; the largest has {largest:,}"
+        parts = {name.replace("_", " "): size for name, size in forecast.parts.items() if size}
         by_part = ", ".join(f"{name} {gigabytes(size)}" for name, size in parts.items())
-        self.lines["Memory"] = f"about {gigabytes(sum(parts.values()))} a device: {by_part}"
+        self.lines["Memory"] = f"about {gigabytes(needed)} a device: {by_part}"
         self.figures |= {
-            "largest_micro_batch": forecast.largest_pass,
-            "memory_gb": round(sum(parts.values()) / 1e9, 3),
-            "memory_parts_gb": {name: round(size / 1e9, 3) for name, size in parts.items()},
+            "micro_batch_tokens": budget,
+            "largest_micro_batch": largest,
+            "memory_gb": round(needed / 1e9, 3),
+            "memory_parts_gb": {name: round(size / 1e9, 3) for name, size in forecast.parts.items()},
         }
-        forecast.require_room()
+        if forecast.footprint.why_rough:
+            terminal.warn(rough_line(forecast.footprint.why_rough))
+        _, room = forecast.memory
+        is_for_other_machines = forecast.cli.config_init.ray.address and not forecast.stand_in
+        if needed > room and not is_for_other_machines:
+            remedies = Search(forecast, room).remedies()
+            self.figures["fits_with"] = [remedy.flags for remedy in remedies]
+            self.problems.append(too_large_message(needed, room, remedies))
+
+    def _time(self, forecast: Forecast) -> None:
+        if forecast.footprint.why_rough:
+            self.lines["Time"] = "no forecast, since the model cannot be traced"
+            return
+        speed = forecast.speed
+        hours = forecast.hours if math.isfinite(forecast.hours) else None
+        in_all = "" if hours is None else f", and {_duration(hours)} in all"
+        self.lines["Time"] = f"{speed.seconds_per_step:.3g} s a step at {speed.mfu:.0%} MFU{in_all}"
+        left_out = "communication, " if forecast.launch.ranks > 1 else ""
+        self.lines["Note"] = (
+            f"This is a forecast from a trace, not a measurement. It leaves out the CPU's time, {left_out}"
+            "validation and checkpoints."
+        )
+        self.figures |= {"mfu": round(speed.mfu, 4), "seconds_per_step": speed.seconds_per_step, "hours": hours}
+        self.figures["note"] = self.lines["Note"]
 
     def _disk(self, forecast: Forecast, folder: Path) -> None:
         needed, free = forecast.disk_needed, forecast.disk_free(folder)
@@ -144,3 +193,9 @@ def _size(written: str | None) -> float | None:
     if not found or found[2] not in _UNITS or not float(found[1]):
         raise UserError(f"--device-memory is a size such as 80GB, not {written}")
     return float(found[1]) * _UNITS[found[2]]
+
+
+def _duration(hours: float) -> str:
+    if hours >= 1:
+        return f"{hours:,.1f} hours"
+    return f"{hours * 60:.0f} minutes" if hours * 60 >= 2 else f"{hours * 3600:.3g} seconds"

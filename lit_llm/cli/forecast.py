@@ -8,30 +8,40 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from lit_llm.cli.parsing import CommandLine
 from lit_llm.cli.trainers import max_epochs_for, precision_for
-from lit_llm.data.packing import Packer
 from lit_llm.data.plan import Plan
 from lit_llm.data.splitting import Splitter
 from lit_llm.errors import require
-from lit_llm.footprint import Footprint, gigabytes
+from lit_llm.footprint import Footprint
+from lit_llm.forecast.gpus import Gpu, nominal_memory
+from lit_llm.forecast.speed import Speed, Steps, Stopwatch
 from lit_llm.launch import Launch, total_steps
 from lit_llm.strategies.engine import Engine, engine_of
 from lit_llm.strategies.names import NAMES, named
 
-_EXAMPLES_TO_SPLIT = 5000  # beyond those, the largest pass is taken to be as large as it may be
+_EXAMPLES_TO_SPLIT = 5000  # beyond those, the largest micro-batch is taken to be as large as it may be
+_STEPS_TO_TIME = 8
+_LARGEST_EXAMPLES = 32  # by their tokens before sharing, among which to look for the largest after it
 
 
 @dataclass
 class Forecast:
-    """`stand_in` is the memory of a card that is not here. The devices are then taken on the config's word."""
+    """With a `stand_in`, the devices are taken on the config's word.
+
+    Attributes:
+        stand_in: The memory of a GPU that is not here.
+        gpu: Its rates, for a forecast of time too.
+    """
 
     cli: CommandLine
     stand_in: float | None = None
+    gpu: Gpu | None = None
 
     @property
     def given(self) -> Any:
@@ -64,7 +74,7 @@ class Forecast:
 
     @cached_property
     def footprint(self) -> Footprint:
-        return self.cli.model.footprint(self.launch, self.engine)
+        return self.cli.model.footprint(self.launch, self.engine, self.cli.datamodule.prepared.largest("longest"))
 
     @cached_property
     def memory(self) -> tuple[float, float]:
@@ -83,27 +93,72 @@ class Forecast:
         return psutil.Process().memory_info().rss if self.launch.device == "cpu" else None
 
     @cached_property
-    def largest_pass(self) -> int:
-        data, train = self.cli.datamodule, self.cli.datamodule.prepared.splits["train"]
-        budget = data.micro_batch_tokens or self.footprint.fitting_tokens(self.memory[0])
-        packer, ranks = Packer(share=data.share_prefixes), self.footprint.division.data
-        stages, stretch = self.engine.pipeline_stages, 1 if data.micro_batch_tokens else self.footprint.stretch
-        splitter = Splitter(packer, budget, self.given.accumulate_grad_batches, ranks, stages=stages, stretch=stretch)
-        steps = [self.plan.step(number) for number in range(int(min(self.steps, self.plan.steps_per_epoch)))]
-        bound = 0
-        if sum(map(len, steps)) * self.steps <= _EXAMPLES_TO_SPLIT * len(steps):
-            steps = [self.plan.step(number) for number in range(int(self.steps))]
-        else:
-            longest = len(packer.pack([train[int(train.lengths.argmax())]]).input_ids)
-            fullest = max(int(train.lengths[step].sum()) for step in steps)
-            bound = max(min(budget, fullest, fullest // ranks + longest), longest)
-            steps = steps[:8] if stretch > 1 else []  # enough to see whether passes stretch
-        passes = (run for step in steps for rank in splitter.split([train[i] for i in step]) for run in rank)
-        return max([bound, *(len(packer.pack(run).input_ids) for run in passes)])
+    def splitter(self) -> Splitter:
+        data = self.cli.datamodule
+        return Splitter(
+            data.packer(self.cli.model, self.footprint.tracer.route.takes_trees),
+            data.micro_batch_tokens or self.footprint.fitting_tokens(nominal_memory(self.memory[0])),
+            least_passes=self.given.accumulate_grad_batches,
+            ranks=self.footprint.division.data,
+            stages=self.engine.pipeline_stages,
+            stretch=1 if data.micro_batch_tokens else self.footprint.stretch,
+        )
+
+    @cached_property
+    def largest_example(self) -> int:
+        """In tokens after sharing. No micro-batch can be made smaller than its example."""
+        train = self.cli.datamodule.prepared.splits["train"]
+        largest = (train[int(index)] for index in np.argsort(train.lengths)[-_LARGEST_EXAMPLES:])
+        return max(len(self.splitter.packer.pack([example]).input_ids) for example in largest)
+
+    @cached_property
+    def largest_micro_batch(self) -> int:
+        sizes = [len(batch.input_ids) for step in self._first_steps for rank in step for batch in rank]
+        if len(self._first_steps) == self.steps:
+            return max(sizes)
+        fullest = self._fullest_step
+        share = fullest // self.splitter.ranks + self.largest_example
+        return max(*sizes, min(self.splitter.micro_batch_tokens, fullest, share), self.largest_example)
 
     @cached_property
     def parts(self) -> dict[str, float]:
-        return self.footprint.parts(self.largest_pass, self.runtime)
+        accumulates = any(len(rank) > 1 for step in self._first_steps for rank in step)
+        if len(self._first_steps) < self.steps:
+            accumulates = accumulates or self._fullest_step > self.splitter.micro_batch_tokens
+        return self.footprint.parts(self.largest_micro_batch, self.runtime, accumulates)
+
+    @cached_property
+    def speed(self) -> Speed:
+        return self._stopwatch.training(self._first_steps[:_STEPS_TO_TIME], self.footprint.update_bytes())
+
+    @cached_property
+    def hours(self) -> float:
+        """Of training, and of a reference pass over each example once."""
+        seconds = self.steps * self.speed.seconds_per_step
+        if self.cli.model.needs_reference_pass:
+            forward = self._stopwatch.seconds_forward(self._first_steps[:_STEPS_TO_TIME])
+            seconds += min(self.steps, self.plan.steps_per_epoch) * forward
+        return seconds / 3600
+
+    @property
+    def _stopwatch(self) -> Stopwatch:
+        assert self.gpu is not None
+        return Stopwatch(self.footprint.tracer, self.gpu, self.cli.model.tf32)
+
+    @cached_property
+    def _first_steps(self) -> Steps:
+        """All steps of a short run."""
+        train = self.cli.datamodule.prepared.splits["train"]
+        count = min(self.steps, max(_EXAMPLES_TO_SPLIT // len(self.plan.step(0)), 1))
+        splits = (self.splitter.split([train[i] for i in self.plan.step(number)]) for number in range(int(count)))
+        return [[list(map(self.splitter.packer.pack, rank)) for rank in split] for split in splits]
+
+    @cached_property
+    def _fullest_step(self) -> int:
+        """Of the first epoch, in tokens before sharing."""
+        lengths = self.cli.datamodule.prepared.splits["train"].lengths
+        count = int(min(self.steps, self.plan.steps_per_epoch))
+        return max(int(lengths[self.plan.step(number)].sum()) for number in range(count))
 
     @cached_property
     def disk_needed(self) -> float:
@@ -124,20 +179,12 @@ class Forecast:
             return
         wanted, present = self.launch.ranks // self.given.num_nodes, torch.cuda.device_count()
         if self.launch.device == "cuda":
-            advice = "to plan for cards that are not here, pass --device-memory 80GB"
+            advice = "to plan for GPUs that are not here, run `lit-llm check --gpu H100`"
             require(wanted <= present, f"the run needs {wanted} CUDA devices, and this machine has {present}; {advice}")
             has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
             require(has_bf16 or "bf16" not in self.launch.precision, "this GPU has no bf16; use precision 16-mixed")
         else:
             require(self.launch.precision != "16-mixed", "a CPU cannot train in 16-mixed; use bf16-mixed or 32-true")
-
-    def require_room(self) -> None:
-        needed, (_, free) = sum(self.parts.values()), self.memory
-        advice = "; or ".join(self.footprint.advice(self.largest_pass, self.runtime))
-        problem = f"the run will not fit in memory: a device needs {gigabytes(needed)} and has {gigabytes(free)}"
-        require(
-            needed <= free or (self.cli.config_init.ray.address and not self.stand_in), f"{problem}. Either {advice}"
-        )
 
     @property
     def _cards(self) -> list[int]:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from lit_llm import terminal
 from lit_llm.cli.forecast import Forecast
 from lit_llm.cli.parsing import CommandLine
 from lit_llm.data.chat import ChatTemplate
@@ -12,6 +13,7 @@ from lit_llm.data.reading import open_source
 from lit_llm.errors import UserError, require
 from lit_llm.export.exporting import check_ahead
 from lit_llm.model.adapters import check_adapter
+from lit_llm.model.loading import MissingWeights, Origin
 from lit_llm.objectives import preflight
 
 
@@ -47,11 +49,19 @@ def require_no_cheap_problem(cli: CommandLine) -> None:
     require(not problems, str(problems))
 
 
+def _note_missing_weights(origin: Origin) -> None:
+    """A forecast for another machine needs the config alone."""
+    try:
+        origin.require_weights()
+    except MissingWeights as missing:
+        terminal.note(f"The forecast needs no weights, but the run will: {missing}")
+
+
 def _checks(cli: CommandLine) -> Iterator[Callable[[], object]]:
     module, data, options = cli.model, cli.datamodule, cli.config_init
     yield partial(module.accept, data)
     for origin in module.origins:
-        yield origin.require_weights
+        yield partial(_note_missing_weights, origin) if cli.config.get("gpu") else origin.require_weights
     yield lambda: module.origin.config and ChatTemplate(module.tokenizer, data.chat_template, data.chat_template_kwargs)
     for place in range(len(module.origin.adapters)):
         yield partial(check_adapter, module.origin.adapters, place)

@@ -100,7 +100,7 @@ class CommandLine(LightningCLI):
     def as_given(self) -> str:
         """The whole config as YAML, secrets included, without the options that are one command's own."""
         config = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
-        lasting = {key: value for key, value in config.items() if key not in ("dry_run", "device_memory")}
+        lasting = {key: value for key, value in config.items() if key not in ("dry_run", "device_memory", "gpu")}
         return yaml.safe_dump(lasting, sort_keys=False, allow_unicode=True)
 
     def resolved(self, values: dict[str, Any]) -> str:

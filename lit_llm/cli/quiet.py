@@ -17,6 +17,7 @@ _HARMLESS_ON_IMPORT = {
     "torchao": r"Failed to load .*\.so",  # its CUDA kernels, beside a torch that has no CUDA
     "torch.utils._pytree": r".* is an Enum subclass",  # torchao's use of a torch function that is deprecated
     "DeepSpeed": r"Setting accelerator to CPU",
+    "bitsandbytes.backends.cpu.ops": r"Failed to load CPU gemm_4bit",  # a kernel that we never call
 }
 
 

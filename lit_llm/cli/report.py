@@ -12,9 +12,10 @@ from lit_llm.callbacks.validation import results
 from lit_llm.cli.run_folder import RunFolder
 from lit_llm.data.plan import Plan
 from lit_llm.data.prepared import Prepared
-from lit_llm.footprint import Census, gigabytes
+from lit_llm.footprint import gigabytes
 from lit_llm.objectives.base import PostTrainingModule
 from lit_llm.terminal import abridged, counted
+from lit_llm.tuning.census import Census
 
 _EXAMPLES_TO_SAMPLE = 1000  # the saving by sharing is measured on the first steps that hold this many
 _FUSINGS = {None: None, "host": "lean norms and MLPs", "liger": "Liger", "compiled": "compiled"}

@@ -16,7 +16,7 @@ from lit_llm.callbacks.profiler import Profiler
 from lit_llm.callbacks.throughput import Throughput
 from lit_llm.callbacks.validation import ValidationAtEnds
 from lit_llm.cli import on_ray, start
-from lit_llm.cli.check import add_device_memory, dry_run
+from lit_llm.cli.check import add_stand_in_options, dry_run
 from lit_llm.cli.guard import guarded
 from lit_llm.cli.inspection import require_no_cheap_problem
 from lit_llm.cli.parsing import CommandLine
@@ -33,7 +33,7 @@ from lit_llm.tracking.trackers import Trackers
 
 def _add_options(parser: LightningArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="Print the resolved config and the plan, and stop.")
-    add_device_memory(parser)
+    add_stand_in_options(parser)
 
 
 def fit(arguments: list[str]) -> None:
@@ -42,6 +42,7 @@ def fit(arguments: list[str]) -> None:
     if cli.config.dry_run:
         return dry_run(cli, _resolved(cli, folder))
     require(cli.config.device_memory is None, "--device-memory is for `check` and `fit --dry-run`")
+    require(cli.config.gpu is None, "--gpu is for `check` and `fit --dry-run`; to train on GPUs, set trainer.devices")
     require_no_cheap_problem(cli)
     with folder.claimed():
         path = start.resume_from(cli.config_init.ckpt_path, folder)

@@ -212,13 +212,16 @@ class PostTrainingData(L.LightningDataModule):
         self._all_steps = Plan(*settings).steps_per_epoch
         return Plan(*settings, limit=max(limit if isinstance(limit, int) else int(limit * self._all_steps), 1))
 
+    def packer(self, module: Any, takes_trees: bool) -> Packer:
+        """The plain path gives the model each sequence just as plain transformers would."""
+        width = self.features.width if self.features else None
+        return Packer(self.share_prefixes and takes_trees, takes_trees and not module.balancing_weight, width)
+
     def splitter(self, takes_trees: bool | None = None) -> Splitter:
         """How steps are split for the module, or for another model that `takes_trees` or does not."""
         _, module = self._attached()
         trees = module.takes_trees if takes_trees is None else takes_trees
-        # The plain path gives the model each sequence just as plain transformers would.
-        width = self.features.width if self.features else None
-        packer = Packer(self.share_prefixes and trees, trees and not module.balancing_weight, width)
+        packer = self.packer(module, trees)
         tokens, layout = self.micro_batch_tokens or module.fitting_tokens, module.engine
         even_rows, stretch = layout.shards and not trees, 1 if self.micro_batch_tokens else module.stretch
         return Splitter(

@@ -69,7 +69,12 @@ def _liger_choice(model: PreTrainedModel) -> FusingChoice:
         import_module(_LIGER_OPS["liger"])
     except ImportError as failure:
         return FusingChoice(reason=f"liger-kernel cannot be imported ({first_line(failure)})")
-    parts = replacements(model, "liger")
+    return liger_fit(model)
+
+
+def liger_fit(model: PreTrainedModel) -> FusingChoice:
+    """The choice wherever Liger is installed, which it need not be here."""
+    parts = replacements(model, "liger-traced")
     if not parts:
         return FusingChoice(reason="the model has no part like Llama's")
     kinds: dict[str, Callable] = {"norms": norm_formula, "MLPs": gate_activation}

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from lit_llm.errors import require
+
 Settle = Callable[[nn.Parameter, torch.device], None]  # moves a weight to a device, in the dtype that it computes in
 
 
@@ -22,6 +24,14 @@ def weights_outside(model: nn.Module) -> list[nn.Parameter]:
     """The weights that belong to no layer: embeddings, head and final norm."""
     inside = set(layers_of(model).parameters())
     return [weight for weight in model.parameters() if weight not in inside]
+
+
+def checkpoint_layers(model: PreTrainedModel, every: int, name: str) -> None:
+    """Have every Nth layer computed again in the backward pass, or with 0 none."""
+    if every:
+        require(model.supports_gradient_checkpointing, f"{name} has no gradient checkpointing")
+        model.activation_checkpointing_enable({"use_reentrant": False}, int(every))
+        model.disable_input_require_grads()  # only the re-entrant kind needs that extra backward work
 
 
 def move_buffers(model: nn.Module, device: torch.device) -> None:

@@ -33,6 +33,10 @@ from lit_llm.model.spilling import spill, spill_loaded_weights
 from lit_llm.seeds import seeded
 
 
+class MissingWeights(UserError):
+    """A folder has a model's config, and not all of its weights."""
+
+
 @dataclass
 class Origin:
     """Where a model comes from, and what is done to it before it is tuned. The modules document these settings."""
@@ -165,10 +169,12 @@ class Origin:
             return
         folder = Path(self.name)
         files = [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]
-        require(files, f"{folder} has no weights; to start from random ones, set model.random_init")
+        if not files:
+            raise MissingWeights(f"{folder} has no weights; to start from random ones, set model.random_init")
         for index in folder.glob("*.index.json"):
             for name in sorted(set(json.loads(index.read_bytes()).get("weight_map", {}).values())):
-                require((folder / name).is_file(), f"{folder} lacks {name}, which {index.name} names")
+                if not (folder / name).is_file():
+                    raise MissingWeights(f"{folder} lacks {name}, which {index.name} names")
 
     def skeleton(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
         """The model with its shapes and buffers, and no weights."""

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from lit_llm.batch import Batch, Segment
 from lit_llm.errors import first_line, raise_if_out_of_memory, require
-from lit_llm.model.attention import TREE_ATTENTION, Unsupported
+from lit_llm.model.attention import Unsupported
 from lit_llm.model.kernel_check import attention_fault
 from lit_llm.model.layers import weights_outside
 from lit_llm.model.route import Route, tree_states
@@ -139,8 +139,6 @@ class Probe:
     def _mismatch(self, route: Route, expected: _Expected) -> str | None:
         batch = self._tree() if route.kernel else self._rows()
         with torch.enable_grad(), expected.precision(), route.engaged(self.model):
-            if route.kernel and self.model.config._attn_implementation != TREE_ATTENTION:
-                raise Unsupported("its attention cannot be exchanged")
             log_probs, by_call = self._both_ways(lambda: route.score(self.model, batch).log_probs)
         gradient = torch.cat([rows[0] for rows in by_call])
         if not route.kernel:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from lit_llm.batch import Batch
-from lit_llm.model.attention import TREE_ATTENTION
+from lit_llm.model.attention import TREE_ATTENTION, Unsupported
 from lit_llm.model.fusing import Fusing, fused
 from lit_llm.model.projector import Projector
 from lit_llm.model.routers import Routers, members_of
@@ -50,6 +50,8 @@ class Route:
             if self.kernel and (own := model.config._attn_implementation) != TREE_ATTENTION:
                 stack.callback(model.set_attn_implementation, own)
                 model.set_attn_implementation(TREE_ATTENTION)
+                if model.config._attn_implementation != TREE_ATTENTION:
+                    raise Unsupported("its attention cannot be exchanged")
             yield
 
     @contextmanager

@@ -79,11 +79,14 @@ def expected_route(
         dtype: The dtype that attention computes in.
     """
     in_half = dtype != torch.float32
-    choice = fusing.choose(model, kernels, device_type, in_half)
+    if device_type == "cuda" and kernels in ("auto", "liger"):
+        choice = fusing.liger_fit(model)
+    else:
+        choice = fusing.choose(model, kernels, device_type, in_half)
     route = Route(fusing="compiled" if kernels == "compiled" else choice.fusing)
     reason = _obstacle(model, longest, attention, device_type, in_half)
     if reason:
-        route = _on_plain_path(route, reason)
+        route = on_plain_path(route, reason)
     else:
         candidates, skipped = _candidates(attention, device_type, in_half)
         route = _noting(replace(route, kernel=candidates[0]), *skipped)
@@ -107,10 +110,10 @@ def _fastest(probe: Probe, longest: int, attention: Attention, choice: FusingCho
             reason = found
             lines = [blockwise_line(f"with the flash kernel, {reason}")]
     if route.logit_map and reason:
-        found = _checked(probe, _on_plain_path(route, reason), choice)
+        found = _checked(probe, on_plain_path(route, reason), choice)
         if isinstance(found, Route):
             return found
-    own = _on_plain_path(Route(), "its logits are not a plain projection of its hidden states")
+    own = on_plain_path(Route(), "its logits are not a plain projection of its hidden states")
     found = _checked(probe, own, choice)
     return found if isinstance(found, Route) else own
 
@@ -170,7 +173,7 @@ def _unfused_lines(choice: FusingChoice) -> list[str]:
     return [unfused_line(choice.reason, is_partly_fused=choice.fusing is not None)] if choice.reason else []
 
 
-def _on_plain_path(route: Route, reason: str) -> Route:
+def on_plain_path(route: Route, reason: str) -> Route:
     return _noting(replace(route, reason=reason), plain_path_line(reason))
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lit_llm.batch import Segment
 
-Kernel = Literal["varlen", "sdpa"]
+# On a GPU, "sdpa" goes block by block. "blocks" does so on any device, so that a trace on a CPU makes the same calls.
+Kernel = Literal["varlen", "sdpa", "blocks"]
 
 TokenIndex = slice | Tensor  # some of the row's tokens: a slice if they are adjacent, and otherwise their indices
 

@@ -26,9 +26,11 @@ from lit_llm.errors import UserError, require
 from lit_llm.export.exporting import export_adapter, export_model
 from lit_llm.export.hub import publish
 from lit_llm.export.options import ExportOptions
-from lit_llm.footprint import Footprint
+from lit_llm.footprint import Footprint, rough_line
+from lit_llm.forecast.gpus import nominal_memory
+from lit_llm.forecast.tracing import Tracer
 from lit_llm.launch import Launch, total_steps
-from lit_llm.model.layers import excerpt, streamed
+from lit_llm.model.layers import checkpoint_layers, excerpt, streamed
 from lit_llm.model.loading import Origin
 from lit_llm.model.route import Route
 from lit_llm.model.routers import Routers
@@ -48,6 +50,7 @@ class PostTrainingModule(ConfiguredModule):
 
     _policy: Policy | None = None
     _checked_for: tuple[Any, ...] | None = None
+    sized_tokens: int | None = None  # `fitting_tokens`, once it is known
 
     def score(self, batch: Batch, summed: bool = False) -> Scores:
         """The log-probs of the batch's targets, or with `summed` their sum, which is cheaper to train on."""
@@ -112,19 +115,49 @@ class PostTrainingModule(ConfiguredModule):
 
     @property
     def fitting_tokens(self) -> int:
-        device = self.trainer.strategy.root_device
-        memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else math.inf
-        return self.footprint().fitting_tokens(memory)
+        if self.sized_tokens is None:
+            device = self.trainer.strategy.root_device
+            memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else math.inf
+            footprint = self.footprint(longest=self.data.prepared.largest("longest"))
+            self.sized_tokens = footprint.fitting_tokens(nominal_memory(memory))
+            if device.type == "cuda" and footprint.why_rough:
+                terminal.note(rough_line(footprint.why_rough))
+        return self.sized_tokens
 
     @property
     def stretch(self) -> int:
         return self.footprint().stretch
 
-    def footprint(self, launch: Launch | None = None, engine: Engine | None = None) -> Footprint:
-        """The run's memory, under the Trainer that is attached or under one that is only described."""
-        launch, census = launch or Launch.of(self.trainer), self._policy.census if self._policy else self.outline[0]
-        settings = self.tuning, self.optimizer_options, self.gradient_checkpointing
-        return Footprint(self.origin.config, census, *settings, launch, (engine or self.engine).division(launch))
+    def footprint(self, launch: Launch | None = None, engine: Engine | None = None, longest: int = 1024) -> Footprint:
+        """The run's memory, under the Trainer that is attached or under one that is only described.
+
+        Args:
+            longest: The length of the longest sequence.
+        """
+        checked_route = self.route if launch is None and self._checked_for else None
+        launch = launch or Launch.of(self.trainer)
+        engine = engine or self.engine
+        division = engine.division(launch)
+        tracer = Tracer(
+            self.origin,
+            self.tuning,
+            launch,
+            checkpointing=int(self.gradient_checkpointing),
+            longest=longest,
+            attention=self.attention,
+            kernels=self._kernels,
+            with_dropout=self.uses_dropout,
+            sums_log_probs=self.sums_log_probs,
+            is_sharded=engine.shards,
+            tensor_ranks=division.tensor,
+            checked_route=checked_route,
+        )
+        census = self._policy.census if self._policy else self.outline[0]
+        return Footprint(tracer, census, self.optimizer_options, division)
+
+    @property
+    def _kernels(self) -> Kernels:
+        return "compiled" if self.compiles else self.kernels
 
     # The model.
 
@@ -146,6 +179,7 @@ class PostTrainingModule(ConfiguredModule):
         return self._trainer is not None and self.trainer.state.fn == "fit"
 
     def setup(self, stage: str) -> None:
+        self.sized_tokens = None
         preflight.check_launch(Launch.of(self.trainer), self.engine, self)
         preflight.check_fit(self.origin, self.data.prepared)
         if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:
@@ -188,8 +222,7 @@ class PostTrainingModule(ConfiguredModule):
             self.train()
 
     def _checked_route(self, device: torch.device, longest: int) -> Route:
-        kernels: Kernels = "compiled" if self.compiles else self.kernels
-        settings = longest, self._training_precision, device, self.attention, kernels
+        settings = longest, self._training_precision, device, self.attention, self._kernels
         if not self.is_sharded:
             return choose_route(self.model, *settings, with_dropout=self.uses_dropout)
         # Whether the fast path is exact depends on the kinds of layers, so one of each will do, and one at a time.
@@ -198,10 +231,7 @@ class PostTrainingModule(ConfiguredModule):
 
     def _adopt(self, policy: Policy) -> None:
         self._policy, self.origin, self.model = policy, policy.origin, policy.model
-        if self.gradient_checkpointing:
-            require(self.model.supports_gradient_checkpointing, f"{self.origin.name} has no gradient checkpointing")
-            self.model.activation_checkpointing_enable({"use_reentrant": False}, int(self.gradient_checkpointing))
-            self.model.disable_input_require_grads()  # only the re-entrant kind needs that extra backward work
+        checkpoint_layers(self.model, self.gradient_checkpointing, self.origin.name)
 
     @contextmanager
     def engaged(self) -> Iterator[None]:

@@ -94,6 +94,10 @@ class DPOModule(PostTrainingModule):
             yield
 
     @property
+    def needs_reference_pass(self) -> bool:
+        return self.reference is not None
+
+    @property
     def origins(self) -> list[Origin]:
         return [self.origin, *([self.reference.origin(self)] if self.reference and self.reference.name else [])]
 

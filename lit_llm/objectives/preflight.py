@@ -11,7 +11,7 @@ from lit_llm.data.prepared import Prepared
 from lit_llm.errors import UserError, require
 from lit_llm.export.writing import Chat
 from lit_llm.extras import require_package
-from lit_llm.launch import Launch
+from lit_llm.launch import DTYPES, Launch
 from lit_llm.model.config import listed_ids
 from lit_llm.model.loading import Origin
 from lit_llm.model.self_check import FLASH_NEEDS
@@ -21,17 +21,9 @@ from lit_llm.seeds import run_seed
 from lit_llm.strategies.engine import Engine
 from lit_llm.strategies.support import obstacle
 
-# For each precision, the dtypes of trained weights and of a frozen base.
-_DTYPES = {
-    "32-true": ("float32", "float32"),
-    "bf16-mixed": ("float32", "bfloat16"),
-    "16-mixed": ("float32", "float32"),
-    "bf16-true": ("bfloat16", "bfloat16"),
-}
-
 
 def check_launch(launch: Launch, engine: Engine, module: Any) -> None:
-    require(launch.precision in _DTYPES, f"precision {launch.precision} is not supported; use {', '.join(_DTYPES)}")
+    require(launch.precision in DTYPES, f"precision {launch.precision} is not supported; use {', '.join(DTYPES)}")
     reason = obstacle(engine.name, module.tuning, module.optimizer_options.name, launch.precision, module.compiles)
     require(reason is None, reason or "")
     has_flash = launch.device == "cuda" and launch.precision != "32-true"
@@ -92,7 +84,7 @@ def _check_projector(origin: Origin, prepared: Prepared) -> None:
 
 
 def plan_build(origin: Origin, prepared: Prepared, trainer: L.Trainer) -> Build:
-    weights, frozen = _DTYPES[trainer.precision]
+    weights, frozen, _ = DTYPES[trainer.precision]
     return Build(run_seed(), weights, frozen, _untrained_chat_tokens(origin, prepared), prepared.feature_width)
 
 

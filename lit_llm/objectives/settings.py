@@ -11,7 +11,6 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from lit_llm.callbacks.history import History
 from lit_llm.data.module import PostTrainingData
 from lit_llm.errors import require
-from lit_llm.footprint import Census
 from lit_llm.model.loading import Origin
 from lit_llm.model.projector import ProjectorOptions
 from lit_llm.model.self_check import Attention
@@ -22,6 +21,7 @@ from lit_llm.options import as_options
 from lit_llm.seeds import run_seed
 from lit_llm.tuning import Full, Tuning
 from lit_llm.tuning.active import ActiveSet
+from lit_llm.tuning.census import Census
 
 
 class ConfiguredModule(SteppingModule):
@@ -29,6 +29,7 @@ class ConfiguredModule(SteppingModule):
     data_class: ClassVar[type[PostTrainingData]]
     default_lr: ClassVar[float]  # with all weights training
     uses_dropout: ClassVar[bool] = True
+    sums_log_probs: ClassVar[bool] = False  # whether `measure` scores with `summed`, which the forecast must know
 
     def __init__(
         self,
@@ -146,6 +147,11 @@ class ConfiguredModule(SteppingModule):
     @property
     def needs_digest(self) -> bool:
         """Whether the objective must be able to tell the weights at step 0 from any others."""
+        return False
+
+    @property
+    def needs_reference_pass(self) -> bool:
+        """Whether each example is scored once more, with no backward pass."""
         return False
 
     @property

@@ -18,6 +18,7 @@ class SFTModule(PostTrainingModule):
     objective = "SFT"
     data_class = SFTData
     default_lr = 2e-5
+    sums_log_probs = True
 
     def measure(self, batch: Batch) -> Sums:
         log_prob, correct = self.score(batch, summed=True)

@@ -61,7 +61,7 @@ class FSDP(Sharded):
 
     def division(self, launch: Launch) -> Division:
         parts = math.inf if self.cpu_offload and launch.device != "cpu" else self.shard_size or launch.ranks
-        return Division(launch.ranks, parts, parts, parts, gathers=True, casts=False)
+        return Division(launch.ranks, parts, parts, parts, gathers=True)
 
     def shard(self, trainer: L.Trainer) -> None:
         if self._sharded is not self.policy:

@@ -1,34 +1,12 @@
-import json
 from pathlib import Path
 
 import pytest
-import torch
 import yaml
-from transformers import AutoConfig
 
-from lit_llm import SFTModule
 from tests import plain, tiny
-from tests.running import CONFIGS, board, command
+from tests.running import board, command
 
 pytestmark = pytest.mark.usefixtures("rows")
-
-
-@pytest.fixture
-def check(capsys):
-    def run(arguments):
-        capsys.readouterr()
-        code = command(f"check {arguments} --json")
-        found = json.loads(capsys.readouterr().out)
-        assert code == (not found["ok"]) == bool(found["problems"])
-        return found
-
-    return run
-
-
-def shape_only(folder, family, **sizes):
-    AutoConfig.for_model(family, **sizes).save_pretrained(folder)
-    tiny.tokenizer().save_pretrained(folder)
-    return f"--model.pretrained {folder} --model.random_init true"
 
 
 def test_it_foretells_the_run_and_neither_loads_weights_nor_writes_a_folder(check, rows):
@@ -98,36 +76,6 @@ def test_what_would_stop_a_run_is_a_problem(arguments, problem, check, llama):
     assert problem in found
 
 
-def test_a_12b_model_fits_a_card_by_rotation_and_not_whole(check):
-    sizes = {"num_hidden_layers": 36, "hidden_size": 5120, "num_attention_heads": 40, "intermediate_size": 20480}
-    pythia = shape_only("pythia", "gpt_neox", vocab_size=50688, **sizes)
-    arguments = f"{pythia} --data.sources chats.jsonl --data.holdout 2 --device-memory 80GB"
-
-    whole, rotating = check(arguments), check(f"--config {CONFIGS}/rotation-pythia-12b.yaml {arguments}")
-
-    state = sum(whole["memory_parts_gb"][part] for part in ("weights", "gradients", "optimizer"))
-    assert state == pytest.approx(16 * 11.846, rel=0.001)
-    assert "will not fit" in whole["problems"][0] and "LoRA or Rotation" in whole["problems"][0]
-    assert rotating["ok"]
-    assert check(f"{arguments} --trainer.strategy fsdp --trainer.devices 8")["ok"]
-
-
-def test_the_qwen_recipe_fits_its_h100s(check, pairs):
-    sizes = {"num_hidden_layers": 48, "hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4}
-    sizes |= {"head_dim": 128, "num_experts": 128, "moe_intermediate_size": 768, "num_experts_per_tok": 8}
-    qwen = shape_only("qwen", "qwen3_moe", vocab_size=151936, **sizes)
-    tiny.write(
-        "long.jsonl", [{"question": "q" * 50, "chosen": f"{n}" * 5000, "rejected": "b" * 5000} for n in range(64)]
-    )
-
-    found = check(
-        f"--config {CONFIGS}/dpo-qwen3-30b-a3b.yaml {qwen} --data.sources long.jsonl"
-        " --data.holdout 1 --data.test_holdout 1 --device-memory 80GB"
-    )
-
-    assert found["ok"] and 30.5 * 16 / 16 < found["memory_gb"] < 80
-
-
 def test_a_dry_run_prints_a_config_with_the_plan_and_trains_nothing(llama, capsys):
     assert (
         command(f"fit --model.pretrained {llama} --data.sources chats.jsonl --data.global_batch_size 4 --dry-run") == 0
@@ -137,12 +85,3 @@ def test_a_dry_run_prints_a_config_with_the_plan_and_trains_nothing(llama, capsy
     assert yaml.safe_load(printed)["model"]["init_args"]["optimizer"]["lr"] == 2e-5
     assert "# Steps    3, each of 4 examples" in printed
     assert not Path("runs").exists()
-
-
-def test_running_out_of_memory_gives_the_same_advice(llama, monkeypatch, capsys):
-    monkeypatch.setattr(SFTModule, "measure", lambda *_: torch.empty(2**50))
-
-    assert command(f"fit --model.pretrained {llama} --data.sources chats.jsonl") == 1
-
-    said = capsys.readouterr().err
-    assert all(advice in said for advice in ("out of memory", "gradient_checkpointing", "micro_batch_tokens", "LoRA"))

@@ -1,0 +1,133 @@
+"""What one operator costs: the FLOPs that it computes, and the bytes that it reads and writes."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
+
+from lit_llm.forecast.gpus import Gpu, Unit
+
+aten = torch.ops.aten
+
+# They allocate or rename memory, and launch no kernel.
+_FREE = {
+    aten.empty,
+    aten.empty_like,
+    aten.empty_strided,
+    aten.new_empty,
+    aten.new_empty_strided,
+    aten._unsafe_view,
+    aten.lift_fresh,
+}
+# They read nothing of their first argument.
+_OVERWRITING = {
+    aten.copy_,
+    aten.fill_,
+    aten.zero_,
+    aten.zeros_like,
+    aten.ones_like,
+    aten.full_like,
+    aten.new_zeros,
+    aten.new_ones,
+    aten.new_full,
+}
+# They read only as much of their first argument as they write.
+_GATHERING = {aten.embedding, aten.index_select, aten.gather, aten.index}
+# They touch only as much of their first argument as their source has.
+_SCATTERING = {aten.index_add_, aten.index_copy_, aten.index_put_, aten.scatter_, aten.scatter_add_}
+
+_PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.addmm_, aten.baddbmm, aten.baddbmm_, aten._grouped_mm}
+# Forward there are two products for each pair. Backward there are five, since the scores are computed again.
+_ATTENTION_PRODUCTS = {
+    aten._flash_attention_forward: 2,
+    aten._flash_attention_backward: 5,
+    aten._scaled_dot_product_flash_attention_for_cpu: 2,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward: 5,
+}
+
+
+@dataclass(frozen=True)
+class Cost:
+    """One kernel. Only products and attention have FLOPs: all others are taken to wait for memory alone."""
+
+    operator: str
+    bytes: int
+    flops: int = 0
+    unit: Unit = "half"
+
+    def seconds(self, gpu: Gpu, tf32: bool = False) -> float:
+        unit: Unit = "tf32" if tf32 and self.unit == "fp32" else self.unit
+        return max(self.flops / gpu.flops_per_second(unit), self.bytes / gpu.bytes_per_second)
+
+
+def cost_of(operator: OpOverload, args: tuple, kwargs: dict[str, Any], result: Any) -> Cost | None:
+    """None for an operator that launches no kernel."""
+    packet = operator.overloadpacket
+    if operator.is_view or packet in _FREE:
+        return None
+    moved = _bytes_moved(packet, args, kwargs, result)
+    if packet in _PRODUCTS:
+        named = _by_name(operator, args, kwargs)
+        right = named["mat2"] if "mat2" in named else named["batch2"]
+        left = named.get("mat1", named.get("batch1", named["self"]))
+        flops = 2 * left.numel() * right.shape[-1]
+        return Cost(packet.__name__, moved, flops, "fp32" if left.dtype == torch.float32 else "half")
+    if packet in _ATTENTION_PRODUCTS:
+        flops = _ATTENTION_PRODUCTS[packet] * _score_flops(_by_name(operator, args, kwargs))
+        return Cost(packet.__name__, moved, flops, "flash")
+    return Cost(packet.__name__, moved)
+
+
+def _bytes_moved(packet: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> int:
+    read = [args, {name: value for name, value in kwargs.items() if name != "out"}]
+    if packet in _OVERWRITING:
+        return _bytes(args[1:]) + _bytes(result)
+    if packet in _GATHERING:
+        return _bytes(args[1:]) + 2 * _bytes(result)
+    if packet in _SCATTERING:
+        return 3 * _bytes(args[1:])
+    return _bytes(read) + _bytes(result)
+
+
+def _bytes(values: Any) -> int:
+    """Of the tensors among `values`. A broadcast dimension is read once."""
+    total = 0
+    for tensor in tree_leaves(values):
+        if isinstance(tensor, Tensor):
+            sizes = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
+            total += math.prod(sizes) * tensor.element_size()
+    return total
+
+
+def _by_name(operator: OpOverload, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = (argument.name for argument in operator._schema.arguments)
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def _score_flops(named: dict[str, Any]) -> int:
+    """Of one product over all the (query, key) pairs that an attention call does not mask."""
+    query = named["query"]
+    if "cum_seq_q" in named:  # [tokens, heads, width]
+        queries = np.diff(named["cum_seq_q"].tolist())
+        keys = np.diff(named["cum_seq_k"].tolist())
+    else:  # [rows, heads, tokens, width]
+        queries = np.full(query.shape[0], query.shape[2])
+        keys = np.full(query.shape[0], named["key"].shape[2])
+    if named.get("is_causal"):
+        left = named.get("window_size_left")
+        reach = keys if left is None or left < 0 else np.minimum(keys, left + 1)
+        pairs = _causal_pairs(keys, reach) - _causal_pairs(keys - queries, reach)
+    else:
+        pairs = queries * keys
+    return 2 * int(pairs.sum()) * query.shape[1] * query.shape[-1]
+
+
+def _causal_pairs(lengths: np.ndarray, reach: np.ndarray) -> np.ndarray:
+    """In sequences of these lengths, where a query sees at most `reach` keys."""
+    ramp = np.minimum(lengths, reach)
+    return ramp * (ramp + 1) // 2 + (lengths - ramp) * ramp

@@ -1,0 +1,77 @@
+"""Counts the kernels and the live memory of whatever runs on fake tensors."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from lit_llm.forecast.costs import Cost, cost_of
+from lit_llm.tuning.packed import Packed
+
+aten = torch.ops.aten
+
+_FACTORIES = {aten.empty, aten.empty_strided, aten.zeros, aten.ones, aten.full}
+
+
+class Meter(TorchDispatchMode):
+    """Floating-point tensors that are made under it are fake. Indices stay real, so attention's pairs can be counted.
+
+    Args:
+        whole_widths: Under tensor parallelism, a tensor whose last dimension is one of these is not divided.
+        tensor_ranks: The others are, by this.
+
+    Attributes:
+        live: The bytes that were allocated under it, and are not yet freed.
+        peak: The most that were.
+    """
+
+    def __init__(self, fake_mode: FakeTensorMode, whole_widths: tuple[int, ...] = (), tensor_ranks: int = 1) -> None:
+        super().__init__()
+        self.costs: list[Cost] = []
+        self.live = 0
+        self.peak = 0
+        self._fake_mode = fake_mode
+        self._whole_widths = whole_widths
+        self._tensor_ranks = tensor_ranks
+
+    def __torch_dispatch__(self, operator: OpOverload, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if Packed in types:
+            return NotImplemented  # it unpacks itself, and those operators come back here
+        kwargs = kwargs or {}
+        if operator.namespace == "prim":  # a question about a tensor, such as its device
+            return operator(*args, **kwargs)
+        if operator.overloadpacket in _FACTORIES and (kwargs.get("dtype") or torch.float32).is_floating_point:
+            with self._fake_mode:
+                result = operator(*args, **kwargs)
+        else:
+            result = operator(*args, **kwargs)
+        if cost := cost_of(operator, args, kwargs, result):
+            self.costs.append(cost)
+        if not operator.is_view:
+            self._count_new(_tensors(result), _tensors((args, kwargs)))
+        return result
+
+    def _count_new(self, outputs: list[Tensor], inputs: list[Tensor]) -> None:
+        known = [tensor.untyped_storage() for tensor in inputs]
+        for tensor in outputs:
+            storage = tensor.untyped_storage()
+            if any(storage is other for other in known):
+                continue
+            known.append(storage)
+            is_whole = not tensor.ndim or tensor.shape[-1] in self._whole_widths
+            size = storage.nbytes() // (1 if is_whole else self._tensor_ranks)
+            self.live += size
+            weakref.finalize(storage, self._free, size)
+        self.peak = max(self.peak, self.live)
+
+    def _free(self, size: int) -> None:
+        self.live -= size
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]

@@ -1,0 +1,193 @@
+"""Runs a micro-batch through the real forward and backward passes of a model whose weights are fake."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from transformers import PreTrainedModel
+
+from lit_llm.batch import Batch
+from lit_llm.errors import UserError, first_line
+from lit_llm.forecast.costs import Cost
+from lit_llm.forecast.counting import Meter
+from lit_llm.forecast.made_up import made_up_batch
+from lit_llm.launch import DTYPES, Launch
+from lit_llm.model.attention import Unsupported
+from lit_llm.model.dropout import without_dropout
+from lit_llm.model.fusing import Kernels
+from lit_llm.model.layers import checkpoint_layers, excerpt, weights_outside
+from lit_llm.model.loading import Origin
+from lit_llm.model.route import Route
+from lit_llm.model.scoring import CHUNK_LOGITS, LogitMap
+from lit_llm.model.self_check import Attention, expected_route, on_plain_path
+from lit_llm.model.working_weights import working_weights
+from lit_llm.tuning import Tuning
+from lit_llm.tuning.packed import Slots
+
+_CPU = torch.device("cpu")
+
+
+class Untraceable(Exception):
+    """The model's code needs its tensors' values, which fake tensors do not have."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One micro-batch. Sizes are in bytes, and leave out the weights and gradients that it started with.
+
+    Attributes:
+        costs: The kernels of the forward and backward passes.
+        step_costs: The kernels that run once a step: the casts of the working weights.
+        activations: What the layers have saved when the forward pass reaches the head.
+        peak: The most that is allocated at once, beside the working weights.
+    """
+
+    costs: list[Cost]
+    step_costs: list[Cost]
+    working_weights: int
+    activations: int
+    peak: int
+
+
+@dataclass(frozen=True, eq=False)
+class Tracer:
+    """All that decides which kernels a micro-batch launches. It needs the model's config, and none of its weights.
+
+    Fake CUDA tensors cannot go backward, so the tensors claim to be on the CPU whatever `launch` says.
+
+    Attributes:
+        checkpointing: N for every Nth layer, or 0 for none.
+        longest: The length of the longest sequence.
+        sums_log_probs: Whether the objective needs only the sum of its targets' log-probs.
+        is_sharded: Then the strategy hands each layer its weights in the dtype that they compute in.
+        checked_route: What the self-check has found, once it has run.
+    """
+
+    origin: Origin
+    tuning: Tuning
+    launch: Launch
+    checkpointing: int = 0
+    longest: int = 1024
+    attention: Attention = "auto"
+    kernels: Kernels = "auto"
+    with_dropout: bool = True
+    sums_log_probs: bool = True
+    is_sharded: bool = False
+    tensor_ranks: int = 1
+    checked_route: Route | None = None
+
+    @cached_property
+    def model(self) -> PreTrainedModel:
+        """With the weights that train at the first step. A rotation's embeddings and head train too: the worst case."""
+        with torch.random.fork_rng([]):
+            model = self.tuning.apply(self.origin.skeleton(self._dtype(trains=not self.tuning.freezes_base)), [])
+        slots = Slots(model)
+        for weight in list(model.parameters()):
+            dtype = self._dtype(trains=True) if weight.requires_grad else weight.dtype
+            with self._fake_mode:
+                slots.hang(weight, nn.Parameter(torch.empty(weight.shape, dtype=dtype), weight.requires_grad))
+        active = self.tuning.active_set(model, seed=0)
+        for weight in set(weights_outside(model)) & set(active.trainable.values()):
+            weight.requires_grad_(True)
+        with _as_untraceable():
+            active.place(_CPU, settle=lambda weight, device: None)
+        checkpoint_layers(model, self.checkpointing, self.origin.name)
+        return model.train()
+
+    @cached_property
+    def route(self) -> Route:
+        """The route that the run is expected to take, with the lines that it would print."""
+        if self.checked_route:
+            return self.checked_route
+        settings = self.launch.device, self.computing_dtype, self.attention, self.kernels
+        route = expected_route(self.model, self.longest, *settings, with_dropout=self.with_dropout)
+        config = self.model.config.get_text_config()
+        cap = getattr(config, "final_logit_softcapping", None)
+        route = replace(route, logit_map=LogitMap(config.vocab_size, cap=cap))
+        try:
+            self._run(excerpt(self.model), route, made_up_batch([2]), backward=False)
+        except Unsupported as obstacle:
+            return on_plain_path(replace(route, kernel=None, fallbacks=()), str(obstacle))
+        except Untraceable:
+            pass  # whoever asks for a trace learns of it
+        return route
+
+    def trace(self, batch: Batch, *, is_first: bool = False, backward: bool = True) -> Trace:
+        """With `is_first`, there are no gradients yet to add to, and `peak` includes those that are made."""
+        return self._run(self.model, self.route, batch, is_first, backward)
+
+    def most_working_weights(self) -> int:
+        """A bound on their bytes that takes no trace."""
+        masters = (weight for weight in self.model.parameters() if weight.dtype == torch.float32)
+        return sum(2 * master.numel() for master in masters) if self._has_working_weights else 0
+
+    def _run(
+        self, model: PreTrainedModel, route: Route, batch: Batch, is_first: bool = False, backward: bool = True
+    ) -> Trace:
+        route = self._on_fake_tensors(route)
+        for weight in model.parameters():
+            weight.grad = torch.empty_like(weight) if weight.requires_grad and not is_first else None
+        meter = Meter(self._fake_mode, (model.config.get_text_config().hidden_size,), self.tensor_ranks)
+        at_head = []
+
+        with ExitStack() as stack:
+            stack.enter_context(route.engaged(model))
+            if not self.with_dropout:
+                stack.enter_context(without_dropout(model))
+            stack.enter_context(_as_untraceable())
+            stack.enter_context(torch.random.fork_rng([]))
+            stack.enter_context(torch.set_grad_enabled(backward))
+            stack.enter_context(meter)
+            if self._has_working_weights:
+                stack.enter_context(working_weights(model, with_frozen_linears=not self.checkpointing))
+            casts = len(meter.costs)
+            working = meter.live
+            head = model.get_output_embeddings()
+            stack.enter_context(head.register_forward_pre_hook(lambda *_: at_head.append(meter.live)))
+            with torch.autocast("cpu", self.computing_dtype, enabled=self.launch.precision.endswith("mixed")):
+                loss = route.score(model, batch, self.sums_log_probs).log_probs.sum()
+            if backward:
+                loss.backward()
+        return Trace(meter.costs[casts:], meter.costs[:casts], working, max(at_head) - working, meter.peak - working)
+
+    def _on_fake_tensors(self, route: Route) -> Route:
+        """The same calls as `route` makes on the run's device. A compiled part is charged as Liger's is."""
+        on_cpu = self.launch.device == "cpu"
+        chunk = CHUNK_LOGITS.get(self.launch.device, CHUNK_LOGITS["cpu"])
+        return Route(
+            kernel="blocks" if route.kernel == "sdpa" and not on_cpu else route.kernel,
+            logit_map=route.logit_map and replace(route.logit_map, chunk_logits=chunk),
+            fusing="liger-traced" if route.fusing in ("liger", "compiled") else route.fusing,
+        )
+
+    @property
+    def _has_working_weights(self) -> bool:
+        return self.launch.precision == "bf16-mixed" and not self.is_sharded
+
+    @cached_property
+    def _fake_mode(self) -> FakeTensorMode:
+        return FakeTensorMode(allow_non_fake_inputs=True)
+
+    @property
+    def computing_dtype(self) -> torch.dtype:
+        return getattr(torch, DTYPES[self.launch.precision].computing)
+
+    def _dtype(self, trains: bool) -> torch.dtype:
+        if self.is_sharded:
+            return self.computing_dtype
+        dtypes = DTYPES[self.launch.precision]
+        return getattr(torch, dtypes.weights if trains else dtypes.frozen)
+
+
+@contextmanager
+def _as_untraceable() -> Iterator[None]:
+    try:
+        yield
+    except (Unsupported, UserError):
+        raise
+    except Exception as error:
+        raise Untraceable(first_line(error)) from error

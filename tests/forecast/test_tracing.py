@@ -1,0 +1,103 @@
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+from torch.utils.flop_counter import FlopCounterMode
+
+from lit_llm import Full, LoRA, Rotation, SFTModule
+from lit_llm.forecast.activations import Activations
+from lit_llm.forecast.made_up import made_up_batch
+from lit_llm.forecast.tracing import Tracer
+from lit_llm.launch import Launch
+from lit_llm.model.layers import checkpoint_layers
+from lit_llm.model.self_check import choose_route
+from tests import tiny
+
+WIDER = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 4}
+
+
+def tracer(model, tuning=None, device="cuda", precision="bf16-mixed", **settings):
+    origin = SFTModule(model, tokenizer=tiny.tokenizer()).origin
+    return Tracer(origin, tuning or Full(), Launch(device, 1, precision, 1.0, False), longest=100, **settings)
+
+
+def train_on(batch, model, route):
+    with route.engaged(model):
+        route.score(model, batch, summed=True).log_probs.backward()
+
+
+def peak_of_real_allocations(function):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        function()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return int(torch.tensor(changes).cumsum(0).max())
+
+
+@pytest.mark.parametrize(
+    ("family", "tuning", "checkpointing"),
+    [("llama", Full(), 0), ("llama", Full(), 1), ("llama", LoRA(), 0), ("gpt_neox", Full(), 0), ("bloom", Full(), 0)],
+    ids=["full", "checkpointed", "lora", "neox", "plain"],
+)
+def test_a_trace_has_the_peak_and_the_products_of_the_real_pass(family, tuning, checkpointing):
+    traced = tracer(tiny.model(family, **WIDER), tuning, "cpu", "32-true", checkpointing=checkpointing)
+    model = tuning.apply(tiny.model(family, **WIDER), []).train()
+    checkpoint_layers(model, checkpointing, family)
+    route = choose_route(model, 100)
+    batch = made_up_batch([40, 90, 90, 90, 90], is_tree=route.takes_trees)
+    train_on(batch, model, route)
+    with FlopCounterMode(display=False) as real:
+        train_on(batch, model, route)
+
+    trace = traced.trace(batch)
+
+    assert traced.route.takes_trees == route.takes_trees
+    assert trace.peak == pytest.approx(peak_of_real_allocations(lambda: train_on(batch, model, route)), rel=0.03)
+    products = sum(cost.flops for cost in trace.costs if cost.operator in ("mm", "bmm", "addmm", "baddbmm"))
+    assert products == real.get_total_flops()
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_family_is_traced_on_the_path_that_the_self_check_finds(family):
+    activations = Activations(tracer(tiny.model(family)))
+
+    small = activations.of(200)
+    large = activations.of(400)
+
+    assert activations.why_rough is None
+    assert activations.tracer.route.takes_trees == (family in tiny.FAST_FAMILIES)
+    assert large.saved == pytest.approx(2 * small.saved, rel=0.1)
+    assert small.working_weights == 2 * tiny.model(family).num_parameters()
+
+
+@pytest.mark.parametrize("tuning", [LoRA(quantize="int4"), LoRA(quantize="int8"), Rotation(quantize_inactive=True)])
+def test_a_quantised_weight_is_charged_for_being_unpacked(tuning):
+    trace = tracer(tiny.model(**WIDER), tuning).trace(made_up_batch([50]))
+
+    assert any("dequant" in cost.operator for cost in trace.costs)
+
+
+def test_the_plain_path_s_rows_add_up_as_in_a_trace_of_them_all():
+    traced = tracer(tiny.model("bloom", **WIDER))
+
+    estimate = Activations(traced).of(800)
+
+    assert estimate.saved == pytest.approx(traced.trace(made_up_batch([100] * 8)).activations, rel=0.01)
+
+
+def test_a_model_that_reads_its_tensors_values_gets_a_rough_estimate_and_a_reason(monkeypatch):
+    model = tiny.model()
+    norm = type(model.model.norm)
+    monkeypatch.setattr(norm, "forward", lambda self, x: x * self.weight / x.abs().max().item())
+    activations = Activations(tracer(model, kernels="plain"))
+
+    assert activations.of(400).saved == 2 * activations.of(200).saved > 0
+    assert "_local_scalar_dense" in activations.why_rough
+
+
+def test_tracing_leaves_the_random_state_alone():
+    traced = tracer(tiny.model("gpt2", resid_pdrop=0.1), LoRA(dropout=0.1))
+    before = torch.get_rng_state()
+
+    traced.trace(made_up_batch([20]))
+
+    assert torch.equal(torch.get_rng_state(), before)
