@@ -18,7 +18,7 @@ from lit_llm.forecast.made_up import made_up_batch
 from lit_llm.launch import DTYPES, Launch
 from lit_llm.model.attention import Unsupported
 from lit_llm.model.dropout import without_dropout
-from lit_llm.model.fusing import Kernels
+from lit_llm.model.fusing import Fusing, Kernels
 from lit_llm.model.layers import checkpoint_layers, excerpt, weights_outside
 from lit_llm.model.loading import Origin
 from lit_llm.model.route import Route
@@ -29,6 +29,7 @@ from lit_llm.tuning import Tuning
 from lit_llm.tuning.packed import Slots
 
 _CPU = torch.device("cpu")
+_TRACED_AS: dict[Fusing, Fusing] = {"liger": "liger-traced", "compiled": "compiled-traced"}
 
 
 class Untraceable(Exception):
@@ -155,13 +156,13 @@ class Tracer:
         return Trace(meter.costs[casts:], meter.costs[:casts], working, max(at_head) - working, meter.peak - working)
 
     def _on_fake_tensors(self, route: Route) -> Route:
-        """The same calls as `route` makes on the run's device. A compiled part is charged as Liger's is."""
+        """The same calls as `route` makes on the run's device."""
         on_cpu = self.launch.device == "cpu"
         chunk = CHUNK_LOGITS.get(self.launch.device, CHUNK_LOGITS["cpu"])
         return Route(
             kernel="blocks" if route.kernel == "sdpa" and not on_cpu else route.kernel,
             logit_map=route.logit_map and replace(route.logit_map, chunk_logits=chunk),
-            fusing="liger-traced" if route.fusing in ("liger", "compiled") else route.fusing,
+            fusing=route.fusing and _TRACED_AS.get(route.fusing, route.fusing),
         )
 
     @property

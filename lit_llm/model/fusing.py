@@ -16,13 +16,14 @@ from transformers import PreTrainedModel
 
 from lit_llm.errors import UserError, first_line
 from lit_llm.extras import require_package
-from lit_llm.model import liger
-from lit_llm.model.formulas import gate_activation, has_llama_rope, norm_formula
-from lit_llm.model.host_kernels import RMSNorm, SwiGLU
+from lit_llm.model import cpu_products, liger
+from lit_llm.model.formulas import gate_activation, has_llama_rope, norm_formula, with_rope
+from lit_llm.model.host_kernels import RMSNorm, Rope, SwiGLU
 from lit_llm.model.layers import layers_of
 
 # `liger-traced` is for forecasts: it moves and keeps the same tensors as `liger`, and computes nothing.
-Fusing = Literal["host", "liger", "liger-traced", "compiled"]
+# `compiled-traced` takes the compiler to do as well as Liger on the parts that are compiled, which leave out RoPE.
+Fusing = Literal["host", "liger", "liger-traced", "compiled", "compiled-traced"]
 Kernels = Literal["auto", "liger", "plain", "compiled"]
 
 _LIGER_OPS = {"liger": "liger_kernel.ops", "liger-traced": "lit_llm.model.liger_stand_ins"}
@@ -112,6 +113,8 @@ def _find(model: nn.Module, fusing: Fusing) -> dict[nn.Module, Callable]:
     if fusing == "compiled":
         parts = filter(_treats_tokens_alike, layers_of(model).modules())
         return {part: _compiled(type(part).forward) for part in parts}
+    if fusing == "compiled-traced":
+        return {part: forward for part, forward in _find(model, "liger-traced").items() if _treats_tokens_alike(part)}
     if fusing == "host":
         forwards = {part: _host_forward_for(part) for part in model.modules()}
     else:
@@ -136,6 +139,10 @@ def _host_forward_for(part: nn.Module) -> Callable | None:
         return _host_norm
     if gate_activation(part) == "silu":
         return _host_mlp
+    if has_llama_rope(part):
+        return _host_attention(type(part).forward)
+    if type(part) is nn.Linear and cpu_products.prefers_onednn():
+        return _host_linear
     return None
 
 
@@ -145,6 +152,24 @@ def _host_norm(self: Any, x: Tensor) -> Tensor:
 
 def _host_mlp(self: Any, x: Tensor) -> Tensor:
     return self.down_proj(SwiGLU.apply(self.gate_proj(x), self.up_proj(x)))
+
+
+@cache
+def _host_attention(forward: Callable) -> Callable:
+    return with_rope(forward, _host_rope)
+
+
+def _host_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
+    angles = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
+    return Rope.apply(q, *angles), Rope.apply(k, *angles)
+
+
+def _host_linear(self: Any, x: Tensor) -> Tensor:
+    rows = x.flatten(0, -2) if x.ndim > 2 else x
+    if rows.ndim != 2 or self.weight.ndim != 2 or not cpu_products.suits_onednn(rows, self.weight.T):
+        return nn.Linear.forward(self, x)
+    output = cpu_products.Linear.apply(rows, self.weight, self.bias)
+    return output.unflatten(0, x.shape[:-1]) if x.ndim > 2 else output
 
 
 def _treats_tokens_alike(part: nn.Module) -> bool:

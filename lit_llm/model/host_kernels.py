@@ -1,4 +1,4 @@
-"""An RMS norm and a gated activation for fp32 on a CPU, which read, write and keep less than autograd's would."""
+"""An RMS norm, a gated activation and RoPE for fp32 on a CPU, which read, write and keep less than autograd's would."""
 
 from typing import Any
 
@@ -41,3 +41,27 @@ class SwiGLU(torch.autograd.Function):
         gate, up = (saved.detach() for saved in ctx.saved_tensors)
         d_gate = torch.ops.aten.silu_backward(up.mul_(upstream[0]), gate, grad_input=up)
         return d_gate, F.silu(gate, inplace=True).mul_(upstream[0])
+
+
+class Rope(torch.autograd.Function):
+    """`x * cos + rotate_half(x) * sin`, for angles that do not train."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _rotated(x, cos, sin.chunk(2, -1), sign=1)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return _rotated(upstream[0], cos, sin.chunk(2, -1)[::-1], sign=-1), None, None
+
+
+def _rotated(x: Tensor, cos: Tensor, sin_halves: tuple[Tensor, ...], sign: int) -> Tensor:
+    first_sin, second_sin = sin_halves
+    output = x * cos
+    first, second = x.chunk(2, -1)
+    first_output, second_output = output.chunk(2, -1)
+    first_output.addcmul_(second, first_sin, value=-sign)
+    second_output.addcmul_(first, second_sin, value=sign)
+    return output

@@ -1,12 +1,13 @@
 """Log-probs of the scored tokens, a chunk at a time, so that memory never grows with tokens times vocabulary."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+
+from lit_llm.model.cpu_products import product
 
 # Logits in a chunk. A GPU needs larger products to be kept busy.
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
@@ -89,31 +90,32 @@ class _OnePass(torch.autograd.Function):
             weight = weight.to(torch.get_autocast_dtype(device))
         log_probs = torch.empty_like(targets, dtype=torch.float32)
         correct = torch.empty_like(targets, dtype=torch.bool)
-        room = hidden.new_empty(min(size, len(targets)), len(weight), dtype=weight.dtype)  # for each chunk in turn
-        product: Any = torch.mm if bias is None else partial(torch.addmm, bias.to(weight.dtype))
+        bias = None if bias is None else bias.to(weight.dtype)
         for start in range(0, len(targets), size):
             chunk = slice(start, start + size)
             states, ids = hidden[chunk].to(weight.dtype), targets[chunk, None]
-            logits = logit_map(product(states, weight.T, out=room[: len(states)]))
+            logits = logit_map(product(states, weight.T, bias))
             slope = None if logit_map.cap is None else 1 - (logits / logit_map.cap).square()
             highest, likeliest = logits.max(-1, keepdim=True)
             own = logits.sub_(highest).gather(1, ids)
             total = logits.exp_().sum(-1, keepdim=True)
             log_probs[chunk], correct[chunk] = (own - total.log())[:, 0], (likeliest == ids)[:, 0]
             if all(gradient is None for gradient in gradients):
+                del logits, slope
                 continue
 
             # A log-prob's gradient at the logits is the one-hot target less the probabilities.
             d_logits = logits.mul_(-logit_map.scale / total).scatter_add_(1, ids, torch.full_like(own, logit_map.scale))
             d_logits = (d_logits if slope is None else d_logits.mul_(slope)).to(weight.dtype)
             if d_hidden is not None:
-                d_hidden[chunk] = d_logits @ weight
+                d_hidden[chunk] = product(d_logits, weight)
             if d_weight is not None and d_weight.dtype == weight.dtype:
                 d_weight.addmm_(d_logits.T, states)
             elif d_weight is not None:
                 d_weight += d_logits.T @ states
             if d_bias is not None:
                 d_bias += d_logits.sum(0, dtype=torch.float32)
+            del logits, slope, d_logits  # before the next chunk's are made
         ctx.gradients = gradients
         ctx.mark_non_differentiable(correct)
         return log_probs.sum() if summed else log_probs, correct

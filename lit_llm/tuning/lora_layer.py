@@ -1,10 +1,12 @@
-"""peft's adapted linear layer, without its three temporary tensors as large as the output."""
+"""peft's adapted linear layer, without its temporary tensors as large as the input and the output."""
 
 from typing import Any
 
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
+
+from lit_llm.model.cpu_products import product
 
 
 class AccumulatingLinear(lora.Linear):
@@ -16,10 +18,21 @@ class AccumulatingLinear(lora.Linear):
             return super().forward(x, *args, **kwargs)
         (name,) = self.active_adapters
         rows = x.flatten(0, -2)
+        if self._can_fork(rows, name):
+            rows, low = _Fork.apply(rows, self.lora_A[name].weight)
+        else:
+            low = self.lora_A[name](self.lora_dropout[name](rows))
         output = self.base_layer(rows)
-        low, up = self.lora_A[name](self.lora_dropout[name](rows)), self.lora_B[name].weight.to(output.dtype)
-        # In this layout all three of its products are two to three times as fast on a CPU.
-        return output.addmm_(low, up.T.contiguous(), alpha=self.scaling[name]).unflatten(0, x.shape[:-1])
+        up = self.lora_B[name].weight.to(output.dtype)
+        return _Join.apply(output, low, up, self.scaling[name]).unflatten(0, x.shape[:-1])
+
+    def _can_fork(self, rows: Tensor, name: str) -> bool:
+        down = self.lora_A[name]
+        device = rows.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else rows.dtype
+        has_dropout = self.lora_dropout[name].training and not isinstance(self.lora_dropout[name], nn.Identity)
+        is_watched = down._forward_pre_hooks or down._forward_hooks
+        return rows.requires_grad and rows.dtype == down.weight.dtype == dtype and not has_dropout and not is_watched
 
     def _is_ordinary(self, x: Tensor) -> bool:
         if self.disable_adapters or self.merged or self.lora_variant or list(self.lora_B) != self.active_adapters:
@@ -29,6 +42,48 @@ class AccumulatingLinear(lora.Linear):
         is_divided = self.base_layer._forward_hooks or up._forward_pre_hooks
         is_cast = x.dtype == up.weight.dtype or torch.is_autocast_enabled(x.device.type)
         return is_cast and x.ndim > 1 and up.bias is None and not others and not is_divided
+
+
+class _Fork(torch.autograd.Function):
+    """From `x`, itself for the base layer and `x @ down.T` for the adapter.
+
+    Going backward, the adapter's product is added straight into the gradient that the base layer has just made.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x, down)
+        return x.view_as(x), product(x, down.T)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, Tensor | None]:
+        x, down = ctx.saved_tensors
+        d_x, d_low = upstream
+        d_down = product(d_low.T, x) if ctx.needs_input_grad[1] else None
+        return d_x.addmm_(d_low, down), d_down
+
+
+class _Join(torch.autograd.Function):
+    """Adds `scale * low @ up.T` into the base layer's output.
+
+    Its products have the rank as a matrix's first dimension, which is two to three times as fast on a CPU.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, low: Tensor, up: Tensor, scale: float) -> Tensor:
+        by_rank = up.T.contiguous()
+        ctx.save_for_backward(low, by_rank)
+        ctx.scale = scale
+        ctx.mark_dirty(output)
+        return output.addmm_(low, by_rank, alpha=scale)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        low, by_rank = ctx.saved_tensors
+        (d_output,) = upstream
+        d_low = product(d_output, by_rank.T).mul_(ctx.scale) if ctx.needs_input_grad[1] else None
+        d_up = product(low.T, d_output).mul_(ctx.scale).T if ctx.needs_input_grad[2] else None
+        return d_output, d_low, d_up, None
 
 
 def accumulate_in_place(model: nn.Module) -> None:

@@ -8,6 +8,7 @@ from lit_llm.forecast.activations import Activations
 from lit_llm.forecast.made_up import made_up_batch
 from lit_llm.forecast.tracing import Tracer
 from lit_llm.launch import Launch
+from lit_llm.model import cpu_products
 from lit_llm.model.layers import checkpoint_layers
 from lit_llm.model.self_check import choose_route
 from tests import tiny
@@ -38,7 +39,8 @@ def peak_of_real_allocations(function):
     [("llama", Full(), 0), ("llama", Full(), 1), ("llama", LoRA(), 0), ("gpt_neox", Full(), 0), ("bloom", Full(), 0)],
     ids=["full", "checkpointed", "lora", "neox", "plain"],
 )
-def test_a_trace_has_the_peak_and_the_products_of_the_real_pass(family, tuning, checkpointing):
+def test_a_trace_has_the_peak_and_the_products_of_the_real_pass(family, tuning, checkpointing, monkeypatch):
+    monkeypatch.setattr(cpu_products, "prefers_onednn", lambda: False)  # torch's FLOP counter does not know it
     traced = tracer(tiny.model(family, **WIDER), tuning, "cpu", "32-true", checkpointing=checkpointing)
     model = tuning.apply(tiny.model(family, **WIDER), []).train()
     checkpoint_layers(model, checkpointing, family)
