@@ -17,8 +17,9 @@ _MOST_TOKENS = 16384
 _TOKENS_MULTIPLE = 256
 _SHARE_TO_FILL = 0.95  # of a GPU's memory by its data sheet, which for an H100 is 89% of what it has
 _CUDA_CONTEXT = 1e9
-# What an allocator holds for each byte that a micro-batch needs. The CPU's is measured; CUDA's is a guess.
-_SLACK = {"cpu": 1.25, "cuda": 1.1}
+# The gaps that an allocator leaves, as a share of what is allocated anew in each step.
+# The CPU's is fitted to measurements; CUDA's is a guess.
+_FRAGMENTATION = {"cpu": 0.33, "cuda": 0.1}
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,18 @@ class Footprint:
         state = self.state()
         is_first = not accumulates and self.launch.ranks == 1 and not self.tracer.is_sharded
         usage = self._activations.of(tokens, is_first)
-        slack = _SLACK.get(self.launch.device, _SLACK["cpu"])
-        beyond_gradients = max(usage.peak * slack - state["gradients"], 0) if is_first else usage.peak * slack
-        saved = min(usage.saved * slack, beyond_gradients)
-        return state | {
+        peak = max(usage.peak - state["gradients"], 0) if is_first else usage.peak
+        saved = min(usage.saved, peak)
+        of_a_step = {
             "working_weights": usage.working_weights,
             "activations": (saved + self._pipeline_buffers(tokens)) / self.division.context,
-            "scoring": beyond_gradients - saved,
+            "scoring": peak - saved,
+        }
+        share = _FRAGMENTATION.get(self.launch.device, _FRAGMENTATION["cpu"])
+        return {
+            **state,
+            **of_a_step,
+            "fragmentation": share * (state["gradients"] + sum(of_a_step.values())),
             "runtime": _CUDA_CONTEXT if runtime is None else runtime,
         }
 

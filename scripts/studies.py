@@ -21,7 +21,7 @@ STUDIES = {
     "rotation": tunings.short_rows,
     "bytes": tunings.device_bytes,
     "quality": tunings.quality,
-    "estimate": tunings.dpo_estimate,
+    "estimate": tunings.memory_estimate,
     "strategies": scaling.memory_per_rank,
     "balance": scaling.balance,
     "long": scaling.long_sequences,

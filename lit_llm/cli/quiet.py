@@ -18,6 +18,7 @@ _HARMLESS_ON_IMPORT = {
     "torch.utils._pytree": r".* is an Enum subclass",  # torchao's use of a torch function that is deprecated
     "DeepSpeed": r"Setting accelerator to CPU",
     "bitsandbytes.backends.cpu.ops": r"Failed to load CPU gemm_4bit",  # a kernel that we never call
+    "kernels._internals.hf_hub": r"Skipping publisher trust check for .*quantization-bitsandbytes",  # the same one
 }
 
 

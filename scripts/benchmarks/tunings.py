@@ -31,14 +31,27 @@ def short_rows(bench: Bench) -> str:
     return section("rotation: 40 short rows in steps of 8", ["tuning", "tokens/s", "peak GB", "estimate"], rows, [])
 
 
-def dpo_estimate(bench: Bench) -> str:
-    """What `check` foretells for DPO, and the measured peak."""
-    rows = []
-    for name in ("Full", "LoRA"):
-        arguments = f"--model DPOModule --data PreferenceData --data.sources sample:pairs {_TUNINGS[name]}"
-        arguments += " --data.global_batch_size 8 --trainer.max_steps 2"
-        rows.append([f"DPO, {name}", *_estimated(bench, arguments, bench.fit(arguments))])
-    return section("estimate: two steps of 8 sample pairs", ["run", "peak GB", "estimate"], rows, [])
+def estimated_runs(bench: Bench) -> dict[str, str]:
+    """The arguments of runs that differ in what takes their memory."""
+    steps = "--data.global_batch_size 8 --trainer.max_steps 3 --data.shuffle false"
+    short = f"--data.sources {bench.short_rows(24)} {steps}"
+    usual = f"--data.sources {bench.file('usual', bench.rows[:24])} {steps}"
+    pairs = f"--model DPOModule --data PreferenceData --data.sources sample:pairs {steps}"
+    tunings = _TUNINGS | {"Rotation": f"{_TUNINGS['Rotation']} --trainer.max_steps 6"}  # a whole cycle
+    return {
+        **{f"short rows, {name}": f"{short} {tuning}" for name, tuning in tunings.items()},
+        **{f"DPO, {name}": f"{pairs} {tunings[name]}" for name in ("Full", "LoRA")},
+        **{f"Alpaca rows, {name}": f"{usual} {tuning}" for name, tuning in tunings.items()},
+        "Alpaca rows, Full, checkpointing": f"{usual} --model.gradient_checkpointing true",
+        "Alpaca rows, Full, bf16-mixed": f"{usual} --trainer.precision bf16-mixed",
+    }
+
+
+def memory_estimate(bench: Bench) -> str:
+    """What `check` foretells for ten runs, and their measured peaks."""
+    runs = estimated_runs(bench)
+    rows = [[name, *_estimated(bench, arguments, bench.fit(arguments))] for name, arguments in runs.items()]
+    return section("estimate: three steps of 8 rows, or a cycle of rotation", ["run", "peak GB", "estimate"], rows, [])
 
 
 def quality(bench: Bench) -> str:

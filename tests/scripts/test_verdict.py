@@ -7,6 +7,8 @@ import pytest
 from gpu_suite import verdict
 from gpu_suite.runner import NOT_STARTED
 
+from lit_llm.forecast import gpus
+
 H100 = {"device": "NVIDIA H100", "cores": 16, "python": "3.12", "versions": {"torch": "2.11"}}
 WORK = {"steps": 4, "tokens": 4000, "scored": 3000, "losses": [12.0, 11.0], "memory_gb": 60.0, "settings": "some"}
 
@@ -84,3 +86,9 @@ def test_the_latest_run_that_started_is_read_from_the_folders_of_several_calls()
         Path(folder, "sft.json").write_text(json.dumps({"sft/lit-llm": one}))
 
     assert verdict.read(Path()) == {"sft/lit-llm": calls["a"]}
+
+
+def test_the_measured_rates_stand_beside_those_that_the_forecast_uses():
+    assumed = {rate for _, rate in verdict.RATES.values()}
+
+    assert assumed == {gpus.H100_PRODUCT_TFLOPS, gpus.H100_FLASH_TFLOPS, gpus.H100_TERABYTES_PER_SECOND}
