@@ -167,7 +167,7 @@ class Footprint:
 
 
 def rough_line(reason: str) -> str:
-    return f"The memory estimate is rough, since the model cannot be traced without its weights: {reason}"
+    return f"The memory estimate is rough, since the model cannot be traced: {reason}"
 
 
 def gigabytes(size: float) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import lightning as L
+import torch
 
 # In one run of a pipeline's schedule, which keeps buffers for every pass. With fewer, the stages would idle more.
 PASSES_PER_STAGE = 8
@@ -31,11 +32,15 @@ class Launch:
     precision: str
     clip: float
     clips_by_value: bool
+    is_deterministic: bool = False
 
     @classmethod
     def of(cls, trainer: L.Trainer) -> Self:
         clipping = trainer.gradient_clip_val or 0.0, trainer.gradient_clip_algorithm == "value"
-        return cls(trainer.strategy.root_device.type, trainer.world_size, trainer.precision, *clipping)
+        is_deterministic = torch.are_deterministic_algorithms_enabled()
+        return cls(
+            trainer.strategy.root_device.type, trainer.world_size, trainer.precision, *clipping, is_deterministic
+        )
 
 
 @dataclass(frozen=True)

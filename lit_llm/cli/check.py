@@ -159,10 +159,10 @@ class Findings:
             self.problems.append(too_large_message(needed, room, remedies))
 
     def _time(self, forecast: Forecast) -> None:
-        if forecast.footprint.why_rough:
+        speed = forecast.speed
+        if speed is None:
             self.lines["Time"] = "no forecast, since the model cannot be traced"
             return
-        speed = forecast.speed
         hours = forecast.hours if math.isfinite(forecast.hours) else None
         in_all = "" if hours is None else f", and {_duration(hours)} in all"
         self.lines["Time"] = f"{speed.seconds_per_step:.3g} s a step at {speed.mfu:.0%} MFU{in_all}"

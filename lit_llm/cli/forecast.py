@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +22,7 @@ from lit_llm.errors import require
 from lit_llm.footprint import Footprint
 from lit_llm.forecast.gpus import Gpu, nominal_memory
 from lit_llm.forecast.speed import Speed, Steps, Stopwatch
+from lit_llm.forecast.tracing import Untraceable
 from lit_llm.launch import Launch, total_steps
 from lit_llm.strategies.engine import Engine, engine_of
 from lit_llm.strategies.names import NAMES, named
@@ -54,7 +56,8 @@ class Forecast:
         device = "cuda" if on_gpu or self.stand_in else "cpu"
         precision = "bf16-mixed" if self.stand_in and given.precision is None else precision_for(given)
         clipping = given.gradient_clip_val or 0.0, given.gradient_clip_algorithm == "value"
-        return Launch(device, workers or len(self._local_devices(device)) * given.num_nodes, precision, *clipping)
+        ranks = workers or len(self._local_devices(device)) * given.num_nodes
+        return Launch(device, ranks, precision, *clipping, is_deterministic=bool(given.deterministic))
 
     @cached_property
     def engine(self) -> Engine:
@@ -128,12 +131,17 @@ class Forecast:
         return self.footprint.parts(self.largest_micro_batch, self.runtime, accumulates)
 
     @cached_property
-    def speed(self) -> Speed:
-        return self._stopwatch.training(self._first_steps[:_STEPS_TO_TIME], self.footprint.update_bytes())
+    def speed(self) -> Speed | None:
+        """None if the model cannot be traced."""
+        if not self.footprint.why_rough:
+            with suppress(Untraceable):
+                return self._stopwatch.training(self._first_steps[:_STEPS_TO_TIME], self.footprint.update_bytes())
+        return None
 
     @cached_property
     def hours(self) -> float:
         """Of training, and of a reference pass over each example once."""
+        assert self.speed is not None
         seconds = self.steps * self.speed.seconds_per_step
         if self.cli.model.needs_reference_pass:
             forward = self._stopwatch.seconds_forward(self._first_steps[:_STEPS_TO_TIME])
@@ -149,7 +157,7 @@ class Forecast:
     def _first_steps(self) -> Steps:
         """All steps of a short run."""
         train = self.cli.datamodule.prepared.splits["train"]
-        count = min(self.steps, max(_EXAMPLES_TO_SPLIT // len(self.plan.step(0)), 1))
+        count = max(min(self.steps, _EXAMPLES_TO_SPLIT // len(self.plan.step(0))), 1)
         splits = (self.splitter.split([train[i] for i in self.plan.step(number)]) for number in range(int(count)))
         return [[list(map(self.splitter.packer.pack, rank)) for rank in split] for split in splits]
 
@@ -158,7 +166,7 @@ class Forecast:
         """Of the first epoch, in tokens before sharing."""
         lengths = self.cli.datamodule.prepared.splits["train"].lengths
         count = int(min(self.steps, self.plan.steps_per_epoch))
-        return max(int(lengths[self.plan.step(number)].sum()) for number in range(count))
+        return max((int(lengths[self.plan.step(number)].sum()) for number in range(count)), default=0)
 
     @cached_property
     def disk_needed(self) -> float:

@@ -11,6 +11,7 @@ from lit_llm.batch import CHOSEN, REJECTED, Batch, Example, Step, Tokens
 from lit_llm.data.packing import LEAST_SHARED, Packer, common_start, prefix_order
 
 _STARTS_IN_A_PASS = 5  # a pass stretches until its shared start is a fifth of it
+_MOST_TARGETS = 16384  # a shared prefix's targets count again for each sequence, and each takes memory
 _FILLER = Example(tuple(Tokens(np.zeros(2, np.int32), np.array([False, True]), side) for side in (CHOSEN, REJECTED)))
 
 
@@ -19,6 +20,7 @@ class _Item:
     example: Example
     first: np.ndarray  # the inputs of its first sequence, by which it finds others with the same start
     cost: int  # tokens computed in a pass of its own
+    targets: int
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,8 @@ class Splitter:
     def _item(self, example: Example) -> _Item:
         inputs = sorted(map(self.packer.inputs, example.sequences), key=prefix_order)
         saved = sum(self._saving(*neighbours) for neighbours in pairwise(inputs))
-        return _Item(example, inputs[0], sum(map(len, inputs)) - saved)
+        targets = sum(int(sequence.scored.sum()) for sequence in example.sequences)
+        return _Item(example, inputs[0], sum(map(len, inputs)) - saved, targets)
 
     def _saving(self, first: np.ndarray, second: np.ndarray) -> int:
         """The tokens that two sequences are sure to share in one tree, wherever its other forks fall."""
@@ -111,14 +114,18 @@ class Splitter:
     def _passes(self, items: list[_Item]) -> list[list[_Item]]:
         passes: list[list[_Item]] = []
         used = 0
+        targets = 0
         for item, added in zip(items, self._added_costs(items), strict=True):
             stretched = min(_STARTS_IN_A_PASS * (item.cost - added), self.stretch * self.micro_batch_tokens)
-            if passes and used + added <= max(self.micro_batch_tokens, stretched):
+            limit = max(self.micro_batch_tokens, stretched)
+            if passes and used + added <= limit and targets + item.targets <= max(limit, _MOST_TARGETS):
                 passes[-1].append(item)
                 used += added
+                targets += item.targets
             else:
                 passes.append([item])
                 used = item.cost
+                targets = item.targets
         while len(passes) < min(max(self.least_passes, self.stages), len(items)):
             fullest = max(range(len(passes)), key=lambda i: len(passes[i]))
             run = passes[fullest]

@@ -16,6 +16,7 @@ from lit_llm.tuning.packed import Packed
 aten = torch.ops.aten
 
 _FACTORIES = {aten.empty, aten.empty_strided, aten.zeros, aten.ones, aten.full}
+_MOST_KERNELS = 50_000  # about a minute of tracing. A recurrence that loops over the tokens would take far longer.
 
 
 class Meter(TorchDispatchMode):
@@ -52,6 +53,8 @@ class Meter(TorchDispatchMode):
             result = operator(*args, **kwargs)
         if cost := cost_of(operator, args, kwargs, result):
             self.costs.append(cost)
+        if len(self.costs) > _MOST_KERNELS:
+            raise RuntimeError(f"a micro-batch launches more than {_MOST_KERNELS:,} kernels")
         if not operator.is_view:
             self._count_new(_tensors(result), _tensors((args, kwargs)))
         return result

@@ -1,7 +1,7 @@
 """Runs a micro-batch through the real forward and backward passes of a model whose weights are fake."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -14,6 +14,7 @@ from lit_llm.batch import Batch
 from lit_llm.errors import UserError, first_line
 from lit_llm.forecast.costs import Cost
 from lit_llm.forecast.counting import Meter
+from lit_llm.forecast.cuda_autocast import CudaAutocast
 from lit_llm.forecast.made_up import made_up_batch
 from lit_llm.launch import DTYPES, Launch
 from lit_llm.model.attention import Unsupported
@@ -25,7 +26,7 @@ from lit_llm.model.route import Route
 from lit_llm.model.scoring import CHUNK_LOGITS, LogitMap
 from lit_llm.model.self_check import Attention, expected_route, on_plain_path
 from lit_llm.model.working_weights import working_weights
-from lit_llm.tuning import Tuning
+from lit_llm.tuning import Rotation, Tuning
 from lit_llm.tuning.packed import Slots
 
 _CPU = torch.device("cpu")
@@ -91,12 +92,12 @@ class Tracer:
             dtype = self._dtype(trains=True) if weight.requires_grad else weight.dtype
             with self._fake_mode:
                 slots.hang(weight, nn.Parameter(torch.empty(weight.shape, dtype=dtype), weight.requires_grad))
-        active = self.tuning.active_set(model, seed=0)
+        tuning = replace(self.tuning, masters_folder=None) if isinstance(self.tuning, Rotation) else self.tuning
+        active = tuning.active_set(model, seed=0)
         for weight in set(weights_outside(model)) & set(active.trainable.values()):
             weight.requires_grad_(True)
-        with _as_untraceable():
-            active.place(_CPU, settle=lambda weight, device: None)
-        checkpoint_layers(model, self.checkpointing, self.origin.name)
+        active.place(_CPU, settle=lambda weight, device: None)
+        checkpoint_layers(model, self.checkpointing, self.origin.name, context_fn=self._checkpoint_contexts)
         return model.train()
 
     @cached_property
@@ -105,7 +106,8 @@ class Tracer:
         if self.checked_route:
             return self.checked_route
         settings = self.launch.device, self.computing_dtype, self.attention, self.kernels
-        route = expected_route(self.model, self.longest, *settings, with_dropout=self.with_dropout)
+        with _deterministic(self.launch.is_deterministic):
+            route = expected_route(self.model, self.longest, *settings, with_dropout=self.with_dropout)
         config = self.model.config.get_text_config()
         cap = getattr(config, "final_logit_softcapping", None)
         route = replace(route, logit_map=LogitMap(config.vocab_size, cap=cap))
@@ -143,6 +145,7 @@ class Tracer:
             stack.enter_context(torch.random.fork_rng([]))
             stack.enter_context(torch.set_grad_enabled(backward))
             stack.enter_context(meter)
+            stack.enter_context(self._autocast_rules())
             if self._has_working_weights:
                 stack.enter_context(working_weights(model, with_frozen_linears=not self.checkpointing))
             casts = len(meter.costs)
@@ -154,6 +157,13 @@ class Tracer:
             if backward:
                 loss.backward()
         return Trace(meter.costs[casts:], meter.costs[:casts], working, max(at_head) - working, meter.peak - working)
+
+    def _autocast_rules(self) -> AbstractContextManager:
+        return CudaAutocast() if self.launch.device == "cuda" else nullcontext()
+
+    def _checkpoint_contexts(self) -> tuple[AbstractContextManager, AbstractContextManager]:
+        """For the forward pass and for computing again. The backward pass suspends the rules that were in force."""
+        return nullcontext(), self._autocast_rules()
 
     def _on_fake_tensors(self, route: Route) -> Route:
         """The same calls as `route` makes on the run's device."""
@@ -192,3 +202,14 @@ def _as_untraceable() -> Iterator[None]:
         raise
     except Exception as error:
         raise Untraceable(first_line(error)) from error
+
+
+@contextmanager
+def _deterministic(is_wanted: bool) -> Iterator[None]:
+    """As a Trainer would have set it."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode(max(before, int(is_wanted)))
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)

@@ -33,13 +33,16 @@ def suits_onednn(left: Tensor, right: Tensor) -> bool:
     inner, columns = right.shape
     is_large = inner >= _LEAST_INNER and len(left) * inner * columns >= _LEAST_MULTIPLY_ADDS
     pays = left.is_contiguous() or columns >= _COLUMNS_WORTH_A_COPY
-    return is_large and pays and prefers_onednn() and not torch.is_autocast_enabled("cpu")
+    is_dense = right.is_contiguous() or right.T.is_contiguous()  # for other strides it has only a very slow kernel
+    return is_large and pays and is_dense and prefers_onednn() and not torch.is_autocast_enabled("cpu")
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right + bias` on any device, by the fastest library. It is not for autograd to follow."""
     if suits_onednn(left, right):
         _limit_kernel_caches()
+        left = left[None].contiguous()[0]  # in two dimensions, torch transposes on one thread
+        bias = None if bias is None else bias.contiguous()
         return torch.ops.mkldnn._linear_pointwise.default(left, right.T, bias, "none", [], "")
     return left @ right if bias is None else torch.addmm(bias, left, right)
 

@@ -26,11 +26,11 @@ def weights_outside(model: nn.Module) -> list[nn.Parameter]:
     return [weight for weight in model.parameters() if weight not in inside]
 
 
-def checkpoint_layers(model: PreTrainedModel, every: int, name: str) -> None:
-    """Have every Nth layer computed again in the backward pass, or with 0 none."""
+def checkpoint_layers(model: PreTrainedModel, every: int, name: str, **options: Any) -> None:
+    """Have every Nth layer computed again in the backward pass, or with 0 none. `options` are torch's."""
     if every:
         require(model.supports_gradient_checkpointing, f"{name} has no gradient checkpointing")
-        model.activation_checkpointing_enable({"use_reentrant": False}, int(every))
+        model.activation_checkpointing_enable({"use_reentrant": False, **options}, int(every))
         model.disable_input_require_grads()  # only the re-entrant kind needs that extra backward work
 
 

@@ -115,14 +115,24 @@ class PostTrainingModule(ConfiguredModule):
 
     @property
     def fitting_tokens(self) -> int:
-        if self.sized_tokens is None:
-            device = self.trainer.strategy.root_device
-            memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else math.inf
-            footprint = self.footprint(longest=self.data.prepared.largest("longest"))
-            self.sized_tokens = footprint.fitting_tokens(nominal_memory(memory))
-            if device.type == "cuda" and footprint.why_rough:
-                terminal.note(rough_line(footprint.why_rough))
-        return self.sized_tokens
+        return self.sized_tokens or self._tokens_that_fit_here()
+
+    def _tokens_that_fit_here(self) -> int:
+        device = self.trainer.strategy.root_device
+        memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else math.inf
+        footprint = self.footprint(longest=self.data.prepared.largest("longest"))
+        if device.type == "cuda":
+            terminal.note("Tracing a step to size the micro-batches; set data.micro_batch_tokens to skip this")
+        with torch.device("cpu"):
+            tokens = footprint.fitting_tokens(nominal_memory(memory))
+        if footprint.why_rough:
+            terminal.note(rough_line(footprint.why_rough))
+        return tokens
+
+    def _size_micro_batches(self) -> None:
+        """Every rank must split a step alike, also where one has less memory or has fallen back to slower kernels."""
+        here = torch.tensor(self._tokens_that_fit_here(), device=self.trainer.strategy.root_device)
+        self.sized_tokens = int(self.trainer.strategy.reduce(here, reduce_op="min"))
 
     @property
     def stretch(self) -> int:
@@ -208,6 +218,8 @@ class PostTrainingModule(ConfiguredModule):
             torch.set_float32_matmul_precision("high")
         elif self.tf32:
             terminal.note(f"tf32 has no effect on a {device.type.upper()}")
+        if not self.data.micro_batch_tokens:
+            self._size_micro_batches()
 
     def _build(self, prepared: Prepared) -> None:
         if self._policy is None:

@@ -18,12 +18,14 @@ class AccumulatingLinear(lora.Linear):
             return super().forward(x, *args, **kwargs)
         (name,) = self.active_adapters
         rows = x.flatten(0, -2)
-        if self._can_fork(rows, name):
+        if not torch.compiler.is_compiling() and self._can_fork(rows, name):
             rows, low = _Fork.apply(rows, self.lora_A[name].weight)
         else:
             low = self.lora_A[name](self.lora_dropout[name](rows))
         output = self.base_layer(rows)
         up = self.lora_B[name].weight.to(output.dtype)
+        if torch.compiler.is_compiling():  # a Function that works in place would break the graph
+            return torch.addmm(output, low, up.T, alpha=self.scaling[name]).unflatten(0, x.shape[:-1])
         return _Join.apply(output, low, up, self.scaling[name]).unflatten(0, x.shape[:-1])
 
     def _can_fork(self, rows: Tensor, name: str) -> bool:

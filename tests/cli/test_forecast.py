@@ -82,6 +82,15 @@ def test_a_model_that_takes_the_plain_path_is_forecast_on_it_with_the_reason(cap
     assert "takes the plain path" in printed.err
 
 
+def test_a_deterministic_run_is_forecast_without_the_flash_kernel(llama, capsys):
+    arguments = f"--model.pretrained {llama} --data.sources chats.jsonl --trainer.max_steps 0"
+
+    assert command(f"check --gpu H100 {arguments} --trainer.deterministic true") == 0
+
+    assert "block by block" in capsys.readouterr().err
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
 def test_with_no_gpu_named_there_is_no_forecast_of_time(check, llama):
     found = check(f"--model.pretrained {llama} --data.sources chats.jsonl")
 

@@ -1,8 +1,9 @@
 import random
 
+import numpy as np
 import pytest
 
-from lit_llm.batch import CHOSEN
+from lit_llm.batch import CHOSEN, Example, Tokens
 from lit_llm.data.packing import Packer
 from lit_llm.data.splitting import Splitter
 from tests.data.preparing import example, tangled_examples
@@ -97,3 +98,13 @@ def test_the_ranks_loads_differ_by_less_than_one_example(ranks, system):
     loads = [tokens(splitter.step(examples, rank)) for rank in range(ranks)]
 
     assert max(loads) - min(loads) < 100
+
+
+def test_a_scored_prefix_does_not_multiply_a_micro_batch_s_targets_without_bound():
+    rows = [np.array([*range(500), 600 + number, 1], np.int32) for number in range(64)]
+    examples = [Example((Tokens(ids, np.arange(len(ids)) > 0),)) for ids in rows]
+
+    batches = Splitter(Packer(), 2048).step(examples).batches
+
+    assert sum(len(batch.targets) for batch in batches) == 64 * 501
+    assert [len(batch.indices) for batch in batches] == [32, 32]

@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
 from lit_llm import Full, LoRA, Rotation, SFTModule
+from lit_llm.forecast import counting
 from lit_llm.forecast.activations import Activations
 from lit_llm.forecast.made_up import made_up_batch
 from lit_llm.forecast.tracing import Tracer
@@ -71,11 +74,14 @@ def test_every_family_is_traced_on_the_path_that_the_self_check_finds(family):
     assert small.working_weights == 2 * tiny.model(family).num_parameters()
 
 
-@pytest.mark.parametrize("tuning", [LoRA(quantize="int4"), LoRA(quantize="int8"), Rotation(quantize_inactive=True)])
+@pytest.mark.parametrize(
+    "tuning", [LoRA(quantize="int4"), LoRA(quantize="int8"), Rotation(quantize_inactive=True, masters_folder="masters")]
+)
 def test_a_quantised_weight_is_charged_for_being_unpacked(tuning):
     trace = tracer(tiny.model(**WIDER), tuning).trace(made_up_batch([50]))
 
     assert any("dequant" in cost.operator for cost in trace.costs)
+    assert not Path("masters").exists()
 
 
 def test_the_plain_path_s_rows_add_up_as_in_a_trace_of_them_all():
@@ -103,3 +109,23 @@ def test_tracing_leaves_the_random_state_alone():
     traced.trace(made_up_batch([20]))
 
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("checkpointing", [0, 2])
+def test_cuda_keeps_a_layer_norm_s_input_in_fp32_where_a_cpu_does_not(checkpointing):
+    model = tiny.model("gpt_neox", **WIDER)
+    batch = made_up_batch([100])
+
+    on_cuda = tracer(model, checkpointing=checkpointing, attention="plain").trace(batch)
+    on_cpu = tracer(model, device="cpu", checkpointing=checkpointing, attention="plain").trace(batch)
+
+    norms = 2 * (2 if checkpointing else 4)
+    assert on_cuda.activations - on_cpu.activations >= norms * 100 * 64 * 2
+
+
+def test_a_trace_that_would_take_too_long_gives_way_to_the_rough_estimate(monkeypatch):
+    monkeypatch.setattr(counting, "_MOST_KERNELS", 1000)
+    activations = Activations(tracer(tiny.model("mamba")))
+
+    assert activations.of(100).peak > 0
+    assert "more than 1,000 kernels" in activations.why_rough

@@ -57,3 +57,12 @@ def test_other_dtypes_and_autocast_are_left_to_torch():
     assert cpu_products.suits_onednn(left, right)
     assert not cpu_products.suits_onednn(left.double(), right.double())
     assert not cpu_products.suits_onednn(left[:2], right)
+
+
+def test_strided_factors_and_biases_give_the_same_product():
+    left, right = torch.randn(2, 256, 512, generator=torch.Generator().manual_seed(0))
+    bias = torch.arange(512.0)[::2]
+
+    for factor in (right[:, :256], right[:, :256].contiguous()):
+        found = cpu_products.product(left[:, ::2], factor, bias)
+        torch.testing.assert_close(found, left[:, ::2] @ factor + bias, rtol=1e-4, atol=1e-4)
