@@ -15,7 +15,7 @@ _CPU_TOKENS = 1024
 _LEAST_TOKENS = 512
 _MOST_TOKENS = 16384
 _TOKENS_MULTIPLE = 256
-_SHARE_TO_FILL = 0.95  # of a GPU's memory by its data sheet, which for an H100 is 89% of what it has
+SHARE_TO_FILL = 0.95  # of a GPU's memory by its data sheet, which for an H100 is 89% of what it has
 _CUDA_CONTEXT = 1e9
 # The gaps that an allocator leaves, as a share of what is allocated anew in each step.
 # The CPU's is fitted to measurements; CUDA's is a guess.
@@ -71,7 +71,7 @@ class Footprint:
         """A good `micro_batch_tokens` for a device of this size. It never depends on what is free, which varies."""
         if self.launch.device != "cuda":
             return _CPU_TOKENS
-        return max(self.most_tokens(_SHARE_TO_FILL * memory), _LEAST_TOKENS)
+        return max(self.most_tokens(SHARE_TO_FILL * memory), _LEAST_TOKENS)
 
     def most_tokens(self, room: float, runtime: float | None = None, most: int = _MOST_TOKENS) -> int:
         """Nearly the largest micro-batch that fits in `room` bytes, up to `most`. It is 0 if none does."""

@@ -17,13 +17,18 @@ from lit_llm.cli.inspection import Problems, cheap_problems
 from lit_llm.cli.parsing import CommandLine
 from lit_llm.cli.remedies import Search, too_large_message
 from lit_llm.errors import UserError, require
-from lit_llm.footprint import gigabytes, rough_line
+from lit_llm.footprint import SHARE_TO_FILL, gigabytes, rough_line
 from lit_llm.forecast.gpus import GPUS, gpu_named
 from lit_llm.objectives import preflight
 from lit_llm.secrets import scrub_text
 
 _UNITS = {"": 1e9, "G": 1e9, "GB": 1e9, "GIB": 2**30, "M": 1e6, "MB": 1e6, "MIB": 2**20, "TB": 1e12, "KB": 1e3}
-_FIGURES = ("rows", "steps", "memory_gb", "path", "mfu", "seconds_per_step", "hours")  # null where they are not known
+# The keys of `--json`, each null where it is not known.
+_FIGURES = (
+    *("rows", "steps", "steps_per_epoch", "path", "micro_batch_tokens", "largest_micro_batch"),
+    *("memory_gb", "memory_parts_gb", "disk_gb", "fits_with", "mfu", "seconds_per_step", "hours", "note"),
+)
+_PART_LABELS = {"working_weights": "working weights", "scoring": "logits and temporaries"}
 
 
 def add_stand_in_options(parser: LightningArgumentParser) -> None:
@@ -140,7 +145,9 @@ class Findings:
         budget = forecast.splitter.micro_batch_tokens
         largest = forecast.largest_micro_batch
         self.lines["Batches"] = f"micro-batches of up to {budget:,} tokens; the largest has {largest:,}"
-        parts = {name.replace("_", " "): size for name, size in forecast.parts.items() if size}
+        if largest > budget:
+            self.lines["Batches"] += ", since an example or a shared prefix is never split"
+        parts = {_PART_LABELS.get(name, name): size for name, size in forecast.parts.items() if size}
         by_part = ", ".join(f"{name} {gigabytes(size)}" for name, size in parts.items())
         self.lines["Memory"] = f"about {gigabytes(needed)} a device: {by_part}"
         self.figures |= {
@@ -154,7 +161,7 @@ class Findings:
         _, room = forecast.memory
         is_for_other_machines = forecast.cli.config_init.ray.address and not forecast.stand_in
         if needed > room and not is_for_other_machines:
-            remedies = Search(forecast, room).remedies()
+            remedies = Search(forecast, SHARE_TO_FILL * room).remedies()
             self.figures["fits_with"] = [remedy.flags for remedy in remedies]
             self.problems.append(too_large_message(needed, room, remedies))
 
@@ -165,6 +172,8 @@ class Findings:
             return
         hours = forecast.hours if math.isfinite(forecast.hours) else None
         in_all = "" if hours is None else f", and {_duration(hours)} in all"
+        if hours is not None and forecast.cli.model.needs_reference_pass:
+            in_all += ", with the reference pass"
         self.lines["Time"] = f"{speed.seconds_per_step:.3g} s a step at {speed.mfu:.0%} MFU{in_all}"
         left_out = "communication, " if forecast.launch.ranks > 1 else ""
         self.lines["Note"] = (

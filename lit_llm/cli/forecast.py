@@ -54,7 +54,7 @@ class Forecast:
         given, workers = self.given, self.cli.config_init.ray.num_workers
         on_gpu = given.accelerator in ("gpu", "cuda") or (given.accelerator == "auto" and torch.cuda.is_available())
         device = "cuda" if on_gpu or self.stand_in else "cpu"
-        precision = "bf16-mixed" if self.stand_in and given.precision is None else precision_for(given)
+        precision = precision_for(given, has_stand_in=bool(self.stand_in))
         clipping = given.gradient_clip_val or 0.0, given.gradient_clip_algorithm == "value"
         ranks = workers or len(self._local_devices(device)) * given.num_nodes
         return Launch(device, ranks, precision, *clipping, is_deterministic=bool(given.deterministic))

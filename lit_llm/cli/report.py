@@ -18,7 +18,7 @@ from lit_llm.terminal import abridged, counted
 from lit_llm.tuning.census import Census
 
 _EXAMPLES_TO_SAMPLE = 1000  # the saving by sharing is measured on the first steps that hold this many
-_FUSINGS = {None: None, "host": "lean norms and MLPs", "liger": "Liger", "compiled": "compiled"}
+_FUSINGS = {None: None, "host": "our CPU kernels", "liger": "Liger", "compiled": "compiled"}
 
 
 class Report(L.Callback):

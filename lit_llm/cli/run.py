@@ -111,11 +111,12 @@ def train_on_worker(config: str, folder: Path, path: Path | None, **settings: An
 
 def _resolved(cli: CommandLine, folder: RunFolder, accelerator: str | None = None) -> str:
     given = cli.config_init.trainer
+    has_stand_in = bool(cli.config.get("gpu") or cli.config.get("device_memory"))
     return cli.resolved(
         {
             "ckpt_path": None,
             "trainer.default_root_dir": str(folder.path),
-            "trainer.precision": precision_for(given, accelerator),
+            "trainer.precision": precision_for(given, accelerator, has_stand_in),
             "trainer.max_epochs": max_epochs_for(given),
             "model.init_args.optimizer.lr": cli.model.lr,
             "data.init_args.template_date": cli.datamodule.date.isoformat(),

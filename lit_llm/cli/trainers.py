@@ -15,11 +15,13 @@ from lit_llm.cli.parsing import CommandLine
 from lit_llm.strategies.names import named
 
 
-def precision_for(given: Any, accelerator: str | None = None) -> str:
-    """`given` is the config's `trainer` group."""
+def precision_for(given: Any, accelerator: str | None = None, has_stand_in: bool = False) -> str:
+    """`given` is the config's `trainer` group. With `has_stand_in`, the run is planned for a GPU that is not here."""
     if given.precision is not None:
         short = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed", "64": "64-true"}
         return short.get(str(given.precision), given.precision)
+    if has_stand_in:
+        return "bf16-mixed"
     if (accelerator or given.accelerator) in ("auto", "gpu", "cuda") and torch.cuda.is_available():
         return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
     return "32-true"

@@ -61,7 +61,7 @@ def gpu_named(name: str) -> Gpu:
     for gpu in GPUS:
         if _letters_and_digits(gpu.name) == _letters_and_digits(name):
             return gpu
-    known = ", ".join(gpu.name for gpu in GPUS)
+    known = ", ".join(f"{gpu.name} ({gpu.gigabytes} GB)" for gpu in GPUS)
     raise UserError(f'--gpu "{name}" is unknown; use one of {known}, or give --device-memory for memory alone')
 
 

@@ -161,7 +161,8 @@ class ConfiguredModule(SteppingModule):
 
     def accept(self, data: PostTrainingData) -> None:
         wanted, given = self.data_class.__name__, type(data).__name__
-        require(isinstance(data, self.data_class), f"{type(self).__name__} needs {wanted} as its data, not {given}")
+        problem = f"{type(self).__name__} needs {wanted} as its data, not {given}"
+        require(isinstance(data, self.data_class), f"{problem}; on the command line, pass --data {wanted}")
 
 
 def _plain(options: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import lightning as L
 import pytest
 import torch
+import yaml
 from transformers import AutoConfig
 
 from lit_llm import SFTData, SFTModule
@@ -91,6 +92,14 @@ def test_a_deterministic_run_is_forecast_without_the_flash_kernel(llama, capsys)
     assert not torch.are_deterministic_algorithms_enabled()
 
 
+def test_a_dry_run_for_a_gpu_prints_the_precision_that_it_forecasts(llama, capsys):
+    assert command(f"fit --dry-run --gpu H100 --model.pretrained {llama} --data.sources chats.jsonl") == 0
+
+    printed = capsys.readouterr().out
+    assert yaml.safe_load(printed)["trainer"]["precision"] == "bf16-mixed"
+    assert "80.0 GB; bf16-mixed" in printed and "gpu" not in yaml.safe_load(printed)
+
+
 def test_with_no_gpu_named_there_is_no_forecast_of_time(check, llama):
     found = check(f"--model.pretrained {llama} --data.sources chats.jsonl")
 
@@ -102,7 +111,7 @@ def test_an_unknown_gpu_is_a_problem_and_fit_takes_none(check, llama, capsys):
 
     (problem,) = check(f"{arguments} --gpu H1000")["problems"]
 
-    assert all(name in problem for name in ("H1000", "H100,", "H200", "A100", "L4"))
+    assert all(name in problem for name in ("H1000", "H100 (80 GB)", "H200", "A100", "L4"))
     assert command(f"fit {arguments} --gpu H100") == 1
     assert "--gpu is for `check`" in capsys.readouterr().err
 
@@ -112,7 +121,7 @@ def test_an_unknown_gpu_is_a_problem_and_fit_takes_none(check, llama, capsys):
     ("settings", "expected"),
     [
         ("--device-memory 5GB --data.micro_batch_tokens 16000", ["micro_batch_tokens", "fsdp", "LoRA", "Rotation"]),
-        ("--device-memory 4GB", ["max_length", "LoRA"]),
+        ("--device-memory 4.2GB", ["max_length", "LoRA"]),
     ],
 )
 def test_each_setting_that_is_named_makes_the_run_fit(settings, expected, check):
