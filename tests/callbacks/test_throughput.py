@@ -19,7 +19,11 @@ from tests.running import fit
 
 def test_mfu_is_the_steps_work_over_its_time_and_the_peak(llama, rows, monkeypatch):
     monkeypatch.setattr(throughput, "time", SimpleNamespace(perf_counter=itertools.count(step=2).__next__))
-    counter, tokens = FlopCounterMode(display=False), []
+    formulas = {}
+    if torch.backends.mkldnn.is_available():
+        formulas[torch.ops.mkldnn._linear_pointwise] = lambda x, weight, *_, **__: 2 * x.numel() * weight[0]
+    counter = FlopCounterMode(display=False, custom_mapping=formulas)
+    tokens = []
 
     def train_only_the_last_layer(trainer, module, step, index):
         module.model.requires_grad_(False).model.layers[-1].mlp.down_proj.requires_grad_(True)
