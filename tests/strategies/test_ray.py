@@ -40,7 +40,11 @@ def run(arguments, **variables):
     [
         ("ray-lora-ddp", ""),
         ("ray-zero2-packed", "--data.global_batch_tokens 256"),
-        ("ray-zero2-packed", "--data.global_batch_tokens 512 --trainer.accumulate_grad_batches 2"),
+        pytest.param(
+            "ray-zero2-packed",
+            "--data.global_batch_tokens 512 --trainer.accumulate_grad_batches 2",
+            marks=pytest.mark.exhaustive,
+        ),
     ],
 )
 def test_the_recipes_train_the_real_model_on_two_workers(recipe, more):
