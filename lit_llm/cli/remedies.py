@@ -14,7 +14,7 @@ from lit_llm.strategies.engine import engine_of
 from lit_llm.strategies.names import named
 from lit_llm.strategies.support import obstacle
 from lit_llm.tuning import LoRA, Rotation, Tuning
-from lit_llm.tuning.census import Census
+from lit_llm.tuning.census import outline_of
 
 _GPUS_IN_A_NODE = 8
 _MOST_GPUS = 256
@@ -150,6 +150,5 @@ class Search:
 
 def _with_tuning(change: _Change, tuning: Tuning, flag: str) -> _Change:
     tracer = replace(change.footprint.tracer, tuning=tuning)
-    model = tuning.apply(tracer.origin.skeleton(), [])
-    census = Census.of(model, tuning.active_set(model, seed=0))
+    census, _ = outline_of(tracer.origin.skeleton(), tuning, seed=0)
     return _Change((*change.flags, flag), replace(change.footprint, tracer=tracer, census=census), change.strategy)

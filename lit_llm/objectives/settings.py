@@ -21,7 +21,7 @@ from lit_llm.options import as_options
 from lit_llm.seeds import run_seed
 from lit_llm.tuning import Full, Tuning
 from lit_llm.tuning.active import ActiveSet
-from lit_llm.tuning.census import Census
+from lit_llm.tuning.census import Census, outline_of
 
 
 class ConfiguredModule(SteppingModule):
@@ -140,9 +140,7 @@ class ConfiguredModule(SteppingModule):
 
     @cached_property
     def outline(self) -> tuple[Census, ActiveSet]:
-        model = self.tuning.apply(self.origin.skeleton(), [])
-        active = self.tuning.active_set(model, run_seed())
-        return Census.of(model, active), active
+        return outline_of(self.origin.skeleton(), self.tuning, run_seed())
 
     @property
     def needs_digest(self) -> bool:

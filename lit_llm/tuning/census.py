@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 
 from lit_llm.model.layers import layers_of, weights_outside
 from lit_llm.tuning.active import ActiveSet
+from lit_llm.tuning.base import Tuning
 
 
 @dataclass(frozen=True)
@@ -42,3 +43,10 @@ class Census:
             sum(weight.numel() for weight in weights_outside(model)),
             sum(weight.numel() for name, weight in model.named_parameters() if ".experts." in name),
         )
+
+
+def outline_of(skeleton: PreTrainedModel, tuning: Tuning, seed: int) -> tuple[Census, ActiveSet]:
+    """What `tuning` makes of a model that has no weights."""
+    model = tuning.apply(skeleton, [])
+    active = tuning.active_set(model, seed)
+    return Census.of(model, active), active
