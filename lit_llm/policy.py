@@ -22,8 +22,8 @@ from lit_llm.model.spilling import spill, spilling
 from lit_llm.optim import by_decay
 from lit_llm.seeds import seeded
 from lit_llm.tuning import Full, Tuning
-from lit_llm.tuning.census import Census
-from lit_llm.tuning.packed import exact, host_copy
+from lit_llm.tuning.parameter_counts import Census
+from lit_llm.tuning.quantized import exact, host_copy
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
+import json
 import os
 
 import pytest
 import torch
 
 from tests import tiny
+from tests.running import command
 
 # On a CPU bitsandbytes compiles a kernel for each shape, which takes far longer than tiny models do to run.
 os.environ["TORCH_COMPILE_DISABLE"] = "1"
@@ -50,3 +52,15 @@ def pairs():
     rows = tiny.pairs(10)
     tiny.write("pairs.jsonl", rows)
     return rows
+
+
+@pytest.fixture
+def check(capsys):
+    def run(arguments):
+        capsys.readouterr()
+        code = command(f"check {arguments} --json")
+        found = json.loads(capsys.readouterr().out)
+        assert code == (not found["ok"]) == bool(found["problems"])
+        return found
+
+    return run

@@ -6,7 +6,7 @@ from importlib import import_module
 from lit_llm.cli.parsing import CommandLine
 
 for name in (
-    *(f"lit_llm.cli.{name}" for name in ("run", "evaluate", "export")),
+    *(f"lit_llm.cli.{name}" for name in ("fit", "evaluate", "export")),
     *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen3_moe")),
     *("bitsandbytes", "deepspeed", "torch.utils.tensorboard", "torch._dynamo", "tests.strategies.probes"),
 ):

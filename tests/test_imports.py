@@ -13,7 +13,7 @@ import lit_llm
 PACKAGE = Path(lit_llm.__file__).parent
 
 # No part imports one that comes after it, by any way round.
-ORDER = ["data", "model", "tuning", "forecast", "export", "tracking", "callbacks", "strategies", "objectives", "cli"]
+ORDER = ["data", "model", "tuning", "forecast", "inference", "export", "tracking", "objectives"]
 
 
 def statements(node):

@@ -9,7 +9,7 @@ import lightning as L
 from lightning.pytorch.callbacks import Checkpoint
 
 from lit_llm.callbacks.throughput import leave_untimed
-from lit_llm.checkpoint_files import link
+from lit_llm.checkpoint.io import link
 from lit_llm.errors import require
 from lit_llm.storage import remove
 

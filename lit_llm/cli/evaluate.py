@@ -2,12 +2,12 @@
 
 from lit_llm import terminal
 from lit_llm.cli import start
-from lit_llm.cli.guard import guarded
 from lit_llm.cli.parsing import CommandLine
-from lit_llm.cli.report import print_results
-from lit_llm.cli.trainers import make_trainer, tensorboard
 from lit_llm.errors import require
-from lit_llm.strategies.failure import FailureWatch
+from lit_llm.run.failure import FailureWatch
+from lit_llm.run.out_of_memory import guarded
+from lit_llm.run.report import print_results
+from lit_llm.run.trainer import make_trainer, tensorboard
 
 
 def validate(arguments: list[str]) -> None:

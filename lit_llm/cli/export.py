@@ -19,15 +19,15 @@ def export(arguments: list[str]) -> None:
     names = ("dtype", "quantize", "compare", "license", "hub_repo", "metrics_repo", "public")
     options = ExportOptions(**{name: getattr(given, name) for name in names})
 
-    from lit_llm import checkpoint as checkpoints
     from lit_llm.callbacks.history import History
-    from lit_llm.cli.quiet import quiet_libraries
-    from lit_llm.cli.results import policy_in
-    from lit_llm.cli.run_folder import RunFolder
+    from lit_llm.checkpoint import format as checkpoints
     from lit_llm.cli.start import chosen
     from lit_llm.export.exporting import export_adapter, export_model
     from lit_llm.export.hub import check_access, publish
     from lit_llm.export.writing import require_vacant
+    from lit_llm.quiet import quiet_libraries
+    from lit_llm.run.folder import RunFolder
+    from lit_llm.run.results import policy_in
 
     quiet_libraries()
     run = RunFolder(given.checkpoint)
@@ -85,7 +85,7 @@ def _add_upload_options(parser: argparse.ArgumentParser) -> None:
 
 def _require_replaceable(folder: Path, needed: list[Path | str]) -> None:
     """Overwriting deletes the whole folder, so it must be an export of ours, and hold nothing that the run needs."""
-    from lit_llm.export.reading import FORMAT_FILE
+    from lit_llm.inference.loading import FORMAT_FILE
 
     if not folder.is_dir() or not any(folder.iterdir()):
         return

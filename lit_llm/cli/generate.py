@@ -16,7 +16,7 @@ from lit_llm.export.options import Dtype
 if TYPE_CHECKING:
     import torch
 
-    from lit_llm.export.conversation import Conversation, Prompter
+    from lit_llm.inference.chat import Conversation, Prompter
     from lit_llm.model.loading import Origin
     from lit_llm.model.projector import Projector
 
@@ -66,12 +66,12 @@ def _start(given: argparse.Namespace) -> "Conversation":
 
     import torch
 
-    from lit_llm.cli.quiet import quiet_libraries
-    from lit_llm.export.conversation import Conversation, Prompter
-    from lit_llm.export.reading import load_model, read_format
-    from lit_llm.model.generation import Sampling
+    from lit_llm.inference.chat import Conversation, Prompter
+    from lit_llm.inference.generation import Sampling
+    from lit_llm.inference.loading import load_model, read_format
     from lit_llm.model.loading import Origin
-    from lit_llm.objectives.preflight import max_positions
+    from lit_llm.quiet import quiet_libraries
+    from lit_llm.training.preflight import max_positions
 
     quiet_libraries()
     sampling = Sampling(**{field.name: getattr(given, field.name) for field in fields(Sampling)})

@@ -6,7 +6,7 @@ from lit_llm.callbacks.checkpoints import CheckpointOptions
 from lit_llm.callbacks.profiler import ProfileOptions
 from lit_llm.callbacks.validation import ValidationOptions
 from lit_llm.export.options import ExportOptions
-from lit_llm.strategies.ray import RayOptions
+from lit_llm.run.ray import RayOptions
 from lit_llm.tracking.options import TrackingOptions
 
 OWN_GROUPS: dict[str, type] = {

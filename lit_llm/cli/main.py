@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
-from lit_llm import terminal
-from lit_llm.cli import quiet  # noqa: F401 (some libraries speak as they are imported)
+from lit_llm import (
+    quiet,  # noqa: F401 (some libraries speak as they are imported)
+    terminal,
+)
 from lit_llm.errors import Interrupted, UserError
 
 # A command's module is imported only when it runs, as most of them take seconds to import.
 COMMANDS = {
-    "fit": ("run", "Train a model."),
+    "fit": ("fit", "Train a model."),
     "validate": ("evaluate", "Score the validation rows, with the pretrained model or a --ckpt_path."),
     "test": ("evaluate", "Score the test rows, likewise."),
     "check": ("check", "Find out whether a run will work and fit, without loading any weights."),

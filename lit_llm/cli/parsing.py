@@ -15,13 +15,13 @@ from lit_llm.cli.config_files import require_nothing_lost
 from lit_llm.cli.groups import GROUPS, OWN_GROUPS, not_a_group
 from lit_llm.cli.main import COMMANDS
 from lit_llm.cli.parse_errors import shortened
-from lit_llm.cli.quiet import quiet_libraries
-from lit_llm.cli.run_folder import RunFolder
 from lit_llm.data.module import PostTrainingData
 from lit_llm.errors import UserError, first_line, require
-from lit_llm.objectives.base import PostTrainingModule
+from lit_llm.quiet import quiet_libraries
+from lit_llm.run.folder import RunFolder
 from lit_llm.secrets import scrub_config
 from lit_llm.seeds import DEFAULT_SEED
+from lit_llm.training.module import PostTrainingModule
 
 _TRAINER_DEFAULTS = {"gradient_clip_val": 1.0, "log_every_n_steps": 1, "num_sanity_val_steps": 0}
 # Given as arguments, since jsonargparse leaks the defaults of a default class into whichever class replaces it.

@@ -12,9 +12,9 @@ from transformers import PreTrainedTokenizerBase
 
 from lit_llm.batch import Tokens
 from lit_llm.cli.parsing import CommandLine
-from lit_llm.data.corpus import Corpus
 from lit_llm.data.packing import common_start
 from lit_llm.data.prepared import Prepared
+from lit_llm.data.store import Corpus
 from lit_llm.errors import require
 from lit_llm.terminal import counted, out, visible
 

@@ -3,13 +3,13 @@
 import os
 from pathlib import Path
 
-from lit_llm import checkpoint as checkpoints
 from lit_llm import terminal
 from lit_llm.callbacks.checkpoints import by_step
-from lit_llm.checkpoint_files import DamagedCheckpoint
+from lit_llm.checkpoint import format as checkpoints
+from lit_llm.checkpoint.io import DamagedCheckpoint
 from lit_llm.cli.parsing import CommandLine
-from lit_llm.cli.run_folder import RunFolder
 from lit_llm.errors import UserError, require
+from lit_llm.run.folder import RunFolder
 
 
 def named_folder(cli: CommandLine) -> RunFolder | None:

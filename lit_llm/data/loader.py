@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from lit_llm.batch import Step
+from lit_llm.data.dataset import Split
+from lit_llm.data.microbatch import Splitter
 from lit_llm.data.plan import Plan, cuts_by_tokens
-from lit_llm.data.split import Split
-from lit_llm.data.splitting import Splitter
 from lit_llm.errors import require
 from lit_llm.seeds import permutation
 

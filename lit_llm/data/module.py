@@ -10,18 +10,18 @@ import lightning as L
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from lit_llm.checkpoint import require_same
+from lit_llm.checkpoint.format import require_same
 from lit_llm.data.chat import ChatTemplate
 from lit_llm.data.chat.layout import Score
-from lit_llm.data.encoding import Encoder, Overflow
 from lit_llm.data.features import Features
 from lit_llm.data.loader import LoaderOptions, StepLoader, Steps, evaluation_steps, rest_of_epoch
+from lit_llm.data.microbatch import Splitter
 from lit_llm.data.packing import Packer
 from lit_llm.data.placeholder import Placeholder
 from lit_llm.data.plan import Plan
 from lit_llm.data.prepared import Prepared, prepare
 from lit_llm.data.source import Sources, listed
-from lit_llm.data.splitting import Splitter
+from lit_llm.data.tokenize import Encoder, Overflow
 from lit_llm.errors import UserError, require
 from lit_llm.options import as_options
 from lit_llm.seeds import run_seed

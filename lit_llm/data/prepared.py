@@ -10,15 +10,15 @@ from typing import Self
 import numpy as np
 
 from lit_llm import terminal
-from lit_llm.data.cache import EXCLUDED, NOT_SAMPLED, TOO_CLOSE, tokenised
 from lit_llm.data.chat import ChatTemplate
-from lit_llm.data.corpus import Corpus
-from lit_llm.data.encoding import Encoder
+from lit_llm.data.dataset import Part, Split, hold_out
 from lit_llm.data.placeholder import NO_FEATURES
+from lit_llm.data.preprocess import EXCLUDED, NOT_SAMPLED, TOO_CLOSE, tokenised
 from lit_llm.data.reading import open_source
 from lit_llm.data.reading.splits import SPLITS
 from lit_llm.data.source import Source
-from lit_llm.data.split import Part, Split, hold_out
+from lit_llm.data.store import Corpus
+from lit_llm.data.tokenize import Encoder
 from lit_llm.errors import require
 from lit_llm.terminal import counted
 

@@ -16,7 +16,7 @@ from transformers import AutoTokenizer, PreTrainedModel
 from lit_llm.errors import first_line, require
 from lit_llm.export.comparison import LIMITS, Difference, Reference, precision_of, probe_rows
 from lit_llm.export.options import Quantization
-from lit_llm.export.reading import load_model, roomy_device, weight_files
+from lit_llm.inference.loading import load_model, roomy_device, weight_files
 from lit_llm.model.config import listed_ids
 
 if TYPE_CHECKING:

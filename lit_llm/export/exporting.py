@@ -14,8 +14,8 @@ from lit_llm.export.hub import check_access
 from lit_llm.export.options import ExportOptions
 from lit_llm.export.provenance import HistoryState
 from lit_llm.export.quantizing import quantize
-from lit_llm.export.reading import write_format
 from lit_llm.export.writing import cast, require_vacant, save_model, save_tokenizer, vacant
+from lit_llm.inference.loading import write_format
 from lit_llm.model.adapters import copy_earlier
 from lit_llm.model.spilling import spilling
 from lit_llm.options import as_options

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedMod
 
 from lit_llm import terminal
 from lit_llm.export.options import Quantization
-from lit_llm.export.reading import roomy_device, weight_files
+from lit_llm.inference.loading import roomy_device, weight_files
 
 
 def quantize(folder: Path, kind: Quantization, dtype: torch.dtype, device: torch.device, trust_code: bool) -> None:

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lit_llm.forecast.costs import Cost, cost_of
-from lit_llm.tuning.packed import Packed
+from lit_llm.tuning.quantized import Packed
 
 aten = torch.ops.aten
 

@@ -16,18 +16,18 @@ from lit_llm.forecast.costs import Cost
 from lit_llm.forecast.counting import Meter
 from lit_llm.forecast.cuda_autocast import CudaAutocast
 from lit_llm.forecast.made_up import made_up_batch
-from lit_llm.launch import DTYPES, Launch
 from lit_llm.model.attention import Unsupported
 from lit_llm.model.dropout import without_dropout
+from lit_llm.model.forward import Route
 from lit_llm.model.fusing import Fusing, Kernels
 from lit_llm.model.layers import checkpoint_layers, excerpt, weights_outside
 from lit_llm.model.loading import Origin
-from lit_llm.model.route import Route
 from lit_llm.model.scoring import CHUNK_LOGITS, LogitMap
 from lit_llm.model.self_check import Attention, expected_route, on_plain_path
 from lit_llm.model.working_weights import working_weights
+from lit_llm.trainer_settings import DTYPES, Launch
 from lit_llm.tuning import Rotation, Tuning
-from lit_llm.tuning.packed import Slots
+from lit_llm.tuning.quantized import Slots
 
 _CPU = torch.device("cpu")
 _TRACED_AS: dict[Fusing, Fusing] = {"liger": "liger-traced", "compiled": "compiled-traced"}

@@ -13,9 +13,9 @@ from transformers import PreTrainedModel
 from lit_llm.batch import Batch, Segment
 from lit_llm.errors import first_line, raise_if_out_of_memory, require
 from lit_llm.model.attention import Unsupported
+from lit_llm.model.forward import Route, tree_states
 from lit_llm.model.kernel_check import attention_fault
 from lit_llm.model.layers import weights_outside
-from lit_llm.model.route import Route, tree_states
 from lit_llm.model.scoring import LogitMap, from_logits
 from lit_llm.model.tree import AttentionSpec, Tree
 

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from lit_llm.errors import require
 from lit_llm.model import fusing
+from lit_llm.model.forward import Route
 from lit_llm.model.fusing import FusingChoice, Kernels
 from lit_llm.model.kernel_check import compiler_fault
 from lit_llm.model.obstacles import (
@@ -23,7 +24,6 @@ from lit_llm.model.obstacles import (
     unfused_line,
 )
 from lit_llm.model.probe import Precision, Probe
-from lit_llm.model.route import Route
 from lit_llm.model.tree import Kernel
 
 FLASH_NEEDS = "it needs a CUDA device, 16-bit precision, and trainer.deterministic off"

@@ -15,10 +15,10 @@ from lit_llm.data.module import PreferenceData
 from lit_llm.errors import require
 from lit_llm.model.dropout import without_dropout
 from lit_llm.model.loading import Origin
-from lit_llm.objectives.base import PostTrainingModule
 from lit_llm.objectives.pair_loss import PairLoss
 from lit_llm.objectives.reference import Reference
-from lit_llm.objectives.sums import Sums
+from lit_llm.training.loss_normalization import Sums
+from lit_llm.training.module import PostTrainingModule
 
 
 class DPOModule(PostTrainingModule):

@@ -14,20 +14,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_llm import checkpoint as checkpoints
 from lit_llm import terminal
 from lit_llm.batch import Batch
+from lit_llm.checkpoint import format as checkpoints
 from lit_llm.data.loader import steps_until_repeats
 from lit_llm.errors import UserError, require
 from lit_llm.model.dropout import without_dropout
+from lit_llm.model.forward import Route
 from lit_llm.model.layers import streamed
 from lit_llm.model.loading import Origin
-from lit_llm.model.route import Route
 from lit_llm.model.self_check import choose_route
 from lit_llm.objectives import reference_table as tables
-from lit_llm.objectives.base import PostTrainingModule
 from lit_llm.policy import Policy
 from lit_llm.terminal import counted
+from lit_llm.training.module import PostTrainingModule
 from lit_llm.tuning import Full
 
 _SECONDS_BETWEEN_SAVES = 300  # so that a long pass that is cut short goes on from there

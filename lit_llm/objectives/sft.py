@@ -7,8 +7,8 @@ from transformers import PreTrainedModel
 
 from lit_llm.batch import Batch
 from lit_llm.data.module import SFTData
-from lit_llm.objectives.base import PostTrainingModule
-from lit_llm.objectives.sums import Sums
+from lit_llm.training.loss_normalization import Sums
+from lit_llm.training.module import PostTrainingModule
 from lit_llm.tuning import Rotation, Tuning
 
 

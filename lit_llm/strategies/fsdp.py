@@ -21,12 +21,12 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 from torch.optim import Optimizer
 
 from lit_llm.errors import require
-from lit_llm.launch import Division, Launch
 from lit_llm.model.layers import layers_of, move_buffers
 from lit_llm.policy import Policy
-from lit_llm.strategies.engine import Result
+from lit_llm.strategies.backend import Result
 from lit_llm.strategies.gathering import gather_shards
 from lit_llm.strategies.sharded import Sharded, fresh_state
+from lit_llm.trainer_settings import Division, Launch
 
 
 class FSDP(Sharded):

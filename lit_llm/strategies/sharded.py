@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.distributed import distributed_c10d
 from torch.optim import Optimizer
 
-from lit_llm import checkpoint_files
+from lit_llm.checkpoint import io as checkpoint_files
 from lit_llm.model.spilling import spill, spilling
 from lit_llm.policy import Policy
-from lit_llm.strategies.engine import Engine
+from lit_llm.strategies.backend import Engine
 
 
 class Sharded(DDPStrategy, Engine):

@@ -18,12 +18,12 @@ from torch.optim import Optimizer
 
 from lit_llm.errors import UserError, first_line, require
 from lit_llm.extras import require_package
-from lit_llm.launch import Division, Launch
 from lit_llm.model.layers import layers_of, move_buffers
 from lit_llm.strategies import zero_config
-from lit_llm.strategies.engine import Result
+from lit_llm.strategies.backend import Result
 from lit_llm.strategies.gathering import gather_shards
 from lit_llm.strategies.sharded import Sharded, fresh_state
+from lit_llm.trainer_settings import Division, Launch
 
 
 class ZeRO(Sharded):

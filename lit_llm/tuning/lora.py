@@ -19,7 +19,7 @@ from lit_llm.model.layers import Settle, layers_of
 from lit_llm.tuning.active import ActiveSet
 from lit_llm.tuning.base import Tuning
 from lit_llm.tuning.lora_layer import accumulate_in_place
-from lit_llm.tuning.packed import Bits, Packed, Slots, host_copy, packable, packed
+from lit_llm.tuning.quantized import Bits, Packed, Slots, host_copy, packable, packed
 
 _BITS: dict[str, Bits] = {"int4": 4, "int8": 8}
 

@@ -7,8 +7,8 @@ from benchmarks.commands import Bench
 from benchmarks.tables import section
 from benchmarks.workloads import numbered
 from lit_llm import SFTData
+from lit_llm.data.microbatch import Splitter
 from lit_llm.data.packing import Packer
-from lit_llm.data.splitting import Splitter
 
 
 def memory_per_rank(bench: Bench) -> str:

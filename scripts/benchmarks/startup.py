@@ -63,7 +63,7 @@ def _plain_loading(tuning: str) -> float:
 
 
 if __name__ == "__main__":
-    import lit_llm.cli.run
+    import lit_llm.cli.fit
     from lit_llm.cli.main import main
 
     for name in lit_llm.__all__:

@@ -10,10 +10,10 @@ from lit_llm.forecast import counting
 from lit_llm.forecast.activations import Activations
 from lit_llm.forecast.made_up import made_up_batch
 from lit_llm.forecast.tracing import Tracer
-from lit_llm.launch import Launch
 from lit_llm.model import cpu_products
 from lit_llm.model.layers import checkpoint_layers
 from lit_llm.model.self_check import choose_route
+from lit_llm.trainer_settings import Launch
 from tests import tiny
 
 WIDER = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 4}

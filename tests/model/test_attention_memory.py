@@ -8,7 +8,7 @@ import torch
 
 from lit_llm.batch import Example, Tokens
 from lit_llm.data.packing import Packer
-from lit_llm.model.route import Route
+from lit_llm.model.forward import Route
 from lit_llm.model.scoring import LogitMap
 from tests import flash, tiny
 

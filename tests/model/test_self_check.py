@@ -140,7 +140,7 @@ WRONG_MASKS = {
 def test_a_wrong_mask_is_caught_in_bf16_however_large_the_logits(fault, monkeypatch):
     change, reason = WRONG_MASKS[fault]
     assert choose_route(loud_in_bf16(), LONGEST).kernel
-    monkeypatch.setattr("lit_llm.model.route.Tree", lambda old, *rest: Tree(tuple(change(old)), *rest))
+    monkeypatch.setattr("lit_llm.model.forward.Tree", lambda old, *rest: Tree(tuple(change(old)), *rest))
 
     route = choose_route(loud_in_bf16(), LONGEST)
 

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 import lit_llm
-from lit_llm import LoRA, SFTData, SFTModule, checkpoint
+from lit_llm import LoRA, SFTData, SFTModule
+from lit_llm.checkpoint import format as checkpoint
 from tests import tiny
 from tests.counting import Allocated, Received
 from tests.ranks import on_ranks

@@ -7,7 +7,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lit_llm import Full, LoRA, OptimizerOptions, Rotation, UserError
 from lit_llm.strategies import zero_config
-from lit_llm.strategies.engine import engine_of
+from lit_llm.strategies.backend import engine_of
 from lit_llm.strategies.support import obstacle
 from tests.running import CONFIGS, command
 

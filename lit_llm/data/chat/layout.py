@@ -8,8 +8,8 @@ from lit_llm.data.chat.omissions import parts
 from lit_llm.data.chat.rendering import Messages, Tools
 from lit_llm.data.chat.template import ChatTemplate
 from lit_llm.data.chat.turns import Turn
+from lit_llm.data.loss_mask import Passage, plain_ids
 from lit_llm.data.records import Conversation
-from lit_llm.data.tokenizing import Passage, plain_ids
 from lit_llm.errors import RowError
 
 Score = Literal["assistant", "last", "all"]

@@ -13,8 +13,8 @@ from lit_llm.data.chat.omissions import Omissions
 from lit_llm.data.chat.probes import ANSWER, CALL, FOLLOW_UP, QUESTION, REASONED_ANSWER, RESULT, SYSTEM, TOOLS
 from lit_llm.data.chat.rendering import Messages, Renderer
 from lit_llm.data.chat.turns import Turns
+from lit_llm.data.loss_mask import added_tokens, any_of, plain_ids
 from lit_llm.data.records import Conversation
-from lit_llm.data.tokenizing import added_tokens, any_of, plain_ids
 from lit_llm.errors import RowError
 
 

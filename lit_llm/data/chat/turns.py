@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from lit_llm.data.chat.endings import Ending, answer_ending, call_ending
 from lit_llm.data.chat.probes import ANSWER, QUESTION, marker
 from lit_llm.data.chat.rendering import Messages, Renderer, Tools
-from lit_llm.data.tokenizing import shared_length
+from lit_llm.data.loss_mask import shared_length
 from lit_llm.errors import RowError
 
 PROMPT_DIFFERS = (

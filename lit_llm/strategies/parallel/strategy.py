@@ -13,16 +13,16 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from lit_llm.batch import Batch
 from lit_llm.errors import require
-from lit_llm.launch import Division, Launch
+from lit_llm.model.forward import Route
 from lit_llm.model.layers import layers_of
-from lit_llm.model.route import Route
-from lit_llm.strategies.engine import Result
+from lit_llm.strategies.backend import Result
 from lit_llm.strategies.fsdp import FSDP
 from lit_llm.strategies.gathering import gather_shards
 from lit_llm.strategies.parallel import experts, tensor, vocabulary
+from lit_llm.strategies.parallel.forward import ParallelRoute, Team
 from lit_llm.strategies.parallel.pipeline import Stage
-from lit_llm.strategies.parallel.route import ParallelRoute, Team
 from lit_llm.strategies.parallel.sizes import Sizes
+from lit_llm.trainer_settings import Division, Launch
 
 
 class ModelParallel(FSDP):

@@ -7,8 +7,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from lit_llm.data.chat import ChatTemplate
-from lit_llm.data.encoding import Encoder
 from lit_llm.data.records import Conversation
+from lit_llm.data.tokenize import Encoder
 
 BASE = "HuggingFaceTB/SmolLM2-135M"
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"

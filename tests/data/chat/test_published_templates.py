@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from lit_llm.data.chat import ChatTemplate
-from lit_llm.data.encoding import Encoder
 from lit_llm.data.records import Conversation
+from lit_llm.data.tokenize import Encoder
 from tests.data.chat.reading import BASE, TOOLS, assistant, call, load, result, runs, sequences, system, user
 
 pytestmark = pytest.mark.exhaustive

@@ -1,0 +1,1 @@
+"""Checkpoints: their format, their files, and whether a run may resume from one."""

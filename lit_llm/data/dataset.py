@@ -1,0 +1,111 @@
+"""The training, validation or test examples, and how they are drawn from the corpora."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+import xxhash
+
+from lit_llm.batch import Example
+from lit_llm.data.features import Features
+from lit_llm.data.store import Corpus
+from lit_llm.errors import require
+from lit_llm.seeds import permutation
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Some of a corpus's examples, by their entries in it."""
+
+    name: str
+    corpus: Corpus
+    entries: np.ndarray
+    weight: float = 1.0
+
+    def column(self, name: str) -> np.ndarray:
+        return self.corpus.column(name)[self.entries]
+
+
+class Split:
+    """The examples of several parts, numbered through."""
+
+    def __init__(self, parts: Sequence[Part], features: Features | None = None) -> None:
+        self.features = features
+        self.parts = [part for part in parts if len(part.entries)]
+        self.bounds = list(accumulate((len(part.entries) for part in self.parts), initial=0))
+
+    def __len__(self) -> int:
+        return self.bounds[-1]
+
+    def __getitem__(self, index: int) -> Example:
+        part, entry = self.locate(index)
+        id_ = part.corpus.fate(entry).feature_id if self.features else None
+        return Example(part.corpus.sequences(entry), int(index), self.features[id_] if self.features and id_ else None)
+
+    def locate(self, index: int) -> tuple[Part, int]:
+        number = bisect_right(self.bounds, index) - 1
+        return self.parts[number], self.parts[number].entries[index - self.bounds[number]]
+
+    def holds(self, corpus: Corpus, entry: int) -> bool:
+        return any(part.corpus is corpus and entry in part.entries for part in self.parts)
+
+    def column(self, name: str) -> np.ndarray:
+        return np.concatenate([part.column(name) for part in self.parts] or [np.zeros(0, np.int64)])
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return self.column("length")
+
+    @cached_property
+    def rows(self) -> int:
+        return sum(len(np.unique(part.column("row"))) for part in self.parts)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for splits with the same tokens in the same order, wherever their files lie."""
+        return xxhash.xxh3_128_hexdigest(self.column("digest").tobytes())
+
+    def rows_also_in(self, other: "Split") -> int:
+        """A document goes by its first window, since the last may hold no more than a full stop."""
+        firsts = [part.column("digest")[np.unique(part.column("row"), return_index=True)[1]] for part in self.parts]
+        return int(np.isin(np.concatenate(firsts), other.column("digest")).sum()) if firsts else 0
+
+
+def hold_out(parts: Sequence[Part], amounts: dict[str, float], seed: int) -> tuple[list[Part], list[list[Part]]]:
+    """Take rows out of `parts` for each of `amounts`: a share of all rows, or a count. Returns the rest first.
+
+    Each part gives in proportion to its size, and a document's windows stay together.
+    """
+    queues = [_in_drawing_order(part, seed) for part in parts]
+    total = sum(map(len, queues))
+    held = []
+    for setting, amount in amounts.items():
+        count = max(round(amount * total), 1) if 0 < amount < 1 else int(amount)
+        left = sum(map(len, queues))
+        require(count < left or not count, f"{setting}: {amount:g} would leave none of {left:,} rows to train on")
+        shares = _apportion(count, np.array([len(queue) for queue in queues]))
+        held.append([_with_rows(part, queue[:share]) for part, queue, share in zip(parts, queues, shares, strict=True)])
+        queues = [queue[share:] for queue, share in zip(queues, shares, strict=True)]
+    return [_with_rows(part, queue) for part, queue in zip(parts, queues, strict=True)], held
+
+
+def _in_drawing_order(part: Part, seed: int) -> np.ndarray:
+    # Dropped rows draw a place too, so that another max_length or tokenizer holds out nearly the same rows.
+    order = permutation(int(part.corpus.column("row")[-1]) + 1, seed, "holdout")
+    return order[np.isin(order, part.column("row"))]
+
+
+def _with_rows(part: Part, rows: np.ndarray) -> Part:
+    return replace(part, entries=part.entries[np.isin(part.column("row"), rows)])
+
+
+def _apportion(count: int, sizes: np.ndarray) -> np.ndarray:
+    """Share `count` out in proportion to `sizes`, by largest remainder."""
+    if not count:
+        return np.zeros(len(sizes), np.int64)
+    shares, remainders = np.divmod(count * sizes, sizes.sum())
+    shares[np.argsort(-remainders, kind="stable")[: count - shares.sum()]] += 1
+    return shares

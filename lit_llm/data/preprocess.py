@@ -1,0 +1,201 @@
+"""Tokenises a source once, on all cores, into the cache."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from filelock import FileLock, Timeout
+
+from lit_llm import terminal
+from lit_llm.batch import Example
+from lit_llm.data.formats import Format, choose_format, has_column, is_excluded
+from lit_llm.data.formats.scores import SCORE_COLUMNS, score_gap
+from lit_llm.data.parallel import map_in_order
+from lit_llm.data.placeholder import NO_FEATURES, Placeholder, with_times
+from lit_llm.data.reading import Note, Row, Table
+from lit_llm.data.records import Record
+from lit_llm.data.source import Source
+from lit_llm.data.store import ENTRIES, SCHEMA, Corpus, Fate, Summary, to_arrow
+from lit_llm.data.tokenize import Encoded, Encoder
+from lit_llm.errors import RowError, UserError, require
+from lit_llm.seeds import permutation
+from lit_llm.storage import atomically, cache_folder, remove
+
+EXCLUDED, TOO_CLOSE, NOT_SAMPLED, BAD_ROW = "excluded", "scores too close", "not sampled", "bad row"
+
+_ROWS_TO_DETECT_BY = 100
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 500, 2_000_000
+
+# A row's number, the row, and the reason to leave it out, if there is one.
+_Chunk = list[tuple[int, Row, str | None]]
+
+
+def tokenised(name: str, table: Table, source: Source, encoder: Encoder, pairs: bool) -> Corpus:
+    """The corpus of `table`, from the cache if it is there."""
+    unkeyed = ("path", "name", "token", "weight")
+    settings = {key: value for key, value in source.items() if key not in unkeyed}
+    facts = [_code_fingerprint(), table.name, table.fingerprint(), settings, encoder.fingerprint(), pairs]
+    folder = cache_folder("tokens") / xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode())
+    with _locked(name, folder):
+        if folder.exists():
+            try:
+                return Corpus(name, folder)
+            except (OSError, ValueError):
+                terminal.note(f"{name}: its cached tokens were damaged, and are made again")
+                remove(folder)
+        with atomically(folder) as partial:
+            partial.mkdir()
+            build(partial, name, table, source, encoder, pairs)
+        return Corpus(name, folder)
+
+
+def _locked(name: str, folder: Path) -> AbstractContextManager:
+    lock = FileLock(folder.with_suffix(".lock"))
+    try:
+        return lock.acquire(blocking=False)
+    except Timeout:
+        terminal.note(f"{name}: waiting for another process that is tokenising it")
+        return lock.acquire()
+
+
+@cache
+def _code_fingerprint() -> list[str]:
+    """The code that makes the ids is part of the key, so that an upgrade never meets stale tokens."""
+    files = sorted(Path(__file__).parent.rglob("*.py"))
+    ours = xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
+    return [ours, *map(version, ("transformers", "tokenizers", "jinja2", "charset-normalizer", "openpyxl"))]
+
+
+def build(folder: Path, name: str, table: Table, source: Source, encoder: Encoder, pairs: bool) -> None:
+    summary = Summary()
+    rows = table.rows(summary.guesses.append)
+    first = list(islice(rows, _ROWS_TO_DETECT_BY))
+    work = _Work(
+        _format_of(name, first, source, pairs, encoder.placeholder), encoder, source.get("skip_bad_rows", False)
+    )
+    chunks = _chunks(_selected(name, chain(first, rows), table, source, summary.guesses.append))
+    notes: Counter[str] = Counter()
+    with terminal.progress() as bar, pa.ipc.new_file(str(folder / ENTRIES), SCHEMA) as writer:
+        task = bar.add_task(f"Tokenising {terminal.visible(name)}", total=table.size_hint())
+        for entries, size, noted in map_in_order(work, chunks):
+            writer.write_batch(entries)
+            notes += noted
+            bar.update(task, advance=size, refresh=True)
+    summary.format, summary.notes = work.format.describe(), dict(notes)
+    summary.uses_template = work.format.name not in ("text", "source_target")
+    summary.save(folder)
+
+
+def _format_of(name: str, first: list[Row], source: Source, pairs: bool, placeholder: Placeholder | None) -> Format:
+    require(first, f"{name} has no rows")
+    sound = [row.fields for row in first if row.error is None]
+    if not sound:
+        raise UserError(f"{first[0].file}, {first[0].place} {first[0].line}: {first[0].error}")
+    # These columns are used, though by no format.
+    beside: set[str | None] = {*(SCORE_COLUMNS if "min_score_gap" in source else ())}
+    beside |= {"meta", *(placeholder.id_column(fields) for fields in sound)} if placeholder else set()
+    sound = [{key: value for key, value in fields.items() if key not in beside} for fields in sound]
+    try:
+        return choose_format(sound, source, pairs=pairs)
+    except UserError as error:
+        raise UserError(f"{name}: {error}") from error
+
+
+def _selected(
+    name: str, rows: Iterator[Row], table: Table, source: Source, note: Note
+) -> Iterator[tuple[Row, str | None]]:
+    """Each row with the reason to leave it out, if any: first `exclude_if`, then `sample`."""
+    screened = _screened(name, rows, source)
+    if "sample" not in source:
+        yield from screened
+        return
+    eligible = sum(not (reason or row.error) for row, reason in _screened(name, table.rows(lambda _: None), source))
+    if source["sample"] > eligible:
+        note(f"{name}: sample is {source['sample']:,}, but there are only {eligible:,} rows to draw from")
+    drawn = np.zeros(eligible, bool)
+    drawn[permutation(eligible, source["seed"], "sample")[: source["sample"]]] = True
+    draws = iter(drawn)
+    for row, reason in screened:
+        yield row, reason if reason or row.error or next(draws) else NOT_SAMPLED
+
+
+def _screened(name: str, rows: Iterator[Row], source: Source) -> Iterator[tuple[Row, str | None]]:
+    column = source.get("exclude_if")
+    found = column is None
+    for row in rows:
+        try:
+            found = found or has_column(row.fields, column or "")
+            if column and is_excluded(row.fields, column):
+                yield row, EXCLUDED
+            else:
+                is_close = (
+                    "min_score_gap" in source and not row.error and score_gap(row.fields) < source["min_score_gap"]
+                )
+                yield row, TOO_CLOSE if is_close else None
+        except RowError as error:
+            yield row._replace(fields={}, error=str(error)), None
+    require(found, f'{name}: exclude_if names the column "{column}", which no row has')
+
+
+def _chunks(rows: Iterator[tuple[Row, str | None]]) -> Iterator[_Chunk]:
+    chunk: _Chunk = []
+    characters = 0
+    for number, (row, reason) in enumerate(rows):
+        chunk.append((number, row._replace(fields={}) if reason else row, reason))
+        characters += sum(len(value) for value in row.fields.values() if isinstance(value, str))
+        if len(chunk) == _CHUNK_ROWS or characters > _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk
+
+
+@dataclass(frozen=True)
+class _Work:
+    """What a worker does with a chunk: it gives the entries, the number of rows, and the notes on them."""
+
+    format: Format
+    encoder: Encoder
+    skip_bad_rows: bool
+
+    def __call__(self, chunk: _Chunk) -> tuple[pa.RecordBatch, int, Counter[str]]:
+        parsed = [self._parse(row, reason) for _, row, reason in chunk]
+        sound = [(one, id_) for one, id_ in parsed if not isinstance(one, Encoded)]
+        encoded = iter(self.encoder.encode([one for one, _ in sound], [id_ for _, id_ in sound]))
+        entries: list[tuple[Fate, Example | None]] = []
+        notes: Counter[str] = Counter()
+        for (number, row, _), (one, feature_id) in zip(chunk, parsed, strict=True):
+            result = one if isinstance(one, Encoded) else next(encoded)
+            dropped = BAD_ROW if result.error else result.dropped
+            truncated = result.truncated and not dropped
+            fate = Fate(number, row.file, row.place, row.line, dropped, result.error, truncated, feature_id)
+            if result.error and not self.skip_bad_rows:
+                advice = "To drop and count such rows, give the source skip_bad_rows: true."
+                raise UserError(f"{fate.where}: {result.error}\n{advice}")
+            entries += [(fate, example) for example in result.examples] or [(fate, None)]
+            notes.update(result.notes)
+        return to_arrow(entries), len(chunk), notes
+
+    def _parse(self, row: Row, reason: str | None) -> tuple[Record | Encoded, str | None]:
+        """The row's record, or its fate if that is clear already; and the id of its features."""
+        if reason or row.error:
+            return Encoded(dropped=reason, error=row.error), None
+        try:
+            if not (placeholder := self.encoder.placeholder):
+                return self.format.parse(row.fields), None
+            id_ = placeholder.id_of(row.fields)
+            if id_ is not None and id_ not in placeholder.features:
+                # Not an error yet, so that all such ids can be told at once.
+                return Encoded(dropped=BAD_ROW if self.skip_bad_rows else NO_FEATURES), id_
+            return self.format.parse(with_times(row.fields)), id_
+        except RowError as error:
+            return Encoded(error=str(error)), None

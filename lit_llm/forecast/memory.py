@@ -1,0 +1,174 @@
+"""The memory estimate for one device: the model's state by counting, and a micro-batch by tracing it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from lit_llm.forecast.activations import Activations
+from lit_llm.forecast.tracing import Tracer
+from lit_llm.optim import ADAMW_8BIT, OptimizerOptions
+from lit_llm.trainer_settings import PASSES_PER_STAGE, Division, Launch
+from lit_llm.tuning import Tuning
+from lit_llm.tuning.parameter_counts import Census
+
+# Off a GPU, longer micro-batches are no faster, and take memory that other programs want.
+_CPU_TOKENS = 1024
+_LEAST_TOKENS = 512
+_MOST_TOKENS = 16384
+_TOKENS_MULTIPLE = 256
+SHARE_TO_FILL = 0.95  # of a GPU's memory by its data sheet, which for an H100 is 89% of what it has
+_CUDA_CONTEXT = 1e9
+# The gaps that an allocator leaves, as a share of what is allocated anew in each step.
+# The CPU's is fitted to measurements; CUDA's is a guess.
+_FRAGMENTATION = {"cpu": 0.33, "cuda": 0.1}
+
+
+@dataclass(frozen=True)
+class Footprint:
+    tracer: Tracer
+    census: Census
+    optimizer: OptimizerOptions
+    division: Division
+
+    @property
+    def launch(self) -> Launch:
+        return self.tracer.launch
+
+    @property
+    def tuning(self) -> Tuning:
+        return self.tracer.tuning
+
+    def parts(self, tokens: int, runtime: float | None = None, accumulates: bool = True) -> dict[str, float]:
+        """Bytes by part at the peak of a micro-batch of `tokens`.
+
+        Args:
+            runtime: On a CPU, what the process takes with no model.
+            accumulates: If false, each step is one micro-batch, whose gradients take the place of its activations.
+        """
+        state = self.state()
+        is_first = not accumulates and self.launch.ranks == 1 and not self.tracer.is_sharded
+        usage = self._activations.of(tokens, is_first)
+        peak = max(usage.peak - state["gradients"], 0) if is_first else usage.peak
+        saved = min(usage.saved, peak)
+        of_a_step = {
+            "working_weights": usage.working_weights,
+            "activations": (saved + self._pipeline_buffers(tokens)) / self.division.context,
+            "scoring": peak - saved,
+        }
+        share = _FRAGMENTATION.get(self.launch.device, _FRAGMENTATION["cpu"])
+        return {
+            **state,
+            **of_a_step,
+            "fragmentation": share * (state["gradients"] + sum(of_a_step.values())),
+            "runtime": _CUDA_CONTEXT if runtime is None else runtime,
+        }
+
+    @property
+    def why_rough(self) -> str | None:
+        """If the model has turned out not to be traceable, the reason. Its activations come from a rule of thumb."""
+        return self._activations.why_rough
+
+    def fitting_tokens(self, memory: float) -> int:
+        """A good `micro_batch_tokens` for a device of this size. It never depends on what is free, which varies."""
+        if self.launch.device != "cuda":
+            return _CPU_TOKENS
+        return max(self.most_tokens(SHARE_TO_FILL * memory), _LEAST_TOKENS)
+
+    def most_tokens(self, room: float, runtime: float | None = None, most: int = _MOST_TOKENS) -> int:
+        """Nearly the largest micro-batch that fits in `room` bytes, up to `most`. It is 0 if none does."""
+
+        def needed(tokens: int) -> float:
+            return sum(self.parts(tokens, runtime).values())
+
+        if sum(self.state().values()) > room:
+            return 0
+        # The peak is close to a straight line in the tokens, so this takes three or four traces.
+        least = min(_TOKENS_MULTIPLE, most)
+        tokens = most
+        while needed(tokens) > room:
+            if needed(least) > room:
+                return 0
+            per_token = (needed(tokens) - needed(least)) / (tokens - least)
+            tokens = least + int((room - needed(least)) / per_token) // _TOKENS_MULTIPLE * _TOKENS_MULTIPLE
+        return tokens
+
+    @property
+    def stretch(self) -> int:
+        """How many times `fitting_tokens` a micro-batch may take if that saves work. A GPU's are all that fits."""
+        return 1 if self.launch.device == "cuda" else 2
+
+    def checkpoint_bytes(self) -> float:
+        saved = self.census.trained if self.tuning.freezes_base else self.census.total
+        return saved * self._trained_bytes + self.census.active * self._moment_bytes
+
+    def update_bytes(self) -> float:
+        """What a device reads and writes once a step: for the gradients' norm, to clip them, and in the optimizer."""
+        norm = self._trained_bytes
+        clipping = 2 * self._trained_bytes if self.launch.clip else 0
+        optimizer = 3 * self._trained_bytes + 2 * self._moment_bytes
+        return self.census.active * (norm + clipping + optimizer) / self.division.optimizer
+
+    def state(self) -> dict[str, float]:
+        """Bytes of the weights, gradients and optimizer state, which no micro-batch changes."""
+        census = self.census
+        division = self.division
+        resting = census.total - census.active - census.packed
+        active_bytes = self._computing_bytes if division.masters else self._trained_bytes
+        weights = census.active * active_bytes + resting * self._resting_bytes + census.packed * census.bits / 8
+        gradients = census.active * self._trained_bytes
+        moments = census.active * (self._moment_bytes + 4 * division.masters)
+        # Every stage has the embeddings, and every holder of experts all that is no expert.
+        stack = census.total - census.outside
+        in_stack = census.experts + (stack - census.experts) * division.expert
+        copies = (in_stack + census.outside * division.expert * division.stages) / census.total
+        # A layer computes while the next arrives, and the embeddings stay throughout; each with its gradient.
+        layer = census.layer * in_stack / max(stack, 1) / division.expert
+        gathered = (2 * layer + census.outside) / division.tensor * self._computing_bytes * division.gathers
+        return {
+            "weights": weights * copies / division.weights + gathered,
+            "gradients": gradients * copies / division.gradients + gathered * census.active / census.total,
+            "optimizer": moments * copies / division.optimizer,
+        }
+
+    @property
+    def _trained_bytes(self) -> int:
+        return 2 if self.launch.precision == "bf16-true" else 4
+
+    @property
+    def _computing_bytes(self) -> int:
+        return 4 if self.launch.precision == "32-true" else 2
+
+    @property
+    def _resting_bytes(self) -> int:
+        """Of a weight that is neither active nor packed."""
+        is_halved = self.launch.precision == "bf16-mixed" and (self.tuning.freezes_base or self.division.masters)
+        return 2 if is_halved else self._trained_bytes
+
+    @property
+    def _moment_bytes(self) -> int:
+        name = self.optimizer.name.lower()
+        if name == "sgd":
+            return self._trained_bytes * bool(self.optimizer.momentum)
+        return 2 if name == ADAMW_8BIT else 2 * self._trained_bytes
+
+    @cached_property
+    def _activations(self) -> Activations:
+        return Activations(self.tracer)
+
+    def _pipeline_buffers(self, tokens: int) -> int:
+        """What arrives at a stage and what goes back, in fp32.
+
+        The first stage has a share of the layers, but as many micro-batches under way as there are stages. So its
+        activations are those of the whole model.
+        """
+        if self.division.stages == 1:
+            return 0
+        width = self.tracer.origin.config.get_text_config().hidden_size
+        return PASSES_PER_STAGE * self.division.stages * tokens * width * 8
+
+
+def rough_line(reason: str) -> str:
+    return f"The memory estimate is rough, since the model cannot be traced: {reason}"
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:,.0f} MB"

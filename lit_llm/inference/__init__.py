@@ -1,0 +1,1 @@
+"""Loading an export, and generating text with it."""

@@ -1,0 +1,143 @@
+"""What a run says: its plan at the start, each validation, and where its results are."""
+
+import math
+import shlex
+import shutil
+
+import lightning as L
+from rich.text import Text
+
+from lit_llm import terminal
+from lit_llm.callbacks.validation import results
+from lit_llm.data.plan import Plan
+from lit_llm.data.prepared import Prepared
+from lit_llm.forecast.memory import gigabytes
+from lit_llm.run.folder import RunFolder
+from lit_llm.terminal import abridged, counted
+from lit_llm.training.module import PostTrainingModule
+from lit_llm.tuning.parameter_counts import Census
+
+_EXAMPLES_TO_SAMPLE = 1000  # the saving by sharing is measured on the first steps that hold this many
+_FUSINGS = {None: None, "host": "our CPU kernels", "liger": "Liger", "compiled": "compiled"}
+
+
+class Report(L.Callback):
+    def __init__(self, folder: RunFolder, resumed_at: int) -> None:
+        self.folder, self.resumed_at = folder, resumed_at
+
+    def on_fit_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        assert isinstance(module, PostTrainingModule)
+        if not trainer.is_global_zero:
+            return
+        resumed = f", resuming after step {self.resumed_at:,}" if self.resumed_at else ""
+        print_table(
+            Model=model_line(module, module.policy.census),
+            Rows=rows_line(module.data.prepared),
+            Tokens=tokens_line(module.data.prepared, module.data.plan) + _sharing(module),
+            Steps=steps_line(module, module.data.plan, module.total_steps),
+            Device=_device(module),
+            Folder=f"{self.folder.path}{resumed}",
+        )
+        needed, free = module.footprint().checkpoint_bytes(), shutil.disk_usage(self.folder.path).free
+        if trainer.checkpoint_callback and needed > free:
+            terminal.warn(f"a checkpoint takes {gigabytes(needed)}, and the disk has only {gigabytes(free)} free")
+        if self.resumed_at >= module.total_steps:
+            terminal.out.print("The run is complete already. To go on, raise trainer.max_steps or max_epochs.")
+
+    def on_validation_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        if trainer.is_global_zero:
+            figures = "  ".join(f"{name} {value:.4f}" for name, value in _headline(results(trainer, "val")).items())
+            terminal.out.print(terminal.visible(f"step {trainer.global_step:,}  {figures}"), style="cyan")
+
+
+def print_results(subject: str, figures: dict[str, float]) -> None:
+    terminal.out.print(terminal.visible(subject), style="bold")
+    width = max(map(len, figures))
+    for name, value in figures.items():
+        terminal.out.print(f"{name:<{width}}  {value:.6f}")
+
+
+def print_ending(folder: RunFolder, has_validation: bool) -> None:
+    def quoted(path: object) -> str:
+        return shlex.quote(str(path))
+
+    lines = {name: str(path) for name, path in (("Model", folder.model), ("Adapter", folder.adapter)) if path.exists()}
+    if folder.model.exists():
+        lines["Try it"] = f"lit-llm generate {quoted(folder.model)} 'Why is the sky blue?'"
+    elif folder.last.exists():
+        lines["Export"] = f"lit-llm export {quoted(folder.last)} my-model"
+    if has_validation and folder.last.exists():
+        lines["Score"] = f"lit-llm validate --ckpt_path {quoted(folder.last)}"
+    if folder.tensorboard.exists():
+        lines["Curves"] = f"tensorboard --logdir {quoted(folder.tensorboard)}"
+    print_table(**lines)
+
+
+def _headline(figures: dict[str, float]) -> dict[str, float]:
+    return {
+        name: value for name, value in figures.items() if any(key in name for key in ("loss", "accuracy", "margin"))
+    }
+
+
+def print_table(**lines: str) -> None:
+    terminal.out.print()
+    for label, text in lines.items():
+        terminal.out.print(Text.assemble((f"{label:<9}", "bold"), terminal.visible(text)))
+    terminal.out.print()
+
+
+def model_line(module: PostTrainingModule, census: Census) -> str:
+    total, trained = census.total, census.trained
+    share = "all" if trained == total else f"{abridged(trained)} ({trained / total:.1%})"
+    at_once = f", up to {abridged(census.active)} at a time" if census.active < trained else ""
+    method = f"{module.objective}, {type(module.tuning).__name__}"
+    name = " + ".join([module.origin.name, *module.origin.adapters])
+    return f"{name}: {abridged(total)} parameters, {share} trainable{at_once} ({method})"
+
+
+def rows_line(prepared: Prepared) -> str:
+    splits = ", ".join(f"{split.rows:,} {name}" for name, split in prepared.splits.items() if len(split))
+    account = prepared.account
+    lost = f"; {account.read - account.kept:,} dropped, {account.truncated:,} truncated"
+    return splits + lost + (f"; template: {prepared.template.name}" if prepared.template else "")
+
+
+def tokens_line(prepared: Prepared, plan: Plan) -> str:
+    train, steps = prepared.splits["train"], plan.epoch(0)
+    totals = [sum(int(column[step].sum()) for step in steps) for column in (train.lengths, train.column("targets"))]
+    return f"{abridged(totals[0])} an epoch, {abridged(totals[1])} scored; no padding"
+
+
+def _sharing(module: PostTrainingModule) -> str:
+    train, steps, splitter = module.data.prepared.splits["train"], module.data.plan.epoch(0), module.data.splitter()
+    if not splitter.packer.share:
+        return ", no sharing"
+    sample = steps[: int(min(math.ceil(_EXAMPLES_TO_SAMPLE / len(steps[0])), max(module.total_steps, 1)))]
+    shared = alone = 0
+    for step in sample:
+        examples = [train[index] for index in step]
+        alone += sum(len(splitter.packer.inputs(one)) for example in examples for one in example.sequences)
+        shared += sum(len(splitter.packer.pack(run).input_ids) for rank in splitter.split(examples) for run in rank)
+    return f", and sharing saves {'about ' if len(sample) < len(steps) else ''}{1 - shared / alone:.0%}"
+
+
+def steps_line(module: PostTrainingModule, plan: Plan, total: float) -> str:
+    schedule = module.schedule
+    size = f"up to {counted(plan.batch_tokens, 'token')}" if plan.batch_tokens else counted(plan.batch_size, "example")
+    epochs = total / plan.steps_per_epoch
+    length = f"{total:,}, each of {size} ({epochs:.3g} epoch{'' if epochs == 1 else 's'})"
+    warmup = f" after {counted(schedule.warmup(total), 'warm-up step')}" if schedule.warmup(total) else ""
+    rate = f"{module.optimizer_options.name} at {module.lr:g}, {schedule.name}{warmup}"
+    return f"{length if math.isfinite(total) else f'each of {size}, until stopped'}; {rate}"
+
+
+def _device(module: PostTrainingModule) -> str:
+    trainer = module.trainer
+    devices = (f"{trainer.world_size} x " if trainer.world_size > 1 else "") + module.device.type.upper()
+    devices += f", {module.engine.name}" if trainer.world_size > 1 else ""
+    route = module.route
+    kernels = [{"varlen": "flash"}.get(route.kernel or "", route.kernel), _FUSINGS[route.fusing]]
+    named = ", ".join(filter(None, kernels))
+    path = ("fast path" if module.takes_trees else "plain path") + (f" ({named})" if named else "")
+    tokens = module.data.splitter().micro_batch_tokens
+    return f"{devices}, {trainer.precision}; {path}, passes of {tokens:,} tokens"

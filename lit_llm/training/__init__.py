@@ -1,0 +1,1 @@
+"""The base LightningModule, and the parts that it holds."""
