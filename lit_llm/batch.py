@@ -17,7 +17,7 @@ class Tokens:
     """One token sequence. `scored[i]` says that `ids[i]` is a target, which the first token never is."""
 
     ids: NDArray[np.int32]
-    scored: NDArray[np.bool_]
+    loss_mask: NDArray[np.bool_]
     side: int = CHOSEN
 
 
@@ -53,22 +53,22 @@ class Batch:
     positions: Tensor  # [tokens] each token's place in its own sequence
     segments: tuple[Segment, ...]
     targets: Tensor  # [scored] the ids to predict
-    predictors: Tensor  # [scored] the token whose hidden state predicts each target
-    owners: Tensor  # [scored] the example that each target belongs to, counted within the batch
+    logit_indices: Tensor  # [scored] the token whose hidden state predicts each target
+    example_ids: Tensor  # [scored] the example that each target belongs to, counted within the batch
     sides: Tensor  # [scored] CHOSEN or REJECTED
     indices: Tensor  # [examples] `Example.index`
     leaves: tuple[tuple[int, int], ...] = ()  # for each sequence, its last segment and its example
     frames: Tensor | None = None  # [frames, width] feature rows, each of which takes one token's place
     frame_places: Tensor | None = None  # [frames] those tokens
-    filler: bool = False  # keeps an idle rank in time with the others, and counts for nothing
-    spare_rows: int = 0  # likewise, on the plain path: how many more sequences the busiest rank has in this pass
+    is_dummy: bool = False  # keeps an idle rank in time with the others, and counts for nothing
+    dummy_rows: int = 0  # likewise, on the plain path: how many more sequences the busiest rank has in this pass
 
     def by_side(self, values: Tensor) -> Tensor:
         """[examples, 2]: the sums of `values` [scored] over each example's chosen side, and over its rejected one."""
         # In fp64, as the order of a sum varies, and margins are small differences of long sums.
         precise = torch.float32 if values.device.type == "mps" else torch.float64
         sums = values.new_zeros(2 * len(self.indices), dtype=precise)
-        return sums.index_add(0, 2 * self.owners + self.sides, values.to(precise)).view(-1, 2).float()
+        return sums.index_add(0, 2 * self.example_ids + self.sides, values.to(precise)).view(-1, 2).float()
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
         changed: dict = {name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -79,10 +79,10 @@ class Batch:
 class Step:
     """One rank's part of an optimizer step, with the totals of the whole step over all ranks."""
 
-    batches: list[Batch]
+    micro_batches: list[Batch]
     examples: int
     tokens: int  # before sharing
-    scored: int  # on the chosen side, which in SFT is the only one
+    target_tokens: int  # on the chosen side, which in SFT is the only one
     source: str | None = None  # in evaluation, where a step never mixes sources
 
     def to(self, device: torch.device) -> Self:
@@ -91,7 +91,7 @@ class Step:
 
     def tensors(self) -> list[Tensor]:
         """The tensors of all micro-batches, in the order in which `map` visits them."""
-        return [value for batch in self.batches for value in vars(batch).values() if isinstance(value, Tensor)]
+        return [value for batch in self.micro_batches for value in vars(batch).values() if isinstance(value, Tensor)]
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        return replace(self, batches=[batch.map(change) for batch in self.batches])
+        return replace(self, micro_batches=[batch.map(change) for batch in self.micro_batches])

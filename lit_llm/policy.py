@@ -15,14 +15,14 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lit_llm.errors import require
 from lit_llm.export.writing import Chat
-from lit_llm.model.loading import Origin
+from lit_llm.model.loading import ModelSource
 from lit_llm.model.projector import NAME as PROJECTOR
 from lit_llm.model.projector import Projector, ProjectorOptions, without_projector
 from lit_llm.model.spilling import spill, spilling
 from lit_llm.optim import by_decay
 from lit_llm.seeds import seeded
 from lit_llm.tuning import Full, Tuning
-from lit_llm.tuning.parameter_counts import Census
+from lit_llm.tuning.parameter_counts import ParameterCounts
 from lit_llm.tuning.quantized import exact, host_copy
 
 
@@ -67,7 +67,7 @@ class Policy:
 
     def __init__(
         self,
-        origin: Origin,
+        source: ModelSource,
         tuning: Tuning,
         build: Build,
         *,
@@ -75,7 +75,7 @@ class Policy:
         with_digest: bool = False,
         base: PreTrainedModel | None = None,
     ) -> None:
-        self.origin, self.tuning, self.build = origin, tuning, build
+        self.source, self.tuning, self.build = source, tuning, build
         self.chat: Chat | None = None
         self.is_untouched = True
         self.is_mapped = lazily
@@ -85,14 +85,14 @@ class Policy:
         new_tokens: list[int] = []
         if base is None:
             with spilling(lazily):
-                base, new_tokens = origin.load(self._dtype, build.seed, self._is_lazy)
+                base, new_tokens = source.load(self._dtype, build.seed, self._is_lazy)
         self.projector = self._projector_for(base) if build.feature_width else None
         self.digest = _whole_digest(base, *filter(None, [self.projector])) if with_digest else None
-        self.start = _sample_digest(list(base.parameters()))[:8] if origin.can_be_reloaded else None
+        self.start = _sample_digest(list(base.parameters()))[:8] if source.can_be_reloaded else None
         with seeded(build.seed, "tuning"):
             self.model: PreTrainedModel = tuning.apply(base, sorted({*new_tokens, *build.chat_tokens}))
         if self.projector:
-            if (origin.projector or {}).get("alone"):
+            if (source.projector or {}).get("alone"):
                 self.model.requires_grad_(False)
             self.projector.attach(self.model, self.model.get_input_embeddings())
         self._trains_projector = bool(self.projector and self.projector.weight.requires_grad)
@@ -101,21 +101,21 @@ class Policy:
         self.groups = by_decay(self.active.trainable)
         self.shapes = {name: tensor.shape for name, tensor in self.model.state_dict().items()}
         self._loaded_buffers = self._present_buffers()
-        self.census = Census.of(self.model, self.active)
+        self.counts = ParameterCounts.of(self.model, self.active)
 
         weights = dict(self.model.named_parameters(remove_duplicate=False))
         names: dict[nn.Parameter, list[str]] = {}
         for name, weight in weights.items():
             names.setdefault(weight, []).append(name)
         self.aliases = list(names.values())
-        reloadable = tuning.freezes_base and (origin.can_be_reloaded or tuning.quantizes)
-        require(not reloadable or isinstance(origin.pretrained, str), "quantize needs a model's name or folder")
+        reloadable = tuning.freezes_base and (source.can_be_reloaded or tuning.quantizes)
+        require(not reloadable or isinstance(source.pretrained, str), "quantize needs a model's name or folder")
         frozen = {name for name, weight in weights.items() if not weight.requires_grad}
         self.unsaved = {name for name in frozen if reloadable and not name.startswith(PROJECTOR)}
         self._unsaved_digest = _sample_digest([weights[name] for name in sorted(self.unsaved)]) if reloadable else None
 
     def _projector_for(self, base: PreTrainedModel) -> Projector:
-        options, saved = ProjectorOptions(**self.origin.projector or {}), self.origin.saved_projector()
+        options, saved = ProjectorOptions(**self.source.projector or {}), self.source.saved_projector()
         with seeded(self.build.seed, "projector"):
             projector = saved or Projector(self.build.feature_width or 0, base.get_input_embeddings().weight.shape[1])
         by_default = saved is None or options.alone
@@ -152,7 +152,7 @@ class Policy:
 
     def at_step_0(self) -> dict[str, Any]:
         """All that decides what the policy computed before it was trained. Its name and folder are no part of that."""
-        config = self.origin.config.to_dict()
+        config = self.source.config.to_dict()
         incidental = ("_name_or_path", "dtype", "transformers_version", "use_cache")
         return {
             "weights": self.digest,
@@ -163,19 +163,19 @@ class Policy:
 
     def describe(self) -> dict[str, Any]:
         """What a checkpoint needs beside the weights to make this policy again. It is plain data."""
-        origin = {field.name: getattr(self.origin, field.name) for field in fields(Origin)}
-        origin["adapters"] = [_anchored(folder) for folder in self.origin.adapters]
+        source = {field.name: getattr(self.source, field.name) for field in fields(ModelSource)}
+        source["adapters"] = [_anchored(folder) for folder in self.source.adapters]
         if self.projector:  # its weights are in the checkpoint
-            origin["projector"] = (origin["projector"] or {}) | {"path": None, "trainable": self._trains_projector}
+            source["projector"] = (source["projector"] or {}) | {"path": None, "trainable": self._trains_projector}
         files = {}
-        for key, source in (("pretrained", self.origin.config), ("tokenizer_source", self.origin.tokenizer)):
-            if not isinstance(origin[key], str | None) or not isinstance(self.origin.pretrained, str):
-                files[key] = _as_files(source, *([self.model.generation_config] if key == "pretrained" else []))
-            origin[key] = _anchored(origin[key]) if isinstance(origin[key], str) else None
+        for key, loaded in (("pretrained", self.source.config), ("tokenizer_source", self.source.tokenizer)):
+            if not isinstance(source[key], str | None) or not isinstance(self.source.pretrained, str):
+                files[key] = _as_files(loaded, *([self.model.generation_config] if key == "pretrained" else []))
+            source[key] = _anchored(source[key]) if isinstance(source[key], str) else None
         return {
-            "name": self.origin.name,
+            "name": self.source.name,
             "start": self.start,
-            "origin": origin,
+            "origin": source,
             "files": files,
             "tuning": self.tuning.describe(),
             "build": asdict(self.build),
@@ -186,11 +186,11 @@ class Policy:
     @classmethod
     def from_description(cls, saved: dict[str, Any], **changes: Any) -> Self:
         """The policy that was described, on the CPU, with `changes` to its origin. Its weights are yet to load."""
-        with _described_origin(saved, changes) as origin:
+        with _described_origin(saved, changes) as source:
             if "pretrained" in saved["files"]:
-                built, _ = replace(origin, random_init=True, adapters=[]).load(torch.float32, seed=0)
-                origin = replace(origin, pretrained=built, adapters=[])
-            policy = cls(origin, Tuning.from_description(saved["tuning"]), Build(**saved["build"]))
+                built, _ = replace(source, random_init=True, adapters=[]).load(torch.float32, seed=0)
+                source = replace(source, pretrained=built, adapters=[])
+            policy = cls(source, Tuning.from_description(saved["tuning"]), Build(**saved["build"]))
         policy.place(torch.device("cpu"))
         return policy
 
@@ -199,19 +199,19 @@ class Policy:
         """As `from_description`, with a checkpoint's `weights`. They are mapped from files, and are not copied."""
         tuning = Tuning.from_description(saved["tuning"])
         build = Build(**saved["build"])
-        with spilling(), _described_origin(saved, changes) as origin:
+        with spilling(), _described_origin(saved, changes) as source:
             is_in_memory = "pretrained" in saved["files"]
             if is_in_memory:
-                origin = replace(origin, random_init=True, adapters=[])
+                source = replace(source, random_init=True, adapters=[])
             base = None
             # Another tuning may rename the weights, and earlier adapters may have untied the head.
-            if type(tuning) is Full and not origin.adapters:
-                base = origin.with_weights(weights, getattr(torch, build.weights))
+            if type(tuning) is Full and not source.adapters:
+                base = source.with_weights(weights, getattr(torch, build.weights))
             if is_in_memory:
-                built = origin.load(torch.float32, seed=0)[0] if base is None else base
-                origin = replace(origin, pretrained=built, random_init=False)
+                built = source.load(torch.float32, seed=0)[0] if base is None else base
+                source = replace(source, pretrained=built, random_init=False)
                 base = None
-            policy = cls(origin, tuning, build, lazily=True, base=base)
+            policy = cls(source, tuning, build, lazily=True, base=base)
             policy.start = saved["start"]
             policy.accept(weights, saved)
             policy._assign(weights)
@@ -234,7 +234,7 @@ class Policy:
             require(
                 saved["unsaved_digest"] == self._unsaved_digest,
                 f"the checkpoint was trained on other frozen weights: those that {was} had, not those of "
-                f"{self.origin.name} with its adapters now",
+                f"{self.source.name} with its adapters now",
             )
         given = {name: self.shapes[name] for name in self.unsaved} | {name: one.shape for name, one in weights.items()}
         unfit = [name for name in sorted(self.shapes | given) if self.shapes.get(name) != given.get(name)]
@@ -257,13 +257,13 @@ class Policy:
 
 
 @contextmanager
-def _described_origin(saved: dict[str, Any], changes: dict[str, Any]) -> Iterator[Origin]:
+def _described_origin(saved: dict[str, Any], changes: dict[str, Any]) -> Iterator[ModelSource]:
     """The origin in a description. The files that it carries exist for as long as this context."""
     settings = saved["origin"] | {"trust_remote_code": False} | changes  # only the caller can give that trust
     with tempfile.TemporaryDirectory() as scratch:
         for key in saved["files"].keys() - changes.keys():
             settings[key] = _from_files(saved["files"][key], Path(scratch) / key)
-        yield Origin(**settings)
+        yield ModelSource(**settings)
 
 
 def _whole_digest(*parts: nn.Module) -> str:

@@ -8,7 +8,7 @@ import lightning as L
 import torch
 
 # In one run of a pipeline's schedule, which keeps buffers for every pass. With fewer, the stages would idle more.
-PASSES_PER_STAGE = 8
+MICRO_BATCHES_PER_STAGE = 8
 
 
 class Dtypes(NamedTuple):
@@ -26,7 +26,7 @@ DTYPES = {
 
 
 @dataclass(frozen=True)
-class Launch:
+class TrainerSettings:
     device: str  # its type
     ranks: int
     precision: str
@@ -44,7 +44,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Division:
+class ShardingDegrees:
     """Into how many parts a strategy divides each thing. What it keeps in host memory has infinitely many.
 
     Attributes:

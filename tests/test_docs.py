@@ -84,7 +84,7 @@ def test_each_fit_command_that_cannot_run_here_is_understood(page, checkout):
 
     for line in commands(page):
         if line.startswith("fit"):
-            assert CommandLine("fit", shlex.split(line)[1:]).model.origin.name
+            assert CommandLine("fit", shlex.split(line)[1:]).model.source.name
 
 
 @pytest.mark.slow
@@ -106,7 +106,7 @@ def test_the_python_examples_run(page, checkout):
 
     exec(example, names := {"__name__": __name__})
 
-    assert names["module"].origin.name == MODEL
+    assert names["module"].source.name == MODEL
     assert ".fit(" not in example or names["module"].global_step == 2
 
 

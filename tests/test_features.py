@@ -109,7 +109,7 @@ def test_a_video_is_computed_once_and_another_one_shares_nothing(llama, clips):
     def computed(*rows):
         data = SFTData(tiny.write("some.jsonl", rows), **IN_ORDER)
         fit(SFTModule(llama), data)
-        (batch,) = data.splitter().step([data.prepared.splits["train"][i] for i in range(len(rows))]).batches
+        (batch,) = data.splitter().step([data.prepared.splits["train"][i] for i in range(len(rows))]).micro_batches
         return len(batch.input_ids), len(batch.frames)
 
     row = {"video": "a", "prompt": "look at this <video> what?", "completion": "yes"}

@@ -92,7 +92,7 @@ class History(L.Callback):
             "settings": _settings(trainer, module),
             "data": _parts(prepared),
             "hub_datasets": sorted({path for path in paths if is_hub_name(path) and not Path(path).exists()}),
-            "dropped": prepared.account.dropped,
+            "dropped": prepared.row_counts.dropped,
             "rows": _sample_rows(prepared),
         }
         self._facts |= json.loads(json.dumps(facts, default=str))  # settings can hold any object

@@ -21,7 +21,7 @@ class SampleAnswers(L.Callback):
         self.prompts, self.max_new_tokens = prompts, max_new_tokens
 
     def setup(self, trainer: L.Trainer, module: Any, stage: str) -> None:
-        require(module.engine.pipeline_stages == 1, "validation.prompts cannot be answered by a pipeline; remove them")
+        require(module.backend.pipeline_stages == 1, "validation.prompts cannot be answered by a pipeline; remove them")
 
     def on_validation_end(self, trainer: L.Trainer, module: Any) -> None:
         if not (trainer.is_global_zero or module.is_sharded):  # a sharded model answers only with every rank's help
@@ -35,7 +35,7 @@ class SampleAnswers(L.Callback):
                 stops = [module.tokenizer.eos_token_id]
             ask = partial(answer, module.model, module.tokenizer, ids, self.max_new_tokens, stops)
             with seeded(0, "samples", device=module.device), trainer.precision_plugin.forward_context():
-                text, stopped = module.engine.call(ask)
+                text, stopped = module.backend.call(ask)
             shown = f"> {prompt}\n{text}{'' if stopped else ' […]'}"
             log_text(trainer, f"samples/{number}", shown, trainer.global_step)
             if trainer.is_global_zero:

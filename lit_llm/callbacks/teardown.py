@@ -8,7 +8,7 @@ from unittest import mock
 import lightning as L
 from lightning.pytorch.strategies import Strategy
 
-from lit_llm.strategies.backend import engine_of
+from lit_llm.strategies.backend import backend_of
 
 
 class TeardownInPlace(L.Callback):
@@ -19,11 +19,11 @@ class TeardownInPlace(L.Callback):
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         strategy = trainer.strategy
-        if not engine_of(strategy).shards:
+        if not backend_of(strategy).shards:
             strategy.teardown = partial(_without_moving, strategy, strategy.teardown)  # type: ignore[method-assign]
 
     def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
-        if engine_of(trainer.strategy).shards:
+        if backend_of(trainer.strategy).shards:
             return
         pl_module.zero_grad(set_to_none=True)
         for optimizer in trainer.optimizers:

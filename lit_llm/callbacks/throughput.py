@@ -76,9 +76,9 @@ def leave_untimed(trainer: L.Trainer) -> None:
 
 def _own_flops(trainer: L.Trainer, module: Any, step: Step) -> float:
     """The first rank's work. In a pipeline its model has only the first stage's layers, and its head is idle."""
-    stages = module.engine.pipeline_stages
-    sharing_the_work = trainer.world_size / module.engine.data_ranks / stages
-    return training_flops(module.model, step.batches, runs_head=stages == 1) / sharing_the_work
+    stages = module.backend.pipeline_stages
+    sharing_the_work = trainer.world_size / module.backend.data_ranks / stages
+    return training_flops(module.model, step.micro_batches, runs_head=stages == 1) / sharing_the_work
 
 
 def peak_flops(device: torch.device, precision: str) -> float | None:

@@ -63,9 +63,9 @@ def accept(checkpoint: dict[str, Any], module: "PostTrainingModule") -> None:
         was = saved["policy"]
         same["the objective"] = saved["objective_name"], module.objective
         same["the optimizer"] = saved["settings"]["optimizer"]["name"], module.optimizer_options.name
-        same["config_overrides"] = was["origin"]["config_overrides"], module.origin.config_overrides
+        same["config_overrides"] = was["origin"]["config_overrides"], module.source.config_overrides
         if was["start"] and policy.start and was["start"] != policy.start:
-            same["the model"] = f"{was['name']} (weights {was['start']})", f"{module.origin.name} ({policy.start})"
+            same["the model"] = f"{was['name']} (weights {was['start']})", f"{module.source.name} ({policy.start})"
     checkpoints.require_same(same)
     # The optimizer's state is that of the last step's active set.
     policy.active.turn_to(max(checkpoint["global_step"] - 1, 0))

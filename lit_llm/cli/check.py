@@ -17,7 +17,7 @@ from lit_llm.errors import UserError, require
 from lit_llm.forecast.gpus import GPUS, gpu_named
 from lit_llm.forecast.memory import SHARE_TO_FILL, gigabytes, rough_line
 from lit_llm.run import report
-from lit_llm.run.dry_run import Forecast
+from lit_llm.run.dry_run import DryRun
 from lit_llm.run.problems import Problems, cheap_problems
 from lit_llm.run.remedies import Search, too_large_message
 from lit_llm.secrets import scrub_text
@@ -75,7 +75,7 @@ class Findings:
     def examine(self, cli: CommandLine) -> None:
         self.problems += cheap_problems(cli)
         gpu = None if cli.config.gpu is None else gpu_named(cli.config.gpu)
-        forecast = Forecast(cli, _size(cli.config.device_memory) or (gpu.memory if gpu else None), gpu)
+        forecast = DryRun(cli, _size(cli.config.device_memory) or (gpu.memory if gpu else None), gpu)
         noted = self.problems.noted
         module = cli.model
         folder, path = start.named_folder(cli), None
@@ -89,9 +89,9 @@ class Findings:
             forecast.require_devices()
         can_launch = False
         with noted():
-            preflight.check_launch(forecast.launch, forecast.engine, module)
+            preflight.check_launch(forecast.trainer_settings, forecast.backend, module)
             can_launch = True
-            preflight.warn_of_rounding(forecast.launch)
+            preflight.warn_of_rounding(forecast.trainer_settings)
         if "Rows" in self.lines:
             with noted():
                 self._steps(cli, forecast)
@@ -110,14 +110,14 @@ class Findings:
             start.prepare_data(cli, path, "fit")
         finally:
             if hasattr(data, "prepared"):
-                account = data.prepared.account
+                account = data.prepared.row_counts
                 self.figures["rows"] = {"read": account.read, **vars(account)}
         self.lines["Rows"] = report.rows_line(data.prepared)
         with self.problems.noted():
-            preflight.check_fit(cli.model.origin, data.prepared)
+            preflight.check_fit(cli.model.source, data.prepared)
         options.validation.require_rows(len(data.prepared.splits["validation"]), options.export.checkpoint == "best")
 
-    def _steps(self, cli: CommandLine, forecast: Forecast) -> None:
+    def _steps(self, cli: CommandLine, forecast: DryRun) -> None:
         steps = forecast.steps
         self.lines["Tokens"] = report.tokens_line(cli.datamodule.prepared, forecast.plan)
         self.lines["Steps"] = report.steps_line(cli.model, forecast.plan, steps)
@@ -129,19 +129,19 @@ class Findings:
         if "Model" in self.lines and (caution := cli.model.outline[1].caution(steps)):
             terminal.warn(caution)
 
-    def _path(self, forecast: Forecast) -> None:
-        launch = forecast.launch
+    def _path(self, forecast: DryRun) -> None:
+        trainer_settings = forecast.trainer_settings
         total, free = forecast.memory
-        name = forecast.gpu.name if forecast.gpu else launch.device.upper()
+        name = forecast.gpu.name if forecast.gpu else trainer_settings.device.upper()
         size = f"of {gigabytes(total)}" if forecast.stand_in else f"with {gigabytes(free)} free"
-        strategy = f", {forecast.engine.name}" if launch.ranks > 1 else ""
-        self.lines["Device"] = f"{launch.ranks} x {name} {size}; {launch.precision}{strategy}"
-        route = forecast.footprint.tracer.route
-        for line in route.fallbacks:
+        strategy = f", {forecast.backend.name}" if trainer_settings.ranks > 1 else ""
+        self.lines["Device"] = f"{trainer_settings.ranks} x {name} {size}; {trainer_settings.precision}{strategy}"
+        forward = forecast.memory_estimate.tracer.forward
+        for line in forward.fallbacks:
             terminal.note(line)
-        self.figures["path"] = "tree" if route.takes_trees else "plain"
+        self.figures["path"] = "tree" if forward.supports_trees else "plain"
 
-    def _memory(self, forecast: Forecast) -> None:
+    def _memory(self, forecast: DryRun) -> None:
         needed = sum(forecast.parts.values())
         budget = forecast.splitter.micro_batch_tokens
         largest = forecast.largest_micro_batch
@@ -157,8 +157,8 @@ class Findings:
             "memory_gb": round(needed / 1e9, 3),
             "memory_parts_gb": {name: round(size / 1e9, 3) for name, size in forecast.parts.items()},
         }
-        if forecast.footprint.why_rough:
-            terminal.warn(rough_line(forecast.footprint.why_rough))
+        if forecast.memory_estimate.why_rough:
+            terminal.warn(rough_line(forecast.memory_estimate.why_rough))
         _, room = forecast.memory
         is_for_other_machines = forecast.cli.config_init.ray.address and not forecast.stand_in
         if needed > room and not is_for_other_machines:
@@ -166,7 +166,7 @@ class Findings:
             self.figures["fits_with"] = [remedy.flags for remedy in remedies]
             self.problems.append(too_large_message(needed, room, remedies))
 
-    def _time(self, forecast: Forecast) -> None:
+    def _time(self, forecast: DryRun) -> None:
         speed = forecast.speed
         if speed is None:
             self.lines["Time"] = "no forecast, since the model cannot be traced"
@@ -176,7 +176,7 @@ class Findings:
         if hours is not None and forecast.cli.model.needs_reference_pass:
             in_all += ", with the reference pass"
         self.lines["Time"] = f"{speed.seconds_per_step:.3g} s a step at {speed.mfu:.0%} MFU{in_all}"
-        left_out = "communication, " if forecast.launch.ranks > 1 else ""
+        left_out = "communication, " if forecast.trainer_settings.ranks > 1 else ""
         self.lines["Note"] = (
             f"This is a forecast from a trace, not a measurement. It leaves out the CPU's time, {left_out}"
             "validation and checkpoints."
@@ -184,7 +184,7 @@ class Findings:
         self.figures |= {"mfu": round(speed.mfu, 4), "seconds_per_step": speed.seconds_per_step, "hours": hours}
         self.figures["note"] = self.lines["Note"]
 
-    def _disk(self, forecast: Forecast, folder: Path) -> None:
+    def _disk(self, forecast: DryRun, folder: Path) -> None:
         needed, free = forecast.disk_needed, forecast.disk_free(folder)
         self.lines["Disk"] = f"up to {gigabytes(needed)} for checkpoints and the export; {gigabytes(free)} free here"
         self.figures["disk_gb"] = round(needed / 1e9, 3)

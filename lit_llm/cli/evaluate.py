@@ -33,7 +33,7 @@ def _evaluate(command: str, prefix: str, arguments: list[str]) -> None:
     figures = {name: value for name, value in scores[0].items() if name != "step"}
     if not trainer.is_global_zero:
         return
-    print_results(f"{path} (step {step:,})" if path else cli.model.origin.name, figures)
+    print_results(f"{path} (step {step:,})" if path else cli.model.source.name, figures)
     if folder is not None and options.trainer.logger is not False:
         # Beside a run's own curves, these figures are a run of their own: their rows may be other ones.
         board = tensorboard(folder.tensorboard / command if folder.contents() else folder.tensorboard)

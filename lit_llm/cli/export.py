@@ -39,7 +39,7 @@ def export(arguments: list[str]) -> None:
         _import(given.tuning)
     moved = {"pretrained": given.pretrained} if given.pretrained else {}
     policy = policy_in(path, trust_remote_code=given.trust_remote_code, **moved)
-    _require_replaceable(given.folder, needed=[path, policy.origin.name, *policy.origin.adapters])
+    _require_replaceable(given.folder, needed=[path, policy.source.name, *policy.source.adapters])
     (export_adapter if given.adapter else export_model)(policy, given.folder, options, history, given.overwrite)
     terminal.out.print(terminal.visible(f"The {'adapter' if given.adapter else 'model'} is in {given.folder}"))
     publish(given.folder, options)

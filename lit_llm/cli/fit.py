@@ -90,7 +90,7 @@ def train(cli: CommandLine, folder: RunFolder, path: Path | None, on_ray: bool =
             is_saved = module.is_sharded and saves and trainer.global_step > step
             last = module.whole_policy() if wants_last and not is_saved else None
         if trainer.is_global_zero:
-            is_trusted = module.origin.trust_remote_code
+            is_trusted = module.source.trust_remote_code
             if wants_last:
                 policy = last or policy_in(folder.last, trust_remote_code=is_trusted)
                 history = module.history.state

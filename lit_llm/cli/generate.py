@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import torch
 
     from lit_llm.inference.chat import Conversation, Prompter
-    from lit_llm.model.loading import Origin
+    from lit_llm.model.loading import ModelSource
     from lit_llm.model.projector import Projector
 
 
@@ -62,45 +62,45 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _start(given: argparse.Namespace) -> "Conversation":
-    source, variables = _model_source(given.model), _variables(given.chat_template_kwargs)
+    location, variables = _model_source(given.model), _variables(given.chat_template_kwargs)
 
     import torch
 
     from lit_llm.inference.chat import Conversation, Prompter
     from lit_llm.inference.generation import Sampling
     from lit_llm.inference.loading import load_model, read_format
-    from lit_llm.model.loading import Origin
+    from lit_llm.model.loading import ModelSource
     from lit_llm.quiet import quiet_libraries
     from lit_llm.training.preflight import max_positions
 
     quiet_libraries()
     sampling = Sampling(**{field.name: getattr(given, field.name) for field in fields(Sampling)})
     device = _device(given.device)
-    origin = Origin(source, trust_remote_code=given.trust_remote_code)
-    prompter = Prompter(origin.tokenizer, given.format or read_format(source), given.system, variables)
-    projector = _projector(given, origin, prompter)
+    source = ModelSource(location, trust_remote_code=given.trust_remote_code)
+    prompter = Prompter(source.tokenizer, given.format or read_format(location), given.system, variables)
+    projector = _projector(given, source, prompter)
     dtype = given.dtype or ("float32" if device.type == "cpu" else None)
     try:
-        model = load_model(source, device, getattr(torch, dtype) if dtype else None, given.trust_remote_code)
+        model = load_model(location, device, getattr(torch, dtype) if dtype else None, given.trust_remote_code)
     except torch.OutOfMemoryError:
-        raise UserError(f"{source} does not fit on {device}; try --dtype bfloat16, or --device cpu") from None
+        raise UserError(f"{location} does not fit on {device}; try --dtype bfloat16, or --device cpu") from None
     if given.temperature:
         torch.seed() if given.seed is None else torch.manual_seed(given.seed % 2**64)
     if projector:
         projector.to(device, model.dtype).attach(model, model.get_input_embeddings())
-    return Conversation(model, prompter, sampling, given.max_new_tokens, max_positions(origin.config), projector)
+    return Conversation(model, prompter, sampling, given.max_new_tokens, max_positions(source.config), projector)
 
 
-def _projector(given: argparse.Namespace, origin: "Origin", prompter: "Prompter") -> "Projector | None":
+def _projector(given: argparse.Namespace, source: "ModelSource", prompter: "Prompter") -> "Projector | None":
     from lit_llm.data.features import Features
     from lit_llm.data.placeholder import Placeholder
 
     if given.features is None:
         require(given.feature_id is None, "--feature_id needs --features")
         return None
-    features, projector = Features(given.features), origin.saved_projector()
+    features, projector = Features(given.features), source.saved_projector()
     if projector is None:
-        raise UserError(f"{origin.name} has no projector, so it cannot take features")
+        raise UserError(f"{source.name} has no projector, so it cannot take features")
     id_ = given.feature_id or (features.ids[0] if len(features.ids) == 1 else None)
     if id_ is None or id_ not in features:
         raise UserError(
@@ -108,7 +108,7 @@ def _projector(given: argparse.Namespace, origin: "Origin", prompter: "Prompter"
         )
     width, taken = features[id_].shape[1], projector.in_features
     require(width == taken, f'the features of "{id_}" have the width {width}, and the projector takes {taken}')
-    prompter.show(Placeholder(features, given.placeholder, None, origin.tokenizer), id_)
+    prompter.show(Placeholder(features, given.placeholder, None, source.tokenizer), id_)
     return projector
 
 

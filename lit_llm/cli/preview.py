@@ -73,7 +73,7 @@ def _as_object(corpus: Corpus, entry: int, pairs: bool) -> dict[str, object]:
     if fate.dropped:
         return fate.as_object(corpus.name)
     sequences = [
-        {"input_ids": np.where(one.ids < 0, _FRAME, one.ids).tolist(), "scored": one.scored.astype(int).tolist()}
+        {"input_ids": np.where(one.ids < 0, _FRAME, one.ids).tolist(), "scored": one.loss_mask.astype(int).tolist()}
         | ({"side": _SIDES[one.side]} if pairs else {})
         for one in corpus.sequences(entry)
     ]
@@ -86,7 +86,7 @@ def _print_example(
 ) -> None:
     fate, sequences = corpus.fate(entry), corpus.sequences(entry)
     split = next(name for name, split in prepared.splits.items() if split.holds(corpus, entry))
-    tokens, scored = sum(len(one.ids) for one in sequences), sum(one.scored.sum() for one in sequences)
+    tokens, scored = sum(len(one.ids) for one in sequences), sum(one.loss_mask.sum() for one in sequences)
     size = f"{counted(tokens, 'token')}, {scored:,} scored"
     size += f', with the features of "{fate.feature_id}"' if fate.feature_id else ""
     out.print(visible(f"── {fate.where} ({split}): {size}{', truncated' if fate.truncated else ''}"), style="bold")
@@ -109,7 +109,7 @@ def _coloured(sequence: Tokens, tokenizer: PreTrainedTokenizerBase, start: int, 
         return "".join(f"⟨{counted(len(run), 'frame')}⟩" if run[0] < 0 else plain(run) for run in runs).rstrip("\ufffd")
 
     text = Text()
-    for scored, run in groupby(sequence.scored[start:end]):
+    for scored, run in groupby(sequence.loss_mask[start:end]):
         stop = start + len(list(run))
         piece = visible(decoded(stop)[len(decoded(start)) :])
         text.append(_highlighted(piece) if scored else Text(piece, _CONTEXT))

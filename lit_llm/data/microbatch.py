@@ -47,7 +47,7 @@ class Splitter:
         split = self.split(examples)
         batches = [self.packer.pack(members) for members in split[rank]]
         # Ranks communicate in every pass, so all must make equally many.
-        batches += [self.packer.pack([_FILLER], filler=True)] * (max(self.stages, *map(len, split)) - len(batches))
+        batches += [self.packer.pack([_FILLER], is_dummy=True)] * (max(self.stages, *map(len, split)) - len(batches))
         if self.even_rows:
             batches = [self._evened(batch, number, split) for number, batch in enumerate(batches)]
         sequences = [sequence for example in examples for sequence in example.sequences]
@@ -55,7 +55,7 @@ class Splitter:
             batches,
             examples=len(examples),
             tokens=sum(len(sequence.ids) for sequence in sequences),
-            scored=sum(int(sequence.scored.sum()) for sequence in sequences if sequence.side == CHOSEN),
+            target_tokens=sum(int(sequence.loss_mask.sum()) for sequence in sequences if sequence.side == CHOSEN),
             source=source,
         )
 
@@ -67,12 +67,12 @@ class Splitter:
     def _evened(self, batch: Batch, number: int, split: list[list[list[Example]]]) -> Batch:
         passes = [part[number] if number < len(part) else [_FILLER] for part in split]
         most = max(sum(len(example.sequences) for example in members) for members in passes)
-        return replace(batch, spare_rows=most - len(batch.segments))
+        return replace(batch, dummy_rows=most - len(batch.segments))
 
     def _item(self, example: Example) -> _Item:
         inputs = sorted(map(self.packer.inputs, example.sequences), key=prefix_order)
         saved = sum(self._saving(*neighbours) for neighbours in pairwise(inputs))
-        targets = sum(int(sequence.scored.sum()) for sequence in example.sequences)
+        targets = sum(int(sequence.loss_mask.sum()) for sequence in example.sequences)
         return _Item(example, inputs[0], sum(map(len, inputs)) - saved, targets)
 
     def _saving(self, first: np.ndarray, second: np.ndarray) -> int:

@@ -43,10 +43,10 @@ class Consumer(Protocol):
 
     tokenizer: PreTrainedTokenizerBase
     max_positions: int | None
-    takes_trees: bool
+    supports_trees: bool
     fitting_tokens: int  # in one forward pass on its device
     stretch: int  # how many times as many it can take, if that saves work
-    engine: Layout
+    backend: Layout
     balancing_weight: float  # of a loss in which every token counts, even one that predicts nothing
 
     def accept(self, data: "PostTrainingData") -> None:
@@ -212,17 +212,17 @@ class PostTrainingData(L.LightningDataModule):
         self._all_steps = Plan(*settings).steps_per_epoch
         return Plan(*settings, limit=max(limit if isinstance(limit, int) else int(limit * self._all_steps), 1))
 
-    def packer(self, module: Any, takes_trees: bool) -> Packer:
+    def packer(self, module: Any, supports_trees: bool) -> Packer:
         """The plain path gives the model each sequence just as plain transformers would."""
         width = self.features.width if self.features else None
-        return Packer(self.share_prefixes and takes_trees, takes_trees and not module.balancing_weight, width)
+        return Packer(self.share_prefixes and supports_trees, supports_trees and not module.balancing_weight, width)
 
-    def splitter(self, takes_trees: bool | None = None) -> Splitter:
-        """How steps are split for the module, or for another model that `takes_trees` or does not."""
+    def splitter(self, supports_trees: bool | None = None) -> Splitter:
+        """How steps are split for the module, or for another model that `supports_trees` or does not."""
         _, module = self._attached()
-        trees = module.takes_trees if takes_trees is None else takes_trees
+        trees = module.supports_trees if supports_trees is None else supports_trees
         packer = self.packer(module, trees)
-        tokens, layout = self.micro_batch_tokens or module.fitting_tokens, module.engine
+        tokens, layout = self.micro_batch_tokens or module.fitting_tokens, module.backend
         even_rows, stretch = layout.shards and not trees, 1 if self.micro_batch_tokens else module.stretch
         return Splitter(
             packer, tokens, self._least_passes, layout.data_ranks, even_rows, layout.pipeline_stages, stretch
@@ -243,10 +243,10 @@ class PostTrainingData(L.LightningDataModule):
         most = self.max_val_examples if split == "validation" else None
         return evaluation_steps(self.prepared.splits[split], self.splitter(), most, self.seed)
 
-    def loader_of(self, split: str, steps: Sequence[np.ndarray], takes_trees: bool | None = None) -> StepLoader:
+    def loader_of(self, split: str, steps: Sequence[np.ndarray], supports_trees: bool | None = None) -> StepLoader:
         """Serves `steps`, each of which lists examples of `split` by their indices."""
-        (trainer, module), splitter = self._attached(), self.splitter(takes_trees)
-        packed = Steps(self.prepared.splits[split], splitter, module.engine.data_rank, split != "train")
+        (trainer, module), splitter = self._attached(), self.splitter(supports_trees)
+        packed = Steps(self.prepared.splits[split], splitter, module.backend.data_rank, split != "train")
         return StepLoader(packed, lambda: steps, len(steps), self.loader, trainer.strategy.root_device)
 
     def state_dict(self) -> dict[str, Any]:

@@ -30,9 +30,9 @@ class Packer:
 
     def inputs(self, sequence: Tokens) -> np.ndarray:
         """The tokens of `sequence` that pass through the model."""
-        return sequence.ids[: np.flatnonzero(sequence.scored)[-1]] if self.trim else sequence.ids
+        return sequence.ids[: np.flatnonzero(sequence.loss_mask)[-1]] if self.trim else sequence.ids
 
-    def pack(self, examples: Sequence[Example], filler: bool = False) -> Batch:
+    def pack(self, examples: Sequence[Example], is_dummy: bool = False) -> Batch:
         owned = [(owner, sequence) for owner, example in enumerate(examples) for sequence in example.sequences]
         inputs = [self.inputs(sequence) for _, sequence in owned]
         segments, places = self._lay_out(inputs)
@@ -41,9 +41,9 @@ class Packer:
         scoring = []
         for (owner, sequence), ids, place in zip(owned, inputs, places, strict=True):
             input_ids[place], positions[place] = ids, np.arange(len(ids))
-            scored = np.flatnonzero(sequence.scored)
+            scored = np.flatnonzero(sequence.loss_mask)
             scoring.append(np.broadcast_arrays(sequence.ids[scored], place[scored - 1], owner, sequence.side))
-        targets, predictors, owners, sides = torch.from_numpy(np.concatenate(scoring, axis=1)).long()
+        targets, logit_indices, example_ids, sides = torch.from_numpy(np.concatenate(scoring, axis=1)).long()
         last_segments = np.searchsorted(
             [one.end for one in segments], [place[-1] for place in places], "right"
         ).tolist()
@@ -52,12 +52,12 @@ class Packer:
             positions=torch.from_numpy(positions),
             segments=tuple(segments),
             targets=targets,
-            predictors=predictors,
-            owners=owners,
+            logit_indices=logit_indices,
+            example_ids=example_ids,
             sides=sides,
             indices=torch.tensor([example.index for example in examples]),
             leaves=tuple(zip(last_segments, (owner for owner, _ in owned), strict=True)),
-            filler=filler,
+            is_dummy=is_dummy,
             **self._frames([examples[owner] for owner, _ in owned], inputs, places),
         )
 

@@ -111,6 +111,6 @@ def with_times(fields: dict[str, Any]) -> dict[str, Any]:
 def _spliced(tokens: Tokens, token: int, frames: np.ndarray) -> Tokens:
     for place in np.flatnonzero(tokens.ids == token):
         ids = np.concatenate([tokens.ids[:place], frames, tokens.ids[place + 1 :]]).astype(np.int32)
-        scored = np.concatenate([tokens.scored[:place], np.zeros(len(frames), bool), tokens.scored[place + 1 :]])
-        return replace(tokens, ids=ids, scored=scored)
+        scored = np.concatenate([tokens.loss_mask[:place], np.zeros(len(frames), bool), tokens.loss_mask[place + 1 :]])
+        return replace(tokens, ids=ids, loss_mask=scored)
     return tokens

@@ -24,7 +24,7 @@ from lit_llm.terminal import counted
 
 
 @dataclass(frozen=True)
-class Account:
+class RowCounts:
     """What became of the rows. Each one read is kept, or dropped for one reason."""
 
     kept: int
@@ -57,8 +57,8 @@ class Prepared:
     splits: dict[str, Split]
 
     @property
-    def account(self) -> Account:
-        return Account.of(self.corpora)
+    def row_counts(self) -> RowCounts:
+        return RowCounts.of(self.corpora)
 
     @property
     def template(self) -> ChatTemplate | None:
@@ -80,7 +80,7 @@ class Prepared:
     def report(self) -> None:
         """Say how each source was read, and all that may surprise the user."""
         for corpus in self.corpora:
-            account = Account.of([corpus])
+            account = RowCounts.of([corpus])
             for guess in corpus.summary.guesses:
                 terminal.note(guess)
             unasked = account.truncated or account.dropped.keys() - {EXCLUDED, TOO_CLOSE, NOT_SAMPLED}
@@ -99,11 +99,11 @@ class Prepared:
             listed = "".join(f"\n  {id_} ({where})" for id_, where in reversed(missing.items()))
             advice = "to drop and count their rows, give the source skip_bad_rows: true"
             require(not missing, f"{name} has no features for {counted(len(missing), 'id')}; {advice}:{listed}")
-            is_used = self.first_features() or not self.account.kept
+            is_used = self.first_features() or not self.row_counts.kept
             require(is_used, f"no row has an id for {name}; name its column with data.feature_column")
         for corpus in self.corpora:
             advice = "`lit-llm preview --dropped` shows them"
-            require(len(corpus.kept), f"{corpus.name} has nothing to score: {Account.of([corpus])}; {advice}")
+            require(len(corpus.kept), f"{corpus.name} has nothing to score: {RowCounts.of([corpus])}; {advice}")
 
     def write_losses(self, path: Path) -> None:
         """List every dropped or truncated row in a JSON Lines file."""

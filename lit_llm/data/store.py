@@ -81,18 +81,18 @@ def to_arrow(entries: Sequence[tuple[Fate, Example | None]]) -> pa.RecordBatch:
         "kept": [bool(sequences) for sequences in examples],
         "length": [sum(len(one.ids) for one in sequences) for sequences in examples],
         "longest": [max((len(one.ids) for one in sequences), default=0) for sequences in examples],
-        "targets": [sum(np.count_nonzero(one.scored) for one in sequences) for sequences in examples],
+        "targets": [sum(np.count_nonzero(one.loss_mask) for one in sequences) for sequences in examples],
         "largest_id": [max((int(one.ids.max()) for one in sequences), default=0) for sequences in examples],
         "digest": [_digest(sequences) for sequences in examples],
         "sides": [[one.side for one in sequences] for sequences in examples],
         "ids": [[one.ids for one in sequences] for sequences in examples],
-        "scored": [[one.scored for one in sequences] for sequences in examples],
+        "scored": [[one.loss_mask for one in sequences] for sequences in examples],
     }
     return pa.RecordBatch.from_pydict(columns, SCHEMA)
 
 
 def _digest(sequences: Sequence[Tokens]) -> int:
-    return xxhash.xxh3_64_intdigest(b"".join(one.ids.tobytes() + one.scored.tobytes() for one in sequences))
+    return xxhash.xxh3_64_intdigest(b"".join(one.ids.tobytes() + one.loss_mask.tobytes() for one in sequences))
 
 
 class Corpus:

@@ -157,7 +157,9 @@ class Encoder:
         before = [] if tokens.ids[:1].tolist() == self._opening else self._opening
         after = [] if tokens.ids[-1:].tolist() == eos else eos
         ids = np.concatenate([before, tokens.ids, after]).astype(np.int32)
-        return Tokens(ids, np.concatenate([[False] * len(before), tokens.scored, [True] * len(after)]).astype(np.bool_))
+        return Tokens(
+            ids, np.concatenate([[False] * len(before), tokens.loss_mask, [True] * len(after)]).astype(np.bool_)
+        )
 
     def _windows(self, tokens: Tokens) -> Encoded:
         ids = self._framed(tokens).ids
@@ -170,9 +172,9 @@ class Encoder:
         whole = self._framed(tokens)
         places = np.arange(len(whole.ids))
         kept = np.concatenate(
-            [places[~whole.scored][: self.max_source_length], places[whole.scored][: self.max_target_length]]
+            [places[~whole.loss_mask][: self.max_source_length], places[whole.loss_mask][: self.max_target_length]]
         )
-        scored = whole.scored[kept] | (self.score_source or self.score == "all")
+        scored = whole.loss_mask[kept] | (self.score_source or self.score == "all")
         return self._fitted([[Tokens(whole.ids[kept], scored)]], cut=len(kept) < len(places))
 
     def _fitted(self, sides: list[list[Tokens]], cut: bool) -> Encoded:
@@ -181,7 +183,7 @@ class Encoder:
         if is_pair and not cut and _same(*sides):
             return Encoded(dropped=IDENTICAL)
         # To lose only what follows the last scored token, such as a final newline, is to lose nothing.
-        cut = cut or any(tokens.scored[self.max_length :].any() for side in sides for tokens in side)
+        cut = cut or any(tokens.loss_mask[self.max_length :].any() for side in sides for tokens in side)
         if cut and self.overflow == "drop":
             return Encoded(dropped=TOO_LONG)
         kept = [self._heads(sequences, side) for sequences, side in zip(sides, (CHOSEN, REJECTED), strict=False)]
@@ -194,10 +196,12 @@ class Encoder:
     def _heads(self, sequences: list[Tokens], side: int) -> list[Tokens]:
         """The first `max_length` tokens of each sequence that has a target among them."""
         lengths = [length_within(each.ids, self.max_length) for each in sequences]
-        heads = [Tokens(each.ids[:n], each.scored[:n].copy(), side) for each, n in zip(sequences, lengths, strict=True)]
+        heads = [
+            Tokens(each.ids[:n], each.loss_mask[:n].copy(), side) for each, n in zip(sequences, lengths, strict=True)
+        ]
         for head in heads:
-            head.scored[:1] = False
-        return [head for head in heads if head.scored.any()]
+            head.loss_mask[:1] = False
+        return [head for head in heads if head.loss_mask.any()]
 
 
 def _notes(sides: list[Layout]) -> tuple[str, ...]:

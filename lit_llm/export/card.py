@@ -58,18 +58,18 @@ class Card:
 
     @property
     def _base_is_on_hub(self) -> bool:
-        name = self.policy.origin.name
+        name = self.policy.source.name
         return is_hub_id(name) and not Path(name).exists()
 
     @property
     def _base(self) -> str:
-        name = self.policy.origin.name
+        name = self.policy.source.name
         return name if self._base_is_on_hub else public(folder_name(name))
 
     def _metadata(self) -> dict[str, Any]:
         objective = self.history.get("settings", {}).get("module", "").removesuffix("Module")
         methods = [name.lower() for name in (objective, type(self.policy.tuning).__name__) if name not in ("", "Full")]
-        descends = self._base_is_on_hub and not self.policy.origin.random_init
+        descends = self._base_is_on_hub and not self.policy.source.random_init
         return {
             "library_name": "transformers" if self.dtype else "peft",
             "pipeline_tag": "text-generation",
@@ -81,10 +81,10 @@ class Card:
         }
 
     def _introduction(self) -> str:
-        origin, base = self.policy.origin, inline(self._base)
+        source, base = self.policy.source, inline(self._base)
         if self._base_is_on_hub:
             base = f"[{base}](https://huggingface.co/{self._base})"
-        start = f"random weights in the shape of {base}" if origin.random_init else base
+        start = f"random weights in the shape of {base}" if source.random_init else base
         length = f" for {counted(self.history['step'], 'step')}" if "step" in self.history else ""
         if self.dtype is None:
             files = "This is the adapter alone, for peft."
@@ -113,22 +113,22 @@ class Card:
 
     @property
     def _trust(self) -> str:
-        return ", trust_remote_code=True" if self.policy.origin.trust_remote_code else ""
+        return ", trust_remote_code=True" if self.policy.source.trust_remote_code else ""
 
     def _adapting(self) -> list[str]:
-        origin = self.policy.origin
-        settings = {"revision": origin.revision} if origin.revision else {}
+        source = self.policy.source
+        settings = {"revision": source.revision} if source.revision else {}
         extra = "".join(f", {key}={value!r}" for key, value in settings.items()) + self._trust
         base = self._base if self._base_is_on_hub else Path(self._base).name  # `run/model` would be sought on the hub
         lines = [f"model = AutoModelForCausalLM.from_pretrained({base!r}{extra})"]
-        if Path(origin.name).is_dir():
+        if Path(source.name).is_dir():
             lines[0] += "  # put the base's folder here"
-        if origin.config_overrides:
+        if source.config_overrides:
             lines.insert(0, "# Give the base the config_overrides that are listed under Settings.")
         rows = self.policy.model.get_input_embeddings().weight.shape[0]
-        if rows != origin.config.get_text_config().vocab_size:
+        if rows != source.config.get_text_config().vocab_size:
             lines.append(f"model.resize_token_embeddings({rows})")
-        for number in range(1, len(origin.adapters) + 1):
+        for number in range(1, len(source.adapters) + 1):
             lines.append(f'model = PeftModel.from_pretrained(model, name, subfolder="earlier/{number}")')
             lines.append("model = model.merge_and_unload()")
         return [*lines, "model = PeftModel.from_pretrained(model, name)"]
@@ -155,10 +155,10 @@ class Card:
         return "\n\n".join([*parts, f"Rows left out: {inline(dropped)}."] if dropped else parts)
 
     def _settings(self) -> dict[str, Any]:
-        origin = self.policy.origin
+        source = self.policy.source
         names = ("revision", "config_overrides", "special_tokens", "added_tokens")
-        model = {name: getattr(origin, name) for name in names}
-        model["adapters"] = list(map(folder_name, origin.adapters))
+        model = {name: getattr(source, name) for name in names}
+        model["adapters"] = list(map(folder_name, source.adapters))
         return self.history.get("settings", {}) | {"tuning": self.policy.tuning.describe()} | model
 
 

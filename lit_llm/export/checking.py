@@ -63,30 +63,30 @@ class Check:
         with self._recording():
             self._require_tokenizer(folder)
             if device := self._room_for(sum(file.stat().st_size for file in weight_files(folder))):
-                model = load_model(str(folder), device, trust_remote_code=self.policy.origin.trust_remote_code)
+                model = load_model(str(folder), device, trust_remote_code=self.policy.source.trust_remote_code)
                 stops = set(self.policy.chat.stop_token_ids if self.policy.chat else [])
                 require(stops <= set(listed_ids(model.generation_config.eos_token_id)), "it lacks the stop token")
                 self._judge(model, quantization)
 
     def adapter(self, folder: Path) -> None:
-        origin, weights = self.policy.origin, list(self.policy.model.parameters())
+        source, weights = self.policy.source, list(self.policy.model.parameters())
         with self._recording():
             self._require_tokenizer(folder)
             if self.policy.tuning.quantizes:
                 self.skipped = "it was trained on a quantised base, and the merged model is what is compared"
-            elif not origin.can_be_reloaded:
+            elif not source.can_be_reloaded:
                 self.skipped = "its base was built in memory, and cannot be loaded again"
             # The base passes through the host, in fp32 if earlier adapters are merged into it.
-            elif self._host_holds(sum(4 * one.numel() if origin.adapters else one.nbytes for one in weights)):
-                base, _ = origin.load(min((one.dtype for one in weights), key=lambda dtype: dtype.itemsize), seed=0)
+            elif self._host_holds(sum(4 * one.numel() if source.adapters else one.nbytes for one in weights)):
+                base, _ = source.load(min((one.dtype for one in weights), key=lambda dtype: dtype.itemsize), seed=0)
                 device = roomy_device(int(_HEADROOM * sum(one.nbytes for one in weights)), self.device)
                 self._judge(PeftModel.from_pretrained(base, folder, torch_device="cpu").to(device), None)
 
     @cached_property
     def _reference(self) -> Reference:
-        origin = self.policy.origin
-        added = [*origin.special_tokens.values(), *origin.added_tokens]
-        return Reference(self.policy.model, probe_rows(origin.tokenizer, self.rows, added), self.device)
+        source = self.policy.source
+        added = [*source.special_tokens.values(), *source.added_tokens]
+        return Reference(self.policy.model, probe_rows(source.tokenizer, self.rows, added), self.device)
 
     def _judge(self, model: PreTrainedModel, quantization: Quantization | None) -> None:
         self.difference = self._reference.difference(model)
@@ -99,10 +99,10 @@ class Check:
             self.doubt = f"the model takes quantising badly: {excess}. Try its answers before you rely on it."
 
     def _require_tokenizer(self, folder: Path) -> None:
-        origin, chat = self.policy.origin, self.policy.chat
-        saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=origin.trust_remote_code)
-        require(saved.get_vocab() == origin.tokenizer.get_vocab(), "its tokenizer has other tokens")
-        template = chat.template if chat and chat.template is not None else origin.tokenizer.chat_template
+        source, chat = self.policy.source, self.policy.chat
+        saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
+        require(saved.get_vocab() == source.tokenizer.get_vocab(), "its tokenizer has other tokens")
+        template = chat.template if chat and chat.template is not None else source.tokenizer.chat_template
         require(saved.chat_template == template, "its chat template is another one")
 
     def _room_for(self, size: int) -> torch.device | None:

@@ -60,10 +60,10 @@ def export_model(
         name = options.dtype or _BESIDE.get(options.quantize) or str(merged.dtype).removeprefix("torch.")
         dtype = getattr(torch, name)
         with vacant(folder, overwrite) as place:
-            save_model(cast(merged, dtype), policy.origin.tokenizer, policy.chat, place)
+            save_model(cast(merged, dtype), policy.source.tokenizer, policy.chat, place)
             if options.quantize:
                 try:
-                    quantize(place, options.quantize, dtype, device, policy.origin.trust_remote_code)
+                    quantize(place, options.quantize, dtype, device, policy.source.trust_remote_code)
                 except Exception as error:  # the whole weights are worth keeping, whatever went wrong
                     setback, options = first_line(error), replace(options, quantize=None)
             card = Card(policy, history, options, name)
@@ -94,8 +94,8 @@ def export_adapter(
     with seeded(0, "export"), spilling(policy.is_mapped):
         with vacant(folder, overwrite) as place:
             policy.tuning.save_adapter(policy.model, place)
-            save_tokenizer(policy.origin.tokenizer, policy.chat, place)
-            copy_earlier(policy.origin.adapters, place)
+            save_tokenizer(policy.source.tokenizer, policy.chat, place)
+            copy_earlier(policy.source.adapters, place)
             _complete(policy, card, place)
         if options.compare:
             check.adapter(folder)

@@ -32,7 +32,9 @@ class Activations:
         """With `is_first`, the peak includes the gradients, which the micro-batch is the first to make."""
         if self.why_rough is None:
             try:
-                return self._in_tree(tokens, is_first) if self.tracer.route.kernel else self._in_rows(tokens, is_first)
+                return (
+                    self._in_tree(tokens, is_first) if self.tracer.forward.kernel else self._in_rows(tokens, is_first)
+                )
             except Untraceable as obstacle:
                 self.why_rough = str(obstacle)
         return self._roughly(tokens)
@@ -47,7 +49,7 @@ class Activations:
     def _in_rows(self, tokens: int, is_first: bool) -> Usage:
         """The plain path calls the model for each sequence. Tracing them all is slow, and each adds the same."""
         length = min(self.tracer.longest, tokens)
-        to_fill_a_chunk = min(tokens - length, self._chunk_tokens) if self.tracer.route.logit_map else 0
+        to_fill_a_chunk = min(tokens - length, self._chunk_tokens) if self.tracer.forward.logit_map else 0
         one = self._traced((length,), length + to_fill_a_chunk, is_first)
         if tokens == length:
             return one
@@ -57,13 +59,13 @@ class Activations:
         return Usage(one.working_weights, saved, saved + max(one.peak - one.saved, two.peak - two.saved))
 
     def _trace(self, lengths: tuple[int, ...], targets: int, is_first: bool) -> Usage:
-        batch = made_up_batch(lengths, targets, is_tree=self.tracer.route.takes_trees)
+        batch = made_up_batch(lengths, targets, is_tree=self.tracer.forward.supports_trees)
         trace = self.tracer.trace(batch, is_first=is_first)
         return Usage(trace.working_weights, trace.activations, trace.peak)
 
     def _roughly(self, tokens: int) -> Usage:
         tracer = self.tracer
-        config = tracer.origin.config.get_text_config()
+        config = tracer.source.config.get_text_config()
         layers = config.num_hidden_layers
         recomputed = math.ceil(layers / tracer.checkpointing) if tracer.checkpointing else 0
         kept_whole = layers - recomputed + (2 if recomputed else 0)
@@ -75,5 +77,5 @@ class Activations:
 
     @property
     def _chunk_tokens(self) -> int:
-        logits = CHUNK_LOGITS.get(self.tracer.launch.device, CHUNK_LOGITS["cpu"])
-        return logits // self.tracer.origin.config.get_text_config().vocab_size
+        logits = CHUNK_LOGITS.get(self.tracer.trainer_settings.device, CHUNK_LOGITS["cpu"])
+        return logits // self.tracer.source.config.get_text_config().vocab_size

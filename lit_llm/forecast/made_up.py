@@ -24,8 +24,8 @@ def made_up_batch(lengths: Sequence[int], targets: int | None = None, is_tree: b
         positions=torch.cat([torch.arange(length) for length in lengths]),
         segments=tuple(map(Segment, starts, starts[1:], parents)),
         targets=torch.zeros(targets, dtype=torch.long),
-        predictors=torch.arange(targets) % tokens,
-        owners=torch.zeros(targets, dtype=torch.long),
+        logit_indices=torch.arange(targets) % tokens,
+        example_ids=torch.zeros(targets, dtype=torch.long),
         sides=torch.zeros(targets, dtype=torch.long),
         indices=torch.zeros(1, dtype=torch.long),
     )

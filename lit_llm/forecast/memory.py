@@ -6,9 +6,9 @@ from functools import cached_property
 from lit_llm.forecast.activations import Activations
 from lit_llm.forecast.tracing import Tracer
 from lit_llm.optim import ADAMW_8BIT, OptimizerOptions
-from lit_llm.trainer_settings import PASSES_PER_STAGE, Division, Launch
+from lit_llm.trainer_settings import MICRO_BATCHES_PER_STAGE, ShardingDegrees, TrainerSettings
 from lit_llm.tuning import Tuning
-from lit_llm.tuning.parameter_counts import Census
+from lit_llm.tuning.parameter_counts import ParameterCounts
 
 # Off a GPU, longer micro-batches are no faster, and take memory that other programs want.
 _CPU_TOKENS = 1024
@@ -23,15 +23,15 @@ _FRAGMENTATION = {"cpu": 0.33, "cuda": 0.1}
 
 
 @dataclass(frozen=True)
-class Footprint:
+class MemoryEstimate:
     tracer: Tracer
-    census: Census
+    counts: ParameterCounts
     optimizer: OptimizerOptions
-    division: Division
+    degrees: ShardingDegrees
 
     @property
-    def launch(self) -> Launch:
-        return self.tracer.launch
+    def trainer_settings(self) -> TrainerSettings:
+        return self.tracer.trainer_settings
 
     @property
     def tuning(self) -> Tuning:
@@ -45,16 +45,16 @@ class Footprint:
             accumulates: If false, each step is one micro-batch, whose gradients take the place of its activations.
         """
         state = self.state()
-        is_first = not accumulates and self.launch.ranks == 1 and not self.tracer.is_sharded
+        is_first = not accumulates and self.trainer_settings.ranks == 1 and not self.tracer.is_sharded
         usage = self._activations.of(tokens, is_first)
         peak = max(usage.peak - state["gradients"], 0) if is_first else usage.peak
         saved = min(usage.saved, peak)
         of_a_step = {
             "working_weights": usage.working_weights,
-            "activations": (saved + self._pipeline_buffers(tokens)) / self.division.context,
+            "activations": (saved + self._pipeline_buffers(tokens)) / self.degrees.context,
             "scoring": peak - saved,
         }
-        share = _FRAGMENTATION.get(self.launch.device, _FRAGMENTATION["cpu"])
+        share = _FRAGMENTATION.get(self.trainer_settings.device, _FRAGMENTATION["cpu"])
         return {
             **state,
             **of_a_step,
@@ -69,7 +69,7 @@ class Footprint:
 
     def fitting_tokens(self, memory: float) -> int:
         """A good `micro_batch_tokens` for a device of this size. It never depends on what is free, which varies."""
-        if self.launch.device != "cuda":
+        if self.trainer_settings.device != "cuda":
             return _CPU_TOKENS
         return max(self.most_tokens(SHARE_TO_FILL * memory), _LEAST_TOKENS)
 
@@ -94,53 +94,55 @@ class Footprint:
     @property
     def stretch(self) -> int:
         """How many times `fitting_tokens` a micro-batch may take if that saves work. A GPU's are all that fits."""
-        return 1 if self.launch.device == "cuda" else 2
+        return 1 if self.trainer_settings.device == "cuda" else 2
 
     def checkpoint_bytes(self) -> float:
-        saved = self.census.trained if self.tuning.freezes_base else self.census.total
-        return saved * self._trained_bytes + self.census.active * self._moment_bytes
+        saved = self.counts.trained if self.tuning.freezes_base else self.counts.total
+        return saved * self._trained_bytes + self.counts.active * self._moment_bytes
 
     def update_bytes(self) -> float:
         """What a device reads and writes once a step: for the gradients' norm, to clip them, and in the optimizer."""
         norm = self._trained_bytes
-        clipping = 2 * self._trained_bytes if self.launch.clip else 0
+        clipping = 2 * self._trained_bytes if self.trainer_settings.clip else 0
         optimizer = 3 * self._trained_bytes + 2 * self._moment_bytes
-        return self.census.active * (norm + clipping + optimizer) / self.division.optimizer
+        return self.counts.active * (norm + clipping + optimizer) / self.degrees.optimizer
 
     def state(self) -> dict[str, float]:
         """Bytes of the weights, gradients and optimizer state, which no micro-batch changes."""
-        census = self.census
-        division = self.division
-        resting = census.total - census.active - census.packed
-        active_bytes = self._computing_bytes if division.masters else self._trained_bytes
-        weights = census.active * active_bytes + resting * self._resting_bytes + census.packed * census.bits / 8
-        gradients = census.active * self._trained_bytes
-        moments = census.active * (self._moment_bytes + 4 * division.masters)
+        counts = self.counts
+        degrees = self.degrees
+        resting = counts.total - counts.active - counts.packed
+        active_bytes = self._computing_bytes if degrees.masters else self._trained_bytes
+        weights = counts.active * active_bytes + resting * self._resting_bytes + counts.packed * counts.bits / 8
+        gradients = counts.active * self._trained_bytes
+        moments = counts.active * (self._moment_bytes + 4 * degrees.masters)
         # Every stage has the embeddings, and every holder of experts all that is no expert.
-        stack = census.total - census.outside
-        in_stack = census.experts + (stack - census.experts) * division.expert
-        copies = (in_stack + census.outside * division.expert * division.stages) / census.total
+        stack = counts.total - counts.outside
+        in_stack = counts.experts + (stack - counts.experts) * degrees.expert
+        copies = (in_stack + counts.outside * degrees.expert * degrees.stages) / counts.total
         # A layer computes while the next arrives, and the embeddings stay throughout; each with its gradient.
-        layer = census.layer * in_stack / max(stack, 1) / division.expert
-        gathered = (2 * layer + census.outside) / division.tensor * self._computing_bytes * division.gathers
+        layer = counts.layer * in_stack / max(stack, 1) / degrees.expert
+        gathered = (2 * layer + counts.outside) / degrees.tensor * self._computing_bytes * degrees.gathers
         return {
-            "weights": weights * copies / division.weights + gathered,
-            "gradients": gradients * copies / division.gradients + gathered * census.active / census.total,
-            "optimizer": moments * copies / division.optimizer,
+            "weights": weights * copies / degrees.weights + gathered,
+            "gradients": gradients * copies / degrees.gradients + gathered * counts.active / counts.total,
+            "optimizer": moments * copies / degrees.optimizer,
         }
 
     @property
     def _trained_bytes(self) -> int:
-        return 2 if self.launch.precision == "bf16-true" else 4
+        return 2 if self.trainer_settings.precision == "bf16-true" else 4
 
     @property
     def _computing_bytes(self) -> int:
-        return 4 if self.launch.precision == "32-true" else 2
+        return 4 if self.trainer_settings.precision == "32-true" else 2
 
     @property
     def _resting_bytes(self) -> int:
         """Of a weight that is neither active nor packed."""
-        is_halved = self.launch.precision == "bf16-mixed" and (self.tuning.freezes_base or self.division.masters)
+        is_halved = self.trainer_settings.precision == "bf16-mixed" and (
+            self.tuning.freezes_base or self.degrees.masters
+        )
         return 2 if is_halved else self._trained_bytes
 
     @property
@@ -160,10 +162,10 @@ class Footprint:
         The first stage has a share of the layers, but as many micro-batches under way as there are stages. So its
         activations are those of the whole model.
         """
-        if self.division.stages == 1:
+        if self.degrees.stages == 1:
             return 0
-        width = self.tracer.origin.config.get_text_config().hidden_size
-        return PASSES_PER_STAGE * self.division.stages * tokens * width * 8
+        width = self.tracer.source.config.get_text_config().hidden_size
+        return MICRO_BATCHES_PER_STAGE * self.degrees.stages * tokens * width * 8
 
 
 def rough_line(reason: str) -> str:

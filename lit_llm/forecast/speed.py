@@ -34,7 +34,7 @@ class Stopwatch:
         """The mean over `steps`. `update_bytes` is what clipping and the optimizer move."""
         seconds = self._seconds_per_step(steps, backward=True) + update_bytes / self.gpu.bytes_per_second
         flops = fmean(sum(training_flops(self.tracer.model, batches) for batches in step) for step in steps)
-        return Speed(seconds, flops / seconds / (self.tracer.launch.ranks * self._peak_flops))
+        return Speed(seconds, flops / seconds / (self.tracer.trainer_settings.ranks * self._peak_flops))
 
     def seconds_forward(self, steps: Steps) -> float:
         """The mean time to score a step with no backward pass."""
@@ -52,17 +52,17 @@ class Stopwatch:
             return float(np.interp(flops, list(samples), times).sum())
 
         # Ranks that share the same micro-batches are taken to divide their work evenly.
-        team = self.tracer.launch.ranks / len(steps[0])
+        team = self.tracer.trainer_settings.ranks / len(steps[0])
         return fmean(max(map(of_rank, step)) for step in steps) / team + self._seconds(traces[0].step_costs)
 
     def _calls(self, batches: Sequence[Batch]) -> Iterator[Batch]:
         """What the model is called with: micro-batches, or on the plain path each of their sequences."""
         for batch in batches:
-            if self.tracer.route.takes_trees:
+            if self.tracer.forward.supports_trees:
                 yield batch
                 continue
             for start, end, _ in batch.segments:
-                targets = int(((start <= batch.predictors) & (batch.predictors < end)).sum())
+                targets = int(((start <= batch.logit_indices) & (batch.logit_indices < end)).sum())
                 yield made_up_batch([end - start], targets)
 
     def _flops(self, call: Batch) -> float:
@@ -73,6 +73,6 @@ class Stopwatch:
 
     @property
     def _peak_flops(self) -> float:
-        if self.tracer.launch.precision != "32-true":
+        if self.tracer.trainer_settings.precision != "32-true":
             return self.gpu.half * 1e12
         return (self.gpu.tf32 if self.tf32 else self.gpu.fp32) * 1e12

@@ -18,14 +18,14 @@ from lit_llm.forecast.cuda_autocast import CudaAutocast
 from lit_llm.forecast.made_up import made_up_batch
 from lit_llm.model.attention import Unsupported
 from lit_llm.model.dropout import without_dropout
-from lit_llm.model.forward import Route
+from lit_llm.model.forward import Forward
 from lit_llm.model.fusing import Fusing, Kernels
 from lit_llm.model.layers import checkpoint_layers, excerpt, weights_outside
-from lit_llm.model.loading import Origin
+from lit_llm.model.loading import ModelSource
 from lit_llm.model.scoring import CHUNK_LOGITS, LogitMap
-from lit_llm.model.self_check import Attention, expected_route, on_plain_path
+from lit_llm.model.self_check import Attention, expected_forward, on_plain_path
 from lit_llm.model.working_weights import working_weights
-from lit_llm.trainer_settings import DTYPES, Launch
+from lit_llm.trainer_settings import DTYPES, TrainerSettings
 from lit_llm.tuning import Rotation, Tuning
 from lit_llm.tuning.quantized import Slots
 
@@ -59,7 +59,7 @@ class Trace:
 class Tracer:
     """All that decides which kernels a micro-batch launches. It needs the model's config, and none of its weights.
 
-    Fake CUDA tensors cannot go backward, so the tensors claim to be on the CPU whatever `launch` says.
+    Fake CUDA tensors cannot go backward, so the tensors claim to be on the CPU whatever `trainer_settings` says.
 
     Attributes:
         checkpointing: N for every Nth layer, or 0 for none.
@@ -69,9 +69,9 @@ class Tracer:
         checked_route: What the self-check has found, once it has run.
     """
 
-    origin: Origin
+    source: ModelSource
     tuning: Tuning
-    launch: Launch
+    trainer_settings: TrainerSettings
     checkpointing: int = 0
     longest: int = 1024
     attention: Attention = "auto"
@@ -80,13 +80,13 @@ class Tracer:
     sums_log_probs: bool = True
     is_sharded: bool = False
     tensor_ranks: int = 1
-    checked_route: Route | None = None
+    checked_forward: Forward | None = None
 
     @cached_property
     def model(self) -> PreTrainedModel:
         """With the weights that train at the first step. A rotation's embeddings and head train too: the worst case."""
         with torch.random.fork_rng([]):
-            model = self.tuning.apply(self.origin.skeleton(self._dtype(trains=not self.tuning.freezes_base)), [])
+            model = self.tuning.apply(self.source.meta_model(self._dtype(trains=not self.tuning.freezes_base)), [])
         slots = Slots(model)
         for weight in list(model.parameters()):
             dtype = self._dtype(trains=True) if weight.requires_grad else weight.dtype
@@ -97,31 +97,31 @@ class Tracer:
         for weight in set(weights_outside(model)) & set(active.trainable.values()):
             weight.requires_grad_(True)
         active.place(_CPU, settle=lambda weight, device: None)
-        checkpoint_layers(model, self.checkpointing, self.origin.name, context_fn=self._checkpoint_contexts)
+        checkpoint_layers(model, self.checkpointing, self.source.name, context_fn=self._checkpoint_contexts)
         return model.train()
 
     @cached_property
-    def route(self) -> Route:
+    def forward(self) -> Forward:
         """The route that the run is expected to take, with the lines that it would print."""
-        if self.checked_route:
-            return self.checked_route
-        settings = self.launch.device, self.computing_dtype, self.attention, self.kernels
-        with _deterministic(self.launch.is_deterministic):
-            route = expected_route(self.model, self.longest, *settings, with_dropout=self.with_dropout)
+        if self.checked_forward:
+            return self.checked_forward
+        settings = self.trainer_settings.device, self.computing_dtype, self.attention, self.kernels
+        with _deterministic(self.trainer_settings.is_deterministic):
+            forward = expected_forward(self.model, self.longest, *settings, with_dropout=self.with_dropout)
         config = self.model.config.get_text_config()
         cap = getattr(config, "final_logit_softcapping", None)
-        route = replace(route, logit_map=LogitMap(config.vocab_size, cap=cap))
+        forward = replace(forward, logit_map=LogitMap(config.vocab_size, cap=cap))
         try:
-            self._run(excerpt(self.model), route, made_up_batch([2]), backward=False)
+            self._run(excerpt(self.model), forward, made_up_batch([2]), backward=False)
         except Unsupported as obstacle:
-            return on_plain_path(replace(route, kernel=None, fallbacks=()), str(obstacle))
+            return on_plain_path(replace(forward, kernel=None, fallbacks=()), str(obstacle))
         except Untraceable:
             pass  # whoever asks for a trace learns of it
-        return route
+        return forward
 
     def trace(self, batch: Batch, *, is_first: bool = False, backward: bool = True) -> Trace:
         """With `is_first`, there are no gradients yet to add to, and `peak` includes those that are made."""
-        return self._run(self.model, self.route, batch, is_first, backward)
+        return self._run(self.model, self.forward, batch, is_first, backward)
 
     def most_working_weights(self) -> int:
         """A bound on their bytes that takes no trace."""
@@ -129,16 +129,16 @@ class Tracer:
         return sum(2 * master.numel() for master in masters) if self._has_working_weights else 0
 
     def _run(
-        self, model: PreTrainedModel, route: Route, batch: Batch, is_first: bool = False, backward: bool = True
+        self, model: PreTrainedModel, forward: Forward, batch: Batch, is_first: bool = False, backward: bool = True
     ) -> Trace:
-        route = self._on_fake_tensors(route)
+        forward = self._on_fake_tensors(forward)
         for weight in model.parameters():
             weight.grad = torch.empty_like(weight) if weight.requires_grad and not is_first else None
         meter = Meter(self._fake_mode, (model.config.get_text_config().hidden_size,), self.tensor_ranks)
         at_head = []
 
         with ExitStack() as stack:
-            stack.enter_context(route.engaged(model))
+            stack.enter_context(forward.patched(model))
             if not self.with_dropout:
                 stack.enter_context(without_dropout(model))
             stack.enter_context(_as_untraceable())
@@ -152,32 +152,32 @@ class Tracer:
             working = meter.live
             head = model.get_output_embeddings()
             stack.enter_context(head.register_forward_pre_hook(lambda *_: at_head.append(meter.live)))
-            with torch.autocast("cpu", self.computing_dtype, enabled=self.launch.precision.endswith("mixed")):
-                loss = route.score(model, batch, self.sums_log_probs).log_probs.sum()
+            with torch.autocast("cpu", self.computing_dtype, enabled=self.trainer_settings.precision.endswith("mixed")):
+                loss = forward.score(model, batch, self.sums_log_probs).log_probs.sum()
             if backward:
                 loss.backward()
         return Trace(meter.costs[casts:], meter.costs[:casts], working, max(at_head) - working, meter.peak - working)
 
     def _autocast_rules(self) -> AbstractContextManager:
-        return CudaAutocast() if self.launch.device == "cuda" else nullcontext()
+        return CudaAutocast() if self.trainer_settings.device == "cuda" else nullcontext()
 
     def _checkpoint_contexts(self) -> tuple[AbstractContextManager, AbstractContextManager]:
         """For the forward pass and for computing again. The backward pass suspends the rules that were in force."""
         return nullcontext(), self._autocast_rules()
 
-    def _on_fake_tensors(self, route: Route) -> Route:
-        """The same calls as `route` makes on the run's device."""
-        on_cpu = self.launch.device == "cpu"
-        chunk = CHUNK_LOGITS.get(self.launch.device, CHUNK_LOGITS["cpu"])
-        return Route(
-            kernel="blocks" if route.kernel == "sdpa" and not on_cpu else route.kernel,
-            logit_map=route.logit_map and replace(route.logit_map, chunk_logits=chunk),
-            fusing=route.fusing and _TRACED_AS.get(route.fusing, route.fusing),
+    def _on_fake_tensors(self, forward: Forward) -> Forward:
+        """The same calls as `forward` makes on the run's device."""
+        on_cpu = self.trainer_settings.device == "cpu"
+        chunk = CHUNK_LOGITS.get(self.trainer_settings.device, CHUNK_LOGITS["cpu"])
+        return Forward(
+            kernel="blocks" if forward.kernel == "sdpa" and not on_cpu else forward.kernel,
+            logit_map=forward.logit_map and replace(forward.logit_map, chunk_logits=chunk),
+            fusing=forward.fusing and _TRACED_AS.get(forward.fusing, forward.fusing),
         )
 
     @property
     def _has_working_weights(self) -> bool:
-        return self.launch.precision == "bf16-mixed" and not self.is_sharded
+        return self.trainer_settings.precision == "bf16-mixed" and not self.is_sharded
 
     @cached_property
     def _fake_mode(self) -> FakeTensorMode:
@@ -185,12 +185,12 @@ class Tracer:
 
     @property
     def computing_dtype(self) -> torch.dtype:
-        return getattr(torch, DTYPES[self.launch.precision].computing)
+        return getattr(torch, DTYPES[self.trainer_settings.precision].computing)
 
     def _dtype(self, trains: bool) -> torch.dtype:
         if self.is_sharded:
             return self.computing_dtype
-        dtypes = DTYPES[self.launch.precision]
+        dtypes = DTYPES[self.trainer_settings.precision]
         return getattr(torch, dtypes.weights if trains else dtypes.frozen)
 
 

@@ -18,7 +18,7 @@ from lit_llm.model.projector import NAME as PROJECTOR
 
 def training_flops(model: PreTrainedModel, batches: Iterable[Batch], runs_head: bool = True) -> float:
     """The forward and backward passes of `batches`, with the weights that train now. It reads no tensor's values."""
-    batches = [batch for batch in batches if not batch.filler]
+    batches = [batch for batch in batches if not batch.is_dummy]
     tokens = sum(len(batch.input_ids) for batch in batches)
     scored = sum(len(batch.targets) for batch in batches) if runs_head else 0
     config = model.config.get_text_config()

@@ -19,8 +19,8 @@ from lit_llm.model.tree import Kernel, Tree
 
 
 @dataclass(frozen=True)
-class Route:
-    """How a model scores batches. `self_check.choose_route` finds the fastest that is exact.
+class Forward:
+    """How a model scores batches. `self_check.choose_forward` finds the fastest that is exact.
 
     Attributes:
         kernel: Tree attention's. With None, each sequence gets a row of its own, and the model's own attention.
@@ -39,11 +39,11 @@ class Route:
     fallbacks: tuple[str, ...] = ()
 
     @property
-    def takes_trees(self) -> bool:
+    def supports_trees(self) -> bool:
         return self.kernel is not None
 
     @contextmanager
-    def engaged(self, model: PreTrainedModel) -> Iterator[None]:
+    def patched(self, model: PreTrainedModel) -> Iterator[None]:
         """Wrap `score` and its backward pass in this. Outside it the model is an ordinary one, and can generate."""
         with ExitStack() as stack:
             stack.enter_context(fused(model, self.fusing))
@@ -67,10 +67,10 @@ class Route:
     def score(self, model: PreTrainedModel, batch: Batch, summed: bool = False) -> Scores:
         """The log-prob of each of the batch's targets, or with `summed` their sum, which is cheaper to train on."""
         with self.watching(batch):
-            outputs = self._outputs(model, batch).index_select(0, batch.predictors)
+            outputs = self._outputs(model, batch).index_select(0, batch.logit_indices)
         if self.routers:
             members = members_of(batch)
-            routing = self.routers.routing(members, is_load=torch.is_grad_enabled() and not batch.filler)
+            routing = self.routers.routing(members, is_load=torch.is_grad_enabled() and not batch.is_dummy)
             self.routers.balance(batch, members, routing, summed=lambda totals: totals)
         if self.logit_map is not None:
             return from_hidden(outputs, batch.targets, model.get_output_embeddings(), self.logit_map, summed)
@@ -90,7 +90,7 @@ class Route:
 def _rows(batch: Batch) -> list[Tensor]:
     assert all(segment.parent < 0 for segment in batch.segments), "the plain path takes batches that share nothing"
     rows = [batch.input_ids[None, segment.start : segment.end] for segment in batch.segments]
-    return rows + [rows[0][:, :2]] * batch.spare_rows
+    return rows + [rows[0][:, :2]] * batch.dummy_rows
 
 
 def tree_states(model: PreTrainedModel, input_ids: Tensor, positions: Tensor, tree: Tree) -> Tensor:

@@ -38,7 +38,7 @@ class MissingWeights(UserError):
 
 
 @dataclass
-class Origin:
+class ModelSource:
     """Where a model comes from, and what is done to it before it is tuned. The modules document these settings."""
 
     pretrained: str | PreTrainedModel
@@ -133,11 +133,11 @@ class Origin:
 
     def with_weights(self, weights: dict[str, Tensor], dtype: torch.dtype) -> PreTrainedModel:
         """The model for `dtype`, made of these very tensors. Its own weights are neither read nor initialised."""
-        skeleton = self.skeleton(dtype)
-        skeleton.generation_config = self.generation_config
+        meta_model = self.meta_model(dtype)
+        meta_model.generation_config = self.generation_config
         # `from_pretrained` notes how the files name and stack their tensors, and an export is written the same way.
-        model = self._pretrained(dtype, device_map="meta", use_kernels=False) if self.can_be_reloaded else skeleton
-        _take_constants(model, skeleton)
+        model = self._pretrained(dtype, device_map="meta", use_kernels=False) if self.can_be_reloaded else meta_model
+        _take_constants(model, meta_model)
         if len(self.tokenizer) > model.get_input_embeddings().weight.shape[0] and self.resize_embeddings:
             model.resize_token_embeddings(len(self.tokenizer), mean_resizing=False)
 
@@ -176,7 +176,7 @@ class Origin:
                 if not (folder / name).is_file():
                     raise MissingWeights(f"{folder} lacks {name}, which {index.name} names")
 
-    def skeleton(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    def meta_model(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
         """The model with its shapes and buffers, and no weights."""
         config = copy.deepcopy(self.config)
         with torch.random.fork_rng([]), init_empty_weights(include_buffers=False):
@@ -213,7 +213,7 @@ class Origin:
             return model
         model = self._pretrained("auto" if lazily else dtype)
         if model.dtype != dtype and lazily:
-            _take_constants(model, self.skeleton(dtype))
+            _take_constants(model, self.meta_model(dtype))
         return model
 
     def _pretrained(self, dtype: torch.dtype | str, **options: Any) -> PreTrainedModel:
@@ -239,10 +239,10 @@ class Origin:
         return model
 
 
-def _take_constants(model: PreTrainedModel, skeleton: PreTrainedModel) -> None:
+def _take_constants(model: PreTrainedModel, meta_model: PreTrainedModel) -> None:
     """Some models compute constants in their dtype, such as the embeddings' scale. These must not be the files'."""
     saved = model.state_dict().keys()
-    for name, buffer in skeleton.named_buffers():
+    for name, buffer in meta_model.named_buffers():
         if name not in saved:
             owner, _, own = name.rpartition(".")
             setattr(model.get_submodule(owner), own, buffer)

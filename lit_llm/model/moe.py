@@ -87,8 +87,10 @@ class Routers:
         with torch.autocast(members.device.type, enabled=False):
             totals = summed(members @ F.pad(routing, (0, 1), value=len(self._routers)))
         probabilities, choices = (totals[:, :-1] / totals[:, -1:]).chunk(2, dim=1)
-        owners = [owner for _, owner in batch.leaves]
-        shares = torch.tensor([1 / owners.count(owner) for owner in owners]).to(members.device, non_blocking=True)
+        example_ids = [owner for _, owner in batch.leaves]
+        shares = torch.tensor([1 / example_ids.count(owner) for owner in example_ids]).to(
+            members.device, non_blocking=True
+        )
         self.imbalance = self.experts * (shares[:, None] * probabilities * choices).sum()
 
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from lit_llm.batch import Batch, Segment
 from lit_llm.errors import first_line, raise_if_out_of_memory, require
 from lit_llm.model.attention import Unsupported
-from lit_llm.model.forward import Route, tree_states
+from lit_llm.model.forward import Forward, tree_states
 from lit_llm.model.kernel_check import attention_fault
 from lit_llm.model.layers import weights_outside
 from lit_llm.model.scoring import LogitMap, from_logits
@@ -89,16 +89,16 @@ class Probe:
         scale = 1.0 if abs(small / tiny - 1) < 1e-6 else small / tiny
         return LogitMap(logits.shape[-1], scale, cap=large if large < scale * huge / 2 else None)
 
-    def fault(self, route: Route) -> str | None:
-        """Why `route` does not give the model's own results, if it does not."""
-        where = " on packed sequences" if route.kernel else ""
+    def fault(self, forward: Forward) -> str | None:
+        """Why `forward` does not give the model's own results, if it does not."""
+        where = " on packed sequences" if forward.kernel else ""
         try:
             for expected in self.expected:
-                fault = self._mismatch(route, expected)
+                fault = self._mismatch(forward, expected)
                 if fault:
                     return fault + where
-            if route.kernel:
-                return attention_fault(self.specs(route), route.kernel, self.device)
+            if forward.kernel:
+                return attention_fault(self.specs(forward), forward.kernel, self.device)
         except Unsupported as obstacle:
             return str(obstacle)
         except Exception as failure:
@@ -106,11 +106,11 @@ class Probe:
             return f"it fails{where} ({first_line(failure)})"
         return None
 
-    def specs(self, route: Route) -> list[AttentionSpec]:
+    def specs(self, forward: Forward) -> list[AttentionSpec]:
         """Each kind of attention that the layers ask for, in the run's precision."""
         batch = self._tree()
-        tree = Tree(batch.segments, self.device, route.kernel or "sdpa")
-        with self.precision(), route.engaged(self.model):
+        tree = Tree(batch.segments, self.device, forward.kernel or "sdpa")
+        with self.precision(), forward.patched(self.model):
             tree_states(self.model, batch.input_ids, batch.positions, tree)
         return list(dict.fromkeys(tree.specs))
 
@@ -136,12 +136,12 @@ class Probe:
         gradient_tolerance = tolerance + (_HALF_GRADIENT_ERROR if rounds else _FP32_GRADIENT_ERROR)
         return _Expected(precision, log_probs, self._by_place(torch.cat(unpadded)), tolerance, gradient_tolerance)
 
-    def _mismatch(self, route: Route, expected: _Expected) -> str | None:
-        batch = self._tree() if route.kernel else self._rows()
-        with torch.enable_grad(), expected.precision(), route.engaged(self.model):
-            log_probs, by_call = self._both_ways(lambda: route.score(self.model, batch).log_probs)
+    def _mismatch(self, forward: Forward, expected: _Expected) -> str | None:
+        batch = self._tree() if forward.kernel else self._rows()
+        with torch.enable_grad(), expected.precision(), forward.patched(self.model):
+            log_probs, by_call = self._both_ways(lambda: forward.score(self.model, batch).log_probs)
         gradient = torch.cat([rows[0] for rows in by_call])
-        if not route.kernel:
+        if not forward.kernel:
             gradient = self._by_place(gradient)
 
         error = (log_probs - expected.log_probs).abs().mean().item()
@@ -191,12 +191,14 @@ class Probe:
     def _rows(self) -> Batch:
         bounds = accumulate(map(len, _SEQUENCES), initial=0)
         segments = tuple(Segment(start, end, -1) for start, end in pairwise(bounds))
-        predictors = torch.arange(len(self.places), device=self.ids.device)
-        return self._batch(self.ids[self.places], self._positions(), segments, predictors)
+        logit_indices = torch.arange(len(self.places), device=self.ids.device)
+        return self._batch(self.ids[self.places], self._positions(), segments, logit_indices)
 
     def _positions(self) -> Tensor:
         return torch.cat([torch.arange(len(sequence)) for sequence in _SEQUENCES]).to(self.ids.device)
 
-    def _batch(self, ids: Tensor, positions: Tensor, segments: tuple[Segment, ...], predictors: Tensor) -> Batch:
+    def _batch(self, ids: Tensor, positions: Tensor, segments: tuple[Segment, ...], logit_indices: Tensor) -> Batch:
         zeros = torch.zeros_like(self.targets)
-        return Batch(ids, positions, segments, self.targets, predictors, owners=zeros, sides=zeros, indices=zeros[:1])
+        return Batch(
+            ids, positions, segments, self.targets, logit_indices, example_ids=zeros, sides=zeros, indices=zeros[:1]
+        )

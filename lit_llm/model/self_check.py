@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from lit_llm.errors import require
 from lit_llm.model import fusing
-from lit_llm.model.forward import Route
+from lit_llm.model.forward import Forward
 from lit_llm.model.fusing import FusingChoice, Kernels
 from lit_llm.model.kernel_check import compiler_fault
 from lit_llm.model.obstacles import (
@@ -32,7 +32,7 @@ Attention = Literal["auto", "flash", "sdpa", "plain"]
 
 
 @torch.no_grad()
-def choose_route(
+def choose_forward(
     model: PreTrainedModel,
     longest: int,
     precision: Precision = nullcontext,
@@ -41,7 +41,7 @@ def choose_route(
     kernels: Kernels = "auto",
     *,
     with_dropout: bool = True,
-) -> Route:
+) -> Forward:
     """The fastest exact route for sequences of up to `longest` tokens, under the run's `precision` context.
 
     Args:
@@ -51,19 +51,19 @@ def choose_route(
     with _in_eval_mode(model):
         probe = Probe(model, precision, device or model.device)
         choice = fusing.choose(model, kernels, probe.device.type, probe.in_half)
-        route = _fastest(probe, longest, attention, choice)
-        if route.kernel:
+        forward = _fastest(probe, longest, attention, choice)
+        if forward.kernel:
             dropout = attention_dropout(model) if with_dropout else 0.0
-            reasons = flash_obstacles(probe.specs(route), route.kernel, dropout)
-            if _runs_flash_kernel(route.kernel, probe.device.type):
-                route = _noting(route, *map(blockwise_line, reasons))
-    require(route.kernel or attention in ("auto", "plain"), f"attention: {attention} cannot serve: {route.reason}")
+            reasons = flash_obstacles(probe.specs(forward), forward.kernel, dropout)
+            if _runs_flash_kernel(forward.kernel, probe.device.type):
+                forward = _noting(forward, *map(blockwise_line, reasons))
+    require(forward.kernel or attention in ("auto", "plain"), f"attention: {attention} cannot serve: {forward.reason}")
     if kernels == "liger":
-        require(route.fusing, f"kernels: liger cannot be used; set kernels: auto. {' '.join(route.fallbacks[-1:])}")
-    return _compiled(route, probe.device) if kernels == "compiled" else route
+        require(forward.fusing, f"kernels: liger cannot be used; set kernels: auto. {' '.join(forward.fallbacks[-1:])}")
+    return _compiled(forward, probe.device) if kernels == "compiled" else forward
 
 
-def expected_route(
+def expected_forward(
     model: PreTrainedModel,
     longest: int,
     device_type: str,
@@ -72,8 +72,8 @@ def expected_route(
     kernels: Kernels = "auto",
     *,
     with_dropout: bool = True,
-) -> Route:
-    """What `choose_route` gives if nothing fails, but with no `logit_map`. The weights may be on the meta device.
+) -> Forward:
+    """What `choose_forward` gives if nothing fails, but with no `logit_map`. The weights may be on the meta device.
 
     Args:
         dtype: The dtype that attention computes in.
@@ -83,56 +83,56 @@ def expected_route(
         choice = fusing.liger_fit(model)
     else:
         choice = fusing.choose(model, kernels, device_type, in_half)
-    route = Route(fusing="compiled" if kernels == "compiled" else choice.fusing)
+    forward = Forward(fusing="compiled" if kernels == "compiled" else choice.fusing)
     reason = _obstacle(model, longest, attention, device_type, in_half)
     if reason:
-        route = on_plain_path(route, reason)
+        forward = on_plain_path(forward, reason)
     else:
         candidates, skipped = _candidates(attention, device_type, in_half)
-        route = _noting(replace(route, kernel=candidates[0]), *skipped)
+        forward = _noting(replace(forward, kernel=candidates[0]), *skipped)
         if _runs_flash_kernel(candidates[0], device_type):
             dropout = attention_dropout(model) if with_dropout else 0.0
             reasons = flash_obstacles([configured_spec(model, dtype)], candidates[0], dropout)
-            route = _noting(route, *map(blockwise_line, reasons))
-    return _noting(route, *_unfused_lines(choice))
+            forward = _noting(forward, *map(blockwise_line, reasons))
+    return _noting(forward, *_unfused_lines(choice))
 
 
-def _fastest(probe: Probe, longest: int, attention: Attention, choice: FusingChoice) -> Route:
+def _fastest(probe: Probe, longest: int, attention: Attention, choice: FusingChoice) -> Forward:
     """Whatever goes wrong on a faster path, the plain one is right. Errors of the model itself came up in the probe."""
-    route = Route(logit_map=probe.logit_map())
+    forward = Forward(logit_map=probe.logit_map())
     reason = _obstacle(probe.model, longest, attention, probe.device.type, probe.in_half)
-    if route.logit_map and not reason:
+    if forward.logit_map and not reason:
         candidates, lines = _candidates(attention, probe.device.type, probe.in_half)
         for kernel in candidates:
-            found = _checked(probe, _noting(replace(route, kernel=kernel), *lines), choice)
-            if isinstance(found, Route):
+            found = _checked(probe, _noting(replace(forward, kernel=kernel), *lines), choice)
+            if isinstance(found, Forward):
                 return found
             reason = found
             lines = [blockwise_line(f"with the flash kernel, {reason}")]
-    if route.logit_map and reason:
-        found = _checked(probe, on_plain_path(route, reason), choice)
-        if isinstance(found, Route):
+    if forward.logit_map and reason:
+        found = _checked(probe, on_plain_path(forward, reason), choice)
+        if isinstance(found, Forward):
             return found
-    own = on_plain_path(Route(), "its logits are not a plain projection of its hidden states")
+    own = on_plain_path(Forward(), "its logits are not a plain projection of its hidden states")
     found = _checked(probe, own, choice)
-    return found if isinstance(found, Route) else own
+    return found if isinstance(found, Forward) else own
 
 
-def _checked(probe: Probe, route: Route, choice: FusingChoice) -> Route | str:
-    """`route` with the fused kernels if they pass too, or else without them. If it fails even then, the reason."""
+def _checked(probe: Probe, forward: Forward, choice: FusingChoice) -> Forward | str:
+    """`forward` with the fused kernels if they pass too, or else without them. If it fails even then, the reason."""
     if choice.fusing:
-        fused = replace(route, fusing=choice.fusing)
+        fused = replace(forward, fusing=choice.fusing)
         fault = probe.fault(fused)
         if not fault:
             return _noting(fused, *_unfused_lines(choice))
         choice = FusingChoice(reason=f"with them, {fault}")
-    return probe.fault(route) or _noting(route, *_unfused_lines(choice))
+    return probe.fault(forward) or _noting(forward, *_unfused_lines(choice))
 
 
-def _compiled(route: Route, device: torch.device) -> Route:
+def _compiled(forward: Forward, device: torch.device) -> Forward:
     """What is compiled is the model's own code still. So only the compiler is tried, and on a function of one line."""
     fault = compiler_fault(device)
-    return _noting(route, unfused_line(fault)) if fault else replace(route, fusing="compiled")
+    return _noting(forward, unfused_line(fault)) if fault else replace(forward, fusing="compiled")
 
 
 def _obstacle(
@@ -173,12 +173,12 @@ def _unfused_lines(choice: FusingChoice) -> list[str]:
     return [unfused_line(choice.reason, is_partly_fused=choice.fusing is not None)] if choice.reason else []
 
 
-def on_plain_path(route: Route, reason: str) -> Route:
-    return _noting(replace(route, reason=reason), plain_path_line(reason))
+def on_plain_path(forward: Forward, reason: str) -> Forward:
+    return _noting(replace(forward, reason=reason), plain_path_line(reason))
 
 
-def _noting(route: Route, *lines: str) -> Route:
-    return replace(route, fallbacks=(*route.fallbacks, *lines))
+def _noting(forward: Forward, *lines: str) -> Forward:
+    return replace(forward, fallbacks=(*forward.fallbacks, *lines))
 
 
 @contextmanager

@@ -95,15 +95,15 @@ class Tree:
 
     def select(self, spans: Iterable[range]) -> TokenIndex:
         """The tokens of `spans`, in that order, as an index into the row."""
-        joined: list[range] = []
+        merged: list[range] = []
         for span in filter(None, spans):
-            if joined and joined[-1].stop == span.start:
-                joined[-1] = range(joined[-1].start, span.stop)
+            if merged and merged[-1].stop == span.start:
+                merged[-1] = range(merged[-1].start, span.stop)
             else:
-                joined.append(span)
-        if len(joined) == 1:
-            return slice(joined[0].start, joined[0].stop)
-        return self.upload(torch.tensor(np.concatenate([np.arange(span.start, span.stop) for span in joined])))
+                merged.append(span)
+        if len(merged) == 1:
+            return slice(merged[0].start, merged[0].stop)
+        return self.upload(torch.tensor(np.concatenate([np.arange(span.start, span.stop) for span in merged])))
 
     def upload(self, tensor: Tensor) -> Tensor:
         """Copy to the device without waiting for it, which takes pinned memory."""

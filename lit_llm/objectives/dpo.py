@@ -14,7 +14,7 @@ from lit_llm.batch import CHOSEN, REJECTED, Batch
 from lit_llm.data.module import PreferenceData
 from lit_llm.errors import require
 from lit_llm.model.dropout import without_dropout
-from lit_llm.model.loading import Origin
+from lit_llm.model.loading import ModelSource
 from lit_llm.objectives.pair_loss import PairLoss
 from lit_llm.objectives.reference import Reference
 from lit_llm.training.loss_normalization import Sums
@@ -68,7 +68,7 @@ class DPOModule(PostTrainingModule):
         per_token, correct = self.score(batch)
         log_probs, tokens = batch.by_side(per_token), batch.by_side(torch.ones_like(per_token))
         if self.reference:
-            reference = log_probs.detach() if batch.filler else self.reference.of(batch, self.split)
+            reference = log_probs.detach() if batch.is_dummy else self.reference.of(batch, self.split)
             rewards = self.loss.beta * (log_probs - reference)
         else:
             reference, rewards = torch.zeros_like(log_probs), self.loss.beta * log_probs / tokens
@@ -89,8 +89,8 @@ class DPOModule(PostTrainingModule):
         return Sums(of_tokens, of_pairs).map(Tensor.sum)
 
     @contextmanager
-    def engaged(self) -> Iterator[None]:
-        with super().engaged(), without_dropout(self.model):
+    def patched(self) -> Iterator[None]:
+        with super().patched(), without_dropout(self.model):
             yield
 
     @property
@@ -98,8 +98,8 @@ class DPOModule(PostTrainingModule):
         return self.reference is not None
 
     @property
-    def origins(self) -> list[Origin]:
-        return [self.origin, *([self.reference.origin(self)] if self.reference and self.reference.name else [])]
+    def model_sources(self) -> list[ModelSource]:
+        return [self.source, *([self.reference.source(self)] if self.reference and self.reference.name else [])]
 
     @property
     def needs_digest(self) -> bool:

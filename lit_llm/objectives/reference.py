@@ -20,10 +20,10 @@ from lit_llm.checkpoint import format as checkpoints
 from lit_llm.data.loader import steps_until_repeats
 from lit_llm.errors import UserError, require
 from lit_llm.model.dropout import without_dropout
-from lit_llm.model.forward import Route
+from lit_llm.model.forward import Forward
 from lit_llm.model.layers import streamed
-from lit_llm.model.loading import Origin
-from lit_llm.model.self_check import choose_route
+from lit_llm.model.loading import ModelSource
+from lit_llm.model.self_check import choose_forward
 from lit_llm.objectives import reference_table as tables
 from lit_llm.policy import Policy
 from lit_llm.terminal import counted
@@ -55,12 +55,12 @@ class Reference:
         """At the start of each stage: see that the other model reads the same ids, without loading its weights."""
         self._by_index.clear()
         if self.name is not None:
-            other, largest = self.origin(module), module.data.prepared.largest("largest_id")
+            other, largest = self.source(module), module.data.prepared.largest("largest_id")
             ids = list(range(largest + 1))
             agrees = largest < other.config.get_text_config().vocab_size and (
                 other.tokenizer.convert_ids_to_tokens(ids) == module.tokenizer.convert_ids_to_tokens(ids)
             )
-            require(agrees, f"the reference {self.name} has another vocabulary than {module.origin.name}")
+            require(agrees, f"the reference {self.name} has another vocabulary than {module.source.name}")
 
     def require(self, module: PostTrainingModule, splits: Sequence[str]) -> None:
         """Make sure of the log-probs of all pairs of `splits` that the run will use. Every rank must call this."""
@@ -112,7 +112,7 @@ class Reference:
         policy = other or module.policy
         require(
             self._digest in (None, policy.digest),
-            f"the reference {policy.origin.name} has other weights than when this run began",
+            f"the reference {policy.source.name} has other weights than when this run began",
         )
         self._digest = policy.digest
         arithmetic = [trainer.precision, module.tf32, module.device.type, version("transformers"), _ROUNDING]
@@ -122,12 +122,12 @@ class Reference:
         if not (work := self._unknown(module, work)):
             terminal.note("The reference's log-probs come from the cache")
             return
-        with torch.no_grad(), self._scorer(module, other) as (score, route):
-            self._compute(module, work, score, route, file)
+        with torch.no_grad(), self._scorer(module, other) as (score, forward):
+            self._compute(module, work, score, forward, file)
         del other, policy, score
         gc.collect()  # models hold cycles, and training needs that memory now
 
-    def _compute(self, module: PostTrainingModule, work: Work, score: Scorer, route: Route, file: Path) -> None:
+    def _compute(self, module: PostTrainingModule, work: Work, score: Scorer, forward: Forward, file: Path) -> None:
         fresh: tables.Table = {}
 
         def save() -> None:
@@ -140,15 +140,17 @@ class Reference:
             task = bar.add_task("Reference", total=total)
             for split, steps in work.items():
                 digests = module.data.prepared.splits[split].column("digest")
-                for indices, step in zip(steps, module.data.loader_of(split, steps, route.takes_trees), strict=True):
+                for indices, step in zip(
+                    steps, module.data.loader_of(split, steps, forward.supports_trees), strict=True
+                ):
                     order = torch.from_numpy(np.sort(indices)).to(module.device)
                     found = torch.zeros(len(order), 2, device=module.device)
-                    for batch in step.to(module.device).batches:
+                    for batch in step.to(module.device).micro_batches:
                         with module.trainer.precision_plugin.forward_context():
                             log_probs = batch.by_side(score(batch))
-                        if not batch.filler:
+                        if not batch.is_dummy:
                             found[torch.searchsorted(order, batch.indices)] = log_probs
-                    found = module.engine.summed(found)
+                    found = module.backend.summed(found)
                     require(found.isfinite().all(), "the reference gives log-probs that are not finite")
                     fresh.update(zip(digests[np.sort(indices)].tolist(), map(tuple, found.tolist()), strict=True))
                     bar.update(task, advance=len(indices), refresh=True)
@@ -159,55 +161,55 @@ class Reference:
         self._known |= fresh
 
     @contextmanager
-    def _scorer(self, module: PostTrainingModule, other: Policy | None) -> Iterator[tuple[Scorer, Route]]:
+    def _scorer(self, module: PostTrainingModule, other: Policy | None) -> Iterator[tuple[Scorer, Forward]]:
         """The cheapest way to the reference's log-probs: the policy itself if possible, and a second model if not."""
         policy = module.policy
         with ExitStack() as stack:
             if other is None and (policy.can_be_switched_off or policy.is_untouched):
                 if policy.can_be_switched_off:
                     stack.enter_context(policy.tuning.switched_off(policy.model))
-                stack.enter_context(module.engaged())
-                yield (lambda batch: module.engine.call(partial(module.score, batch)).log_probs), module.route
+                stack.enter_context(module.patched())
+                yield (lambda batch: module.backend.call(partial(module.score, batch)).log_probs), module.policy_forward
                 return
             other = other or self._load(module)
-            if module.engine.shards or (self.name and policy.tuning.quantizes):
+            if module.backend.shards or (self.name and policy.tuning.quantizes):
                 stack.enter_context(streamed(other.model, module.device, other.settle))
             else:
                 other.place(module.device)
-            route = replace(self._route(module, other), projector=other.projector)
-            for line in route.fallbacks:
-                if line not in module.route.fallbacks:
+            forward = replace(self._route(module, other), projector=other.projector)
+            for line in forward.fallbacks:
+                if line not in module.policy_forward.fallbacks:
                     terminal.note(f"For the reference model: {line}")
-            stack.enter_context(route.engaged(other.model))
+            stack.enter_context(forward.patched(other.model))
             if self.name is None:
                 stack.enter_context(module.working_weights(other.model))
             stack.enter_context(without_dropout(other.model))
-            yield (lambda batch: route.score(other.model, batch).log_probs), route
+            yield (lambda batch: forward.score(other.model, batch).log_probs), forward
 
-    def _route(self, module: PostTrainingModule, other: Policy) -> Route:
+    def _route(self, module: PostTrainingModule, other: Policy) -> Forward:
         """With the policy's kernels, so that both round alike, unless those cannot serve this model."""
         precision = module.trainer.precision_plugin.forward_context
         longest = module.data.prepared.largest("longest")
-        choose = partial(choose_route, other.model, longest, precision, module.device, with_dropout=False)
+        choose = partial(choose_forward, other.model, longest, precision, module.device, with_dropout=False)
         with suppress(UserError):
             return choose(module.attention, module.kernels)
         return choose()
 
     def _load(self, module: PostTrainingModule) -> Policy:
-        build, lazily = module.policy.build, module.engine.shards
+        build, lazily = module.policy.build, module.backend.shards
         if self.name is not None:
-            return Policy(self.origin(module), Full(), build.for_inference(), lazily=lazily, with_digest=True)
+            return Policy(self.source(module), Full(), build.for_inference(), lazily=lazily, with_digest=True)
         require(
-            isinstance(module.origin.pretrained, str),
+            isinstance(module.source.pretrained, str),
             "these pairs are new to the run, and its model, which was handed over built, is no longer as it was at "
             "step 0; name the original model with `reference`",
         )
-        return Policy(module.origin, module.tuning, build, lazily=lazily)
+        return Policy(module.source, module.tuning, build, lazily=lazily)
 
-    def origin(self, module: PostTrainingModule) -> Origin:
+    def source(self, module: PostTrainingModule) -> ModelSource:
         assert self.name is not None
-        own = module.origin
-        other = Origin(self.name, cache_dir=own.cache_dir, trust_remote_code=own.trust_remote_code)
+        own = module.source
+        other = ModelSource(self.name, cache_dir=own.cache_dir, trust_remote_code=own.trust_remote_code)
         # A model with no projector of its own sees the features as the policy did at step 0.
         return replace(other, projector={"path": own.projector_file}) if other.projector_file is None else other
 

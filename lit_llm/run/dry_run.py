@@ -19,13 +19,13 @@ from lit_llm.data.microbatch import Splitter
 from lit_llm.data.plan import Plan
 from lit_llm.errors import require
 from lit_llm.forecast.gpus import Gpu, nominal_memory
-from lit_llm.forecast.memory import Footprint
+from lit_llm.forecast.memory import MemoryEstimate
 from lit_llm.forecast.speed import Speed, Steps, Stopwatch
 from lit_llm.forecast.tracing import Untraceable
 from lit_llm.run.trainer import max_epochs_for, precision_for
-from lit_llm.strategies.backend import Engine, engine_of
+from lit_llm.strategies.backend import Backend, backend_of
 from lit_llm.strategies.names import NAMES, named
-from lit_llm.trainer_settings import Launch, total_steps
+from lit_llm.trainer_settings import TrainerSettings, total_steps
 
 _EXAMPLES_TO_SPLIT = 5000  # beyond those, the largest micro-batch is taken to be as large as it may be
 _STEPS_TO_TIME = 8
@@ -33,7 +33,7 @@ _LARGEST_EXAMPLES = 32  # by their tokens before sharing, among which to look fo
 
 
 @dataclass
-class Forecast:
+class DryRun:
     """With a `stand_in`, the devices are taken on the config's word.
 
     Attributes:
@@ -50,21 +50,21 @@ class Forecast:
         return self.cli.config_init.trainer
 
     @cached_property
-    def launch(self) -> Launch:
+    def trainer_settings(self) -> TrainerSettings:
         given, workers = self.given, self.cli.config_init.ray.num_workers
         on_gpu = given.accelerator in ("gpu", "cuda") or (given.accelerator == "auto" and torch.cuda.is_available())
         device = "cuda" if on_gpu or self.stand_in else "cpu"
         precision = precision_for(given, has_stand_in=bool(self.stand_in))
         clipping = given.gradient_clip_val or 0.0, given.gradient_clip_algorithm == "value"
         ranks = workers or len(self._local_devices(device)) * given.num_nodes
-        return Launch(device, ranks, precision, *clipping, is_deterministic=bool(given.deterministic))
+        return TrainerSettings(device, ranks, precision, *clipping, is_deterministic=bool(given.deterministic))
 
     @cached_property
-    def engine(self) -> Engine:
+    def backend(self) -> Backend:
         strategy = named(self.given.strategy)
         is_known = not isinstance(strategy, str) or strategy == "auto" or strategy.startswith("ddp")
         require(is_known, f'trainer.strategy "{strategy}" is unknown; use {", ".join(NAMES)}')
-        return engine_of(SingleDeviceStrategy() if isinstance(strategy, str) else strategy)
+        return backend_of(SingleDeviceStrategy() if isinstance(strategy, str) else strategy)
 
     @cached_property
     def plan(self) -> Plan:
@@ -76,35 +76,37 @@ class Forecast:
         return total_steps(self.given.max_steps, max_epochs_for(self.given), self.plan.steps_per_epoch)
 
     @cached_property
-    def footprint(self) -> Footprint:
-        return self.cli.model.footprint(self.launch, self.engine, self.cli.datamodule.prepared.largest("longest"))
+    def memory_estimate(self) -> MemoryEstimate:
+        return self.cli.model.memory_estimate(
+            self.trainer_settings, self.backend, self.cli.datamodule.prepared.largest("longest")
+        )
 
     @cached_property
     def memory(self) -> tuple[float, float]:
         """Of one device: all that it has, and what is free for a rank."""
         if self.stand_in:
             return self.stand_in, self.stand_in
-        if self.launch.device == "cuda" and torch.cuda.is_available():
+        if self.trainer_settings.device == "cuda" and torch.cuda.is_available():
             free, total = min(map(torch.cuda.mem_get_info, self._cards or [0]))
             return total, free
-        host, ranks = psutil.virtual_memory(), max(self.launch.ranks // self.given.num_nodes, 1)
+        host, ranks = psutil.virtual_memory(), max(self.trainer_settings.ranks // self.given.num_nodes, 1)
         return host.total, (host.available + self.runtime) / ranks if self.runtime else host.available
 
     @cached_property
     def runtime(self) -> float | None:
         """On a host, what a rank takes before it has a model: as much as this process."""
-        return psutil.Process().memory_info().rss if self.launch.device == "cpu" else None
+        return psutil.Process().memory_info().rss if self.trainer_settings.device == "cpu" else None
 
     @cached_property
     def splitter(self) -> Splitter:
         data = self.cli.datamodule
         return Splitter(
-            data.packer(self.cli.model, self.footprint.tracer.route.takes_trees),
-            data.micro_batch_tokens or self.footprint.fitting_tokens(nominal_memory(self.memory[0])),
+            data.packer(self.cli.model, self.memory_estimate.tracer.forward.supports_trees),
+            data.micro_batch_tokens or self.memory_estimate.fitting_tokens(nominal_memory(self.memory[0])),
             least_passes=self.given.accumulate_grad_batches,
-            ranks=self.footprint.division.data,
-            stages=self.engine.pipeline_stages,
-            stretch=1 if data.micro_batch_tokens else self.footprint.stretch,
+            ranks=self.memory_estimate.degrees.data,
+            stages=self.backend.pipeline_stages,
+            stretch=1 if data.micro_batch_tokens else self.memory_estimate.stretch,
         )
 
     @cached_property
@@ -128,14 +130,14 @@ class Forecast:
         accumulates = any(len(rank) > 1 for step in self._first_steps for rank in step)
         if len(self._first_steps) < self.steps:
             accumulates = accumulates or self._fullest_step > self.splitter.micro_batch_tokens
-        return self.footprint.parts(self.largest_micro_batch, self.runtime, accumulates)
+        return self.memory_estimate.parts(self.largest_micro_batch, self.runtime, accumulates)
 
     @cached_property
     def speed(self) -> Speed | None:
         """None if the model cannot be traced."""
-        if not self.footprint.why_rough:
+        if not self.memory_estimate.why_rough:
             with suppress(Untraceable):
-                return self._stopwatch.training(self._first_steps[:_STEPS_TO_TIME], self.footprint.update_bytes())
+                return self._stopwatch.training(self._first_steps[:_STEPS_TO_TIME], self.memory_estimate.update_bytes())
         return None
 
     @cached_property
@@ -151,7 +153,7 @@ class Forecast:
     @property
     def _stopwatch(self) -> Stopwatch:
         assert self.gpu is not None
-        return Stopwatch(self.footprint.tracer, self.gpu, self.cli.model.tf32)
+        return Stopwatch(self.memory_estimate.tracer, self.gpu, self.cli.model.tf32)
 
     @cached_property
     def _first_steps(self) -> Steps:
@@ -171,11 +173,11 @@ class Forecast:
     @cached_property
     def disk_needed(self) -> float:
         """The kept checkpoints, one more while it is written, the best, and the export."""
-        options, census = self.cli.config_init, self.footprint.census
+        options, counts = self.cli.config_init, self.memory_estimate.counts
         every, saves = options.checkpoint.every_n_steps, self.given.enable_checkpointing is not False
         count = min(options.checkpoint.keep + 1, self.steps // every + 1) if every else 1
         count += bool(options.checkpoint.best and options.validation.every_n_steps)
-        return saves * count * self.footprint.checkpoint_bytes() + options.export.model * 4 * census.total
+        return saves * count * self.memory_estimate.checkpoint_bytes() + options.export.model * 4 * counts.total
 
     def disk_free(self, folder: Path) -> float:
         existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
@@ -185,14 +187,20 @@ class Forecast:
     def require_devices(self) -> None:
         if self.stand_in or self.cli.config_init.ray.address:
             return
-        wanted, present = self.launch.ranks // self.given.num_nodes, torch.cuda.device_count()
-        if self.launch.device == "cuda":
+        wanted, present = self.trainer_settings.ranks // self.given.num_nodes, torch.cuda.device_count()
+        if self.trainer_settings.device == "cuda":
             advice = "to plan for GPUs that are not here, run `lit-llm check --gpu H100`"
             require(wanted <= present, f"the run needs {wanted} CUDA devices, and this machine has {present}; {advice}")
             has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-            require(has_bf16 or "bf16" not in self.launch.precision, "this GPU has no bf16; use precision 16-mixed")
+            require(
+                has_bf16 or "bf16" not in self.trainer_settings.precision,
+                "this GPU has no bf16; use precision 16-mixed",
+            )
         else:
-            require(self.launch.precision != "16-mixed", "a CPU cannot train in 16-mixed; use bf16-mixed or 32-true")
+            require(
+                self.trainer_settings.precision != "16-mixed",
+                "a CPU cannot train in 16-mixed; use bf16-mixed or 32-true",
+            )
 
     @property
     def _cards(self) -> list[int]:

@@ -12,8 +12,8 @@ from lit_llm.data.reading import open_source
 from lit_llm.errors import UserError, require
 from lit_llm.export.exporting import check_ahead
 from lit_llm.model.adapters import check_adapter
-from lit_llm.model.loading import MissingWeights, Origin
-from lit_llm.run.dry_run import Forecast
+from lit_llm.model.loading import MissingWeights, ModelSource
+from lit_llm.run.dry_run import DryRun
 from lit_llm.training import preflight
 
 
@@ -41,18 +41,18 @@ def cheap_problems(cli: CommandLine) -> Problems:
 
 def require_no_cheap_problem(cli: CommandLine) -> None:
     """Before any other rank is started, too."""
-    problems, forecast = cheap_problems(cli), Forecast(cli)
+    problems, forecast = cheap_problems(cli), DryRun(cli)
     with problems.noted():
         forecast.require_devices()
     if not problems:
-        preflight.check_launch(forecast.launch, forecast.engine, cli.model)
+        preflight.check_launch(forecast.trainer_settings, forecast.backend, cli.model)
     require(not problems, str(problems))
 
 
-def _note_missing_weights(origin: Origin) -> None:
+def _note_missing_weights(source: ModelSource) -> None:
     """A forecast for another machine needs the config alone."""
     try:
-        origin.require_weights()
+        source.require_weights()
     except MissingWeights as missing:
         terminal.note(f"The forecast needs no weights, but the run will: {missing}")
 
@@ -60,17 +60,17 @@ def _note_missing_weights(origin: Origin) -> None:
 def _checks(cli: CommandLine) -> Iterator[Callable[[], object]]:
     module, data, options = cli.model, cli.datamodule, cli.config_init
     yield partial(module.accept, data)
-    for origin in module.origins:
-        yield partial(_note_missing_weights, origin) if cli.config.get("gpu") else origin.require_weights
-    yield lambda: module.origin.config and ChatTemplate(module.tokenizer, data.chat_template, data.chat_template_kwargs)
-    for place in range(len(module.origin.adapters)):
-        yield partial(check_adapter, module.origin.adapters, place)
-    yield lambda: module.origin.projector_file
+    for source in module.model_sources:
+        yield partial(_note_missing_weights, source) if cli.config.get("gpu") else source.require_weights
+    yield lambda: module.source.config and ChatTemplate(module.tokenizer, data.chat_template, data.chat_template_kwargs)
+    for place in range(len(module.source.adapters)):
+        yield partial(check_adapter, module.source.adapters, place)
+    yield lambda: module.source.projector_file
     if data.features:
         yield lambda: data.features and data.features.width
     for sources in data.sources.values():
-        for source in sources:
-            yield partial(open_source, source, cache_dir=data.cache_dir)
+        for rows in sources:
+            yield partial(open_source, rows, cache_dir=data.cache_dir)
     if options.ckpt_path not in (None, "last", "best"):
         yield partial(
             require, Path(options.ckpt_path).expanduser().exists(), f"there is no checkpoint {options.ckpt_path}"

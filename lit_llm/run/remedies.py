@@ -8,13 +8,13 @@ from typing import NamedTuple, cast
 from lightning.pytorch.strategies import Strategy
 
 from lit_llm.errors import UserError
-from lit_llm.forecast.memory import Footprint, gigabytes
-from lit_llm.run.dry_run import Forecast
-from lit_llm.strategies.backend import engine_of
+from lit_llm.forecast.memory import MemoryEstimate, gigabytes
+from lit_llm.run.dry_run import DryRun
+from lit_llm.strategies.backend import backend_of
 from lit_llm.strategies.names import named
 from lit_llm.strategies.support import obstacle
 from lit_llm.tuning import LoRA, Rotation, Tuning
-from lit_llm.tuning.parameter_counts import outline_of
+from lit_llm.tuning.parameter_counts import count_parameters
 
 _GPUS_IN_A_NODE = 8
 _MOST_GPUS = 256
@@ -29,7 +29,7 @@ class Remedy(NamedTuple):
 
 class _Change(NamedTuple):
     flags: tuple[str, ...]
-    footprint: Footprint
+    memory_estimate: MemoryEstimate
     strategy: str
 
 
@@ -48,11 +48,11 @@ def too_large_message(needed: float, room: float, remedies: list[Remedy]) -> str
 class Search:
     """Each remedy is put through the memory estimate. Those that leave the result as it is come first."""
 
-    forecast: Forecast
+    forecast: DryRun
     room: float
 
     def remedies(self) -> list[Remedy]:
-        now = _Change((), self.forecast.footprint, self.forecast.engine.name)
+        now = _Change((), self.forecast.memory_estimate, self.forecast.backend.name)
         fewer_weights = "train fewer weights at a time, with LoRA or Rotation"
         found = [
             self._smaller_micro_batches(),
@@ -66,62 +66,68 @@ class Search:
 
     def _smaller_micro_batches(self) -> Remedy | None:
         forecast = self.forecast
-        tokens = forecast.footprint.most_tokens(self.room, forecast.runtime, most=forecast.largest_micro_batch)
+        tokens = forecast.memory_estimate.most_tokens(self.room, forecast.runtime, most=forecast.largest_micro_batch)
         tokens = max(tokens, forecast.largest_example)
-        memory = self._memory_if_it_fits(forecast.footprint, tokens)
+        memory = self._memory_if_it_fits(forecast.memory_estimate, tokens)
         return Remedy("take smaller micro-batches", f"--data.micro_batch_tokens {tokens}", memory) if memory else None
 
     def _shorter_rows(self) -> Remedy | None:
         forecast = self.forecast
-        if self._memory_if_it_fits(forecast.footprint, forecast.largest_example):
+        if self._memory_if_it_fits(forecast.memory_estimate, forecast.largest_example):
             return None
-        sequences = -(-forecast.largest_example // forecast.footprint.tracer.longest)  # a pair has two
-        length = 2 ** (forecast.footprint.tracer.longest - 1).bit_length()
+        sequences = -(-forecast.largest_example // forecast.memory_estimate.tracer.longest)  # a pair has two
+        length = 2 ** (forecast.memory_estimate.tracer.longest - 1).bit_length()
         while (length := length // 2) >= _SHORTEST_MAX_LENGTH:
-            footprint = replace(forecast.footprint, tracer=replace(forecast.footprint.tracer, longest=length))
-            if memory := self._memory_if_it_fits(footprint, sequences * length):
+            memory_estimate = replace(
+                forecast.memory_estimate, tracer=replace(forecast.memory_estimate.tracer, longest=length)
+            )
+            if memory := self._memory_if_it_fits(memory_estimate, sequences * length):
                 flags = f"--data.max_length {length} --data.micro_batch_tokens {length}"
                 return Remedy("train on shorter rows", flags, memory)
         return None
 
     def _first_that_fits(self, purpose: str, changes: Iterator[_Change]) -> Remedy | None:
         forecast = self.forecast
-        for flags, footprint, strategy in changes:
-            settings = footprint.optimizer.name, footprint.launch.precision, footprint.tracer.kernels == "compiled"
-            if obstacle(strategy, footprint.tuning, *settings):
+        for flags, memory_estimate, strategy in changes:
+            settings = (
+                memory_estimate.optimizer.name,
+                memory_estimate.trainer_settings.precision,
+                memory_estimate.tracer.kernels == "compiled",
+            )
+            if obstacle(strategy, memory_estimate.tuning, *settings):
                 continue
-            if memory := self._memory_if_it_fits(footprint, forecast.largest_micro_batch):
+            if memory := self._memory_if_it_fits(memory_estimate, forecast.largest_micro_batch):
                 return Remedy(purpose, " ".join(flags), memory)
-            if memory := self._memory_if_it_fits(footprint, forecast.largest_example):
+            if memory := self._memory_if_it_fits(memory_estimate, forecast.largest_example):
                 flags = (*flags, f"--data.micro_batch_tokens {forecast.largest_example}")
                 return Remedy(purpose, " ".join(flags), memory)
         return None
 
-    def _memory_if_it_fits(self, footprint: Footprint, tokens: int) -> float | None:
-        if sum(footprint.state().values()) > self.room:  # known without a trace
+    def _memory_if_it_fits(self, memory_estimate: MemoryEstimate, tokens: int) -> float | None:
+        if sum(memory_estimate.state().values()) > self.room:  # known without a trace
             return None
-        memory = sum(footprint.parts(tokens, self.forecast.runtime).values())
+        memory = sum(memory_estimate.parts(tokens, self.forecast.runtime).values())
         return memory if memory <= self.room else None
 
     def _checkpointed(self, change: _Change) -> Iterator[_Change]:
-        tracer = change.footprint.tracer
+        tracer = change.memory_estimate.tracer
         if tracer.checkpointing != 1 and self.forecast.cli.model.outline[1].model.supports_gradient_checkpointing:
-            footprint = replace(change.footprint, tracer=replace(tracer, checkpointing=1))
-            yield _Change((*change.flags, "--model.gradient_checkpointing true"), footprint, change.strategy)
+            memory_estimate = replace(change.memory_estimate, tracer=replace(tracer, checkpointing=1))
+            yield _Change((*change.flags, "--model.gradient_checkpointing true"), memory_estimate, change.strategy)
 
     def _on_more_gpus(self, now: _Change) -> Iterator[_Change]:
-        launch = now.footprint.launch
-        if launch.device != "cuda":
+        trainer_settings = now.memory_estimate.trainer_settings
+        if trainer_settings.device != "cuda":
             return
-        shards_weights = now.footprint.division.gathers
-        engine = self.forecast.engine if shards_weights else engine_of(cast(Strategy, named("fsdp")))
-        ranks = 2 * launch.ranks if shards_weights else max(launch.ranks, 2)
+        shards_weights = now.memory_estimate.degrees.gathers
+        backend = self.forecast.backend if shards_weights else backend_of(cast(Strategy, named("fsdp")))
+        ranks = 2 * trainer_settings.ranks if shards_weights else max(trainer_settings.ranks, 2)
         while ranks <= _MOST_GPUS:
-            larger = replace(launch, ranks=ranks)
-            tracer = replace(now.footprint.tracer, launch=larger, is_sharded=True)
-            footprint = replace(now.footprint, tracer=tracer, division=engine.division(larger))
+            larger = replace(trainer_settings, ranks=ranks)
+            tracer = replace(now.memory_estimate.tracer, trainer_settings=larger, is_sharded=True)
+            memory_estimate = replace(now.memory_estimate, tracer=tracer, degrees=backend.degrees(larger))
             flags = (*([] if shards_weights else ["--trainer.strategy fsdp"]), self._flags_for(ranks))
-            change = _Change(flags, footprint, engine.name)
+            change = _Change(flags, memory_estimate, backend.name)
             yield change
             yield from self._checkpointed(change)
             ranks *= 2
@@ -137,18 +143,20 @@ class Search:
         """A tuning of this kind, and then with the `option` that quantises it."""
         with suppress(UserError):  # bitsandbytes is missing, or the tuning does not apply to the model
             change = now
-            if not isinstance(now.footprint.tuning, kind):
+            if not isinstance(now.memory_estimate.tuning, kind):
                 change = _with_tuning(now, kind(), f"--model.tuning {kind.__name__}")
                 yield change
                 yield from self._checkpointed(change)
-            if not change.footprint.tuning.quantizes:
-                quantised = replace(cast(LoRA | Rotation, change.footprint.tuning), **{option: value})  # type: ignore[arg-type]
+            if not change.memory_estimate.tuning.quantizes:
+                quantised = replace(cast(LoRA | Rotation, change.memory_estimate.tuning), **{option: value})  # type: ignore[arg-type]
                 change = _with_tuning(change, quantised, f"--model.tuning.{option} {str(value).lower()}")
                 yield change
                 yield from self._checkpointed(change)
 
 
 def _with_tuning(change: _Change, tuning: Tuning, flag: str) -> _Change:
-    tracer = replace(change.footprint.tracer, tuning=tuning)
-    census, _ = outline_of(tracer.origin.skeleton(), tuning, seed=0)
-    return _Change((*change.flags, flag), replace(change.footprint, tracer=tracer, census=census), change.strategy)
+    tracer = replace(change.memory_estimate.tracer, tuning=tuning)
+    counts, _ = count_parameters(tracer.source.meta_model(), tuning, seed=0)
+    return _Change(
+        (*change.flags, flag), replace(change.memory_estimate, tracer=tracer, counts=counts), change.strategy
+    )

@@ -15,7 +15,7 @@ from lit_llm.forecast.memory import gigabytes
 from lit_llm.run.folder import RunFolder
 from lit_llm.terminal import abridged, counted
 from lit_llm.training.module import PostTrainingModule
-from lit_llm.tuning.parameter_counts import Census
+from lit_llm.tuning.parameter_counts import ParameterCounts
 
 _EXAMPLES_TO_SAMPLE = 1000  # the saving by sharing is measured on the first steps that hold this many
 _FUSINGS = {None: None, "host": "our CPU kernels", "liger": "Liger", "compiled": "compiled"}
@@ -31,14 +31,14 @@ class Report(L.Callback):
             return
         resumed = f", resuming after step {self.resumed_at:,}" if self.resumed_at else ""
         print_table(
-            Model=model_line(module, module.policy.census),
+            Model=model_line(module, module.policy.counts),
             Rows=rows_line(module.data.prepared),
             Tokens=tokens_line(module.data.prepared, module.data.plan) + _sharing(module),
             Steps=steps_line(module, module.data.plan, module.total_steps),
             Device=_device(module),
             Folder=f"{self.folder.path}{resumed}",
         )
-        needed, free = module.footprint().checkpoint_bytes(), shutil.disk_usage(self.folder.path).free
+        needed, free = module.memory_estimate().checkpoint_bytes(), shutil.disk_usage(self.folder.path).free
         if trainer.checkpoint_callback and needed > free:
             terminal.warn(f"a checkpoint takes {gigabytes(needed)}, and the disk has only {gigabytes(free)} free")
         if self.resumed_at >= module.total_steps:
@@ -86,18 +86,18 @@ def print_table(**lines: str) -> None:
     terminal.out.print()
 
 
-def model_line(module: PostTrainingModule, census: Census) -> str:
-    total, trained = census.total, census.trained
+def model_line(module: PostTrainingModule, counts: ParameterCounts) -> str:
+    total, trained = counts.total, counts.trained
     share = "all" if trained == total else f"{abridged(trained)} ({trained / total:.1%})"
-    at_once = f", up to {abridged(census.active)} at a time" if census.active < trained else ""
+    at_once = f", up to {abridged(counts.active)} at a time" if counts.active < trained else ""
     method = f"{module.objective}, {type(module.tuning).__name__}"
-    name = " + ".join([module.origin.name, *module.origin.adapters])
+    name = " + ".join([module.source.name, *module.source.adapters])
     return f"{name}: {abridged(total)} parameters, {share} trainable{at_once} ({method})"
 
 
 def rows_line(prepared: Prepared) -> str:
     splits = ", ".join(f"{split.rows:,} {name}" for name, split in prepared.splits.items() if len(split))
-    account = prepared.account
+    account = prepared.row_counts
     lost = f"; {account.read - account.kept:,} dropped, {account.truncated:,} truncated"
     return splits + lost + (f"; template: {prepared.template.name}" if prepared.template else "")
 
@@ -134,10 +134,10 @@ def steps_line(module: PostTrainingModule, plan: Plan, total: float) -> str:
 def _device(module: PostTrainingModule) -> str:
     trainer = module.trainer
     devices = (f"{trainer.world_size} x " if trainer.world_size > 1 else "") + module.device.type.upper()
-    devices += f", {module.engine.name}" if trainer.world_size > 1 else ""
-    route = module.route
-    kernels = [{"varlen": "flash"}.get(route.kernel or "", route.kernel), _FUSINGS[route.fusing]]
+    devices += f", {module.backend.name}" if trainer.world_size > 1 else ""
+    forward = module.policy_forward
+    kernels = [{"varlen": "flash"}.get(forward.kernel or "", forward.kernel), _FUSINGS[forward.fusing]]
     named = ", ".join(filter(None, kernels))
-    path = ("fast path" if module.takes_trees else "plain path") + (f" ({named})" if named else "")
+    path = ("fast path" if module.supports_trees else "plain path") + (f" ({named})" if named else "")
     tokens = module.data.splitter().micro_batch_tokens
     return f"{devices}, {trainer.precision}; {path}, passes of {tokens:,} tokens"

@@ -19,13 +19,13 @@ from lit_llm.policy import Policy
 from lit_llm.run.folder import RunFolder
 
 
-def policy_in(checkpoint: Path, **origin: Any) -> Policy:
+def policy_in(checkpoint: Path, **source: Any) -> Policy:
     """Ready to export, in which the objective and the optimizer have no part."""
     if checkpoint.is_dir():  # it is sharded, so its model may be larger than CPU memory
         contents = checkpoints.read(checkpoint)
         saved = checkpoints.entry(contents)["policy"]
-        return Policy.mapped(saved, weights_in(contents["state_dict"]), **origin).unpacked()
-    return SFTModule.load_from_checkpoint(checkpoint, optimizer=None, schedule=None, **origin).policy.unpacked()
+        return Policy.mapped(saved, weights_in(contents["state_dict"]), **source).unpacked()
+    return SFTModule.load_from_checkpoint(checkpoint, optimizer=None, schedule=None, **source).policy.unpacked()
 
 
 def best_of(folder: RunFolder, trust_remote_code: bool) -> tuple[Policy, HistoryState]:

@@ -16,14 +16,14 @@ from torch.optim import Optimizer
 
 from lit_llm.batch import Batch
 from lit_llm.errors import require
-from lit_llm.model.forward import Route
+from lit_llm.model.forward import Forward
 from lit_llm.policy import Policy
-from lit_llm.trainer_settings import Division, Launch
+from lit_llm.trainer_settings import ShardingDegrees, TrainerSettings
 
 Result = TypeVar("Result")
 
 
-class Engine:
+class Backend:
     """Every rank has the whole model. The strategies that shard it are engines themselves, and override this.
 
     Attributes:
@@ -62,15 +62,15 @@ class Engine:
         options = self.strategy._ddp_kwargs
         return options.get("gradient_as_bucket_view", True) and not options.get("find_unused_parameters", False)
 
-    def check(self, module: Any, launch: Launch) -> None:
+    def check(self, module: Any, trainer_settings: TrainerSettings) -> None:
         """Refuse what this strategy alone cannot do, before any weight is loaded."""
 
-    def division(self, launch: Launch) -> Division:
-        return Division(launch.ranks)
+    def degrees(self, trainer_settings: TrainerSettings) -> ShardingDegrees:
+        return ShardingDegrees(trainer_settings.ranks)
 
-    def adapt(self, route: Route) -> Route:
+    def adapt(self, forward: Forward) -> Forward:
         """The route to score by, given the one that the self-check found for the model on one device."""
-        return route
+        return forward
 
     def to_optimize(self, policy: Policy) -> list[tuple[list[Any], bool]]:
         """Lists of weights for the optimizer, each with whether it decays."""
@@ -142,11 +142,11 @@ def with_gradients(optimizer: Optimizer) -> list[Any]:
     return [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
 
 
-def engine_of(strategy: LightningStrategy) -> Engine:
-    if isinstance(strategy, Engine):
+def backend_of(strategy: LightningStrategy) -> Backend:
+    if isinstance(strategy, Backend):
         return strategy
     require(
         isinstance(strategy, SingleDeviceStrategy | DDPStrategy) and not isinstance(strategy, DeepSpeedStrategy),
         f"Lightning's {type(strategy).__name__} cannot run lit-llm's steps; use lit_llm.FSDP() or lit_llm.ZeRO()",
     )
-    return Engine(strategy)
+    return Backend(strategy)

@@ -26,7 +26,7 @@ from lit_llm.policy import Policy
 from lit_llm.strategies.backend import Result
 from lit_llm.strategies.gathering import gather_shards
 from lit_llm.strategies.sharded import Sharded, fresh_state
-from lit_llm.trainer_settings import Division, Launch
+from lit_llm.trainer_settings import ShardingDegrees, TrainerSettings
 
 
 class FSDP(Sharded):
@@ -54,14 +54,20 @@ class FSDP(Sharded):
         self.shard_size, self.cpu_offload, self.reshard_after_forward = shard_size, cpu_offload, reshard_after_forward
         self._sharded: Policy | None = None
 
-    def check(self, module: Any, launch: Launch) -> None:
-        sizes = [size for size in range(1, launch.ranks + 1) if launch.ranks % size == 0]
+    def check(self, module: Any, trainer_settings: TrainerSettings) -> None:
+        sizes = [size for size in range(1, trainer_settings.ranks + 1) if trainer_settings.ranks % size == 0]
         divides = self.shard_size in (None, *sizes)
-        require(divides, f"shard_size {self.shard_size} does not divide {launch.ranks} ranks; these do: {sizes}")
+        require(
+            divides, f"shard_size {self.shard_size} does not divide {trainer_settings.ranks} ranks; these do: {sizes}"
+        )
 
-    def division(self, launch: Launch) -> Division:
-        parts = math.inf if self.cpu_offload and launch.device != "cpu" else self.shard_size or launch.ranks
-        return Division(launch.ranks, parts, parts, parts, gathers=True)
+    def degrees(self, trainer_settings: TrainerSettings) -> ShardingDegrees:
+        parts = (
+            math.inf
+            if self.cpu_offload and trainer_settings.device != "cpu"
+            else self.shard_size or trainer_settings.ranks
+        )
+        return ShardingDegrees(trainer_settings.ranks, parts, parts, parts, gathers=True)
 
     def shard(self, trainer: L.Trainer) -> None:
         if self._sharded is not self.policy:

@@ -20,10 +20,10 @@ from torch.optim import Optimizer
 from lit_llm.checkpoint import io as checkpoint_files
 from lit_llm.model.spilling import spill, spilling
 from lit_llm.policy import Policy
-from lit_llm.strategies.backend import Engine
+from lit_llm.strategies.backend import Backend
 
 
-class Sharded(DDPStrategy, Engine):
+class Sharded(DDPStrategy, Backend):
     """Takes from DDP only how processes start and talk.
 
     To save, each tensor is sent to the one rank that writes it, which keeps it in CPU memory until then. So a
@@ -34,7 +34,7 @@ class Sharded(DDPStrategy, Engine):
 
     def __init__(self, timeout_minutes: float) -> None:
         DDPStrategy.__init__(self, timeout=timedelta(minutes=timeout_minutes))
-        Engine.__init__(self, self)
+        Backend.__init__(self, self)
 
     @abstractmethod
     def shard(self, trainer: L.Trainer) -> None:
@@ -145,7 +145,7 @@ class Sharded(DDPStrategy, Engine):
             weights = self._weights(lambda _: 0)
         if not self.is_global_zero:
             return None
-        return Policy.mapped(policy.describe(), weights, trust_remote_code=policy.origin.trust_remote_code)
+        return Policy.mapped(policy.describe(), weights, trust_remote_code=policy.source.trust_remote_code)
 
     def _trained(self) -> list[str]:
         return [name for names in self.policy.groups for name in names]

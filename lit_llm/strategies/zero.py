@@ -23,7 +23,7 @@ from lit_llm.strategies import zero_config
 from lit_llm.strategies.backend import Result
 from lit_llm.strategies.gathering import gather_shards
 from lit_llm.strategies.sharded import Sharded, fresh_state
-from lit_llm.trainer_settings import Division, Launch
+from lit_llm.trainer_settings import ShardingDegrees, TrainerSettings
 
 
 class ZeRO(Sharded):
@@ -80,19 +80,27 @@ class ZeRO(Sharded):
         finally:
             os.environ["LOCAL_RANK"] = str(rank)
 
-    def check(self, module: Any, launch: Launch) -> None:
-        require(not launch.clips_by_value, f"{self.name} clips by norm only")
-        width = module.origin.config.get_text_config().hidden_size
-        run = zero_config.Run(launch.precision, launch.clip, module.optimizer_options, module.lr, width)
+    def check(self, module: Any, trainer_settings: TrainerSettings) -> None:
+        require(not trainer_settings.clips_by_value, f"{self.name} clips by norm only")
+        width = module.source.config.get_text_config().hidden_size
+        run = zero_config.Run(
+            trainer_settings.precision, trainer_settings.clip, module.optimizer_options, module.lr, width
+        )
         self.config = zero_config.completed(self._given, run, self._config_name)
 
-    def division(self, launch: Launch) -> Division:
+    def degrees(self, trainer_settings: TrainerSettings) -> ShardingDegrees:
         def parts(stage: int, offload: str) -> float:
             place = self._given["zero_optimization"].get(offload, {}).get("device", "none")
-            return 1 if self.stage < stage else launch.ranks if "none" in place or launch.device == "cpu" else math.inf
+            return (
+                1
+                if self.stage < stage
+                else trainer_settings.ranks
+                if "none" in place or trainer_settings.device == "cpu"
+                else math.inf
+            )
 
         state = parts(3, "offload_param"), parts(2, "offload_optimizer"), parts(1, "offload_optimizer")
-        return Division(launch.ranks, *state, gathers=self.stage == 3, masters=True)
+        return ShardingDegrees(trainer_settings.ranks, *state, gathers=self.stage == 3, masters=True)
 
     def shard(self, trainer: L.Trainer) -> None:
         import deepspeed

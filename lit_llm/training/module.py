@@ -28,19 +28,19 @@ from lit_llm.export.exporting import export_adapter, export_model
 from lit_llm.export.hub import publish
 from lit_llm.export.options import ExportOptions
 from lit_llm.forecast.gpus import nominal_memory
-from lit_llm.forecast.memory import Footprint, rough_line
+from lit_llm.forecast.memory import MemoryEstimate, rough_line
 from lit_llm.forecast.tracing import Tracer
-from lit_llm.model.forward import Route
+from lit_llm.model.forward import Forward
 from lit_llm.model.layers import checkpoint_layers, excerpt, streamed
-from lit_llm.model.loading import Origin
+from lit_llm.model.loading import ModelSource
 from lit_llm.model.moe import Routers
 from lit_llm.model.scoring import Scores
-from lit_llm.model.self_check import Kernels, choose_route
+from lit_llm.model.self_check import Kernels, choose_forward
 from lit_llm.model.working_weights import working_weights
 from lit_llm.options import as_options
 from lit_llm.policy import Build, Policy
-from lit_llm.strategies.backend import Engine
-from lit_llm.trainer_settings import Launch, total_steps
+from lit_llm.strategies.backend import Backend
+from lit_llm.trainer_settings import TrainerSettings, total_steps
 from lit_llm.training import preflight
 from lit_llm.training.loss_normalization import Sums
 from lit_llm.training.settings import ConfiguredModule
@@ -55,12 +55,12 @@ class PostTrainingModule(ConfiguredModule):
 
     def score(self, batch: Batch, summed: bool = False) -> Scores:
         """The log-probs of the batch's targets, or with `summed` their sum, which is cheaper to train on."""
-        return self.route.score(self.model, batch, summed)
+        return self.policy_forward.score(self.model, batch, summed)
 
     def side_losses(self) -> Sums:
-        if not (self.route.routers and self.balancing_weight):
+        if not (self.policy_forward.routers and self.balancing_weight):
             return Sums()
-        imbalance = self.route.routers.imbalance
+        imbalance = self.policy_forward.routers.imbalance
         return Sums(over_examples={"loss": self.balancing_weight * imbalance, "router_loss": imbalance})
 
     def export(self, folder: str | Path, *, overwrite: bool = False, **options: Any) -> None:
@@ -82,7 +82,7 @@ class PostTrainingModule(ConfiguredModule):
 
     def whole_policy(self) -> Policy | None:
         """On the first rank, the policy in one piece. Where it is sharded, every rank must call this, or export."""
-        policy = self.policy if self._trainer is None else self.engine.whole(self.policy)
+        policy = self.policy if self._trainer is None else self.backend.whole(self.policy)
         return policy and policy.unpacked()
 
     @classmethod
@@ -90,14 +90,14 @@ class PostTrainingModule(ConfiguredModule):
         """The module as it was saved, on the host. `changes` are arguments, such as where its model has moved to."""
         checkpoint = checkpoints.read(checkpoint_path)
         saved = checkpoints.entry(checkpoint)
-        moved = {field.name: changes.pop(field.name) for field in fields(Origin) if field.name in changes}
+        moved = {field.name: changes.pop(field.name) for field in fields(ModelSource) if field.name in changes}
         settings = saved["settings"] | (saved["objective"] if saved["module"] == cls.__name__ else {})
         # A checkpoint must not be able to name code to run.
         for kind, name in (("loss", settings.get("loss", "")), ("optimizer", settings["optimizer"]["name"])):
             is_code = "." in name and kind not in changes
             require(not is_code, f"the checkpoint was trained with the {kind} {name}; pass it as `{kind}`")
         policy, settings = Policy.from_description(saved["policy"], **moved), settings | changes
-        module = cls(policy.origin.pretrained, tuning=policy.tuning, **settings)
+        module = cls(policy.source.pretrained, tuning=policy.tuning, **settings)
         module._adopt(policy)
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(checkpoint["state_dict"])
@@ -107,12 +107,12 @@ class PostTrainingModule(ConfiguredModule):
     # What the data needs to know.
 
     @property
-    def takes_trees(self) -> bool:
-        return self.route.takes_trees
+    def supports_trees(self) -> bool:
+        return self.policy_forward.supports_trees
 
     @property
     def is_sharded(self) -> bool:
-        return self._trainer is not None and self.engine.shards
+        return self._trainer is not None and self.backend.shards
 
     @property
     def fitting_tokens(self) -> int:
@@ -121,13 +121,13 @@ class PostTrainingModule(ConfiguredModule):
     def _tokens_that_fit_here(self) -> int:
         device = self.trainer.strategy.root_device
         memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else math.inf
-        footprint = self.footprint(longest=self.data.prepared.largest("longest"))
+        memory_estimate = self.memory_estimate(longest=self.data.prepared.largest("longest"))
         if device.type == "cuda":
             terminal.note("Tracing a step to size the micro-batches; set data.micro_batch_tokens to skip this")
         with torch.device("cpu"):
-            tokens = footprint.fitting_tokens(nominal_memory(memory))
-        if footprint.why_rough:
-            terminal.note(rough_line(footprint.why_rough))
+            tokens = memory_estimate.fitting_tokens(nominal_memory(memory))
+        if memory_estimate.why_rough:
+            terminal.note(rough_line(memory_estimate.why_rough))
         return tokens
 
     def _size_micro_batches(self) -> None:
@@ -137,34 +137,36 @@ class PostTrainingModule(ConfiguredModule):
 
     @property
     def stretch(self) -> int:
-        return self.footprint().stretch
+        return self.memory_estimate().stretch
 
-    def footprint(self, launch: Launch | None = None, engine: Engine | None = None, longest: int = 1024) -> Footprint:
+    def memory_estimate(
+        self, trainer_settings: TrainerSettings | None = None, backend: Backend | None = None, longest: int = 1024
+    ) -> MemoryEstimate:
         """The run's memory, under the Trainer that is attached or under one that is only described.
 
         Args:
             longest: The length of the longest sequence.
         """
-        checked_route = self.route if launch is None and self._checked_for else None
-        launch = launch or Launch.of(self.trainer)
-        engine = engine or self.engine
-        division = engine.division(launch)
+        checked_forward = self.policy_forward if trainer_settings is None and self._checked_for else None
+        trainer_settings = trainer_settings or TrainerSettings.of(self.trainer)
+        backend = backend or self.backend
+        degrees = backend.degrees(trainer_settings)
         tracer = Tracer(
-            self.origin,
+            self.source,
             self.tuning,
-            launch,
+            trainer_settings,
             checkpointing=int(self.gradient_checkpointing),
             longest=longest,
             attention=self.attention,
             kernels=self._kernels,
             with_dropout=self.uses_dropout,
             sums_log_probs=self.sums_log_probs,
-            is_sharded=engine.shards,
-            tensor_ranks=division.tensor,
-            checked_route=checked_route,
+            is_sharded=backend.shards,
+            tensor_ranks=degrees.tensor,
+            checked_forward=checked_forward,
         )
-        census = self._policy.census if self._policy else self.outline[0]
-        return Footprint(tracer, census, self.optimizer_options, division)
+        counts = self._policy.counts if self._policy else self.outline[0]
+        return MemoryEstimate(tracer, counts, self.optimizer_options, degrees)
 
     @property
     def _kernels(self) -> Kernels:
@@ -191,8 +193,8 @@ class PostTrainingModule(ConfiguredModule):
 
     def setup(self, stage: str) -> None:
         self.sized_tokens = None
-        preflight.check_launch(Launch.of(self.trainer), self.engine, self)
-        preflight.check_fit(self.origin, self.data.prepared)
+        preflight.check_launch(TrainerSettings.of(self.trainer), self.backend, self)
+        preflight.check_fit(self.source, self.data.prepared)
         if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             self.trainer.strategy.checkpoint_io = CheckpointFiles()
         # What is made in inference mode, such as a gathered weight, could never be trained afterwards.
@@ -203,17 +205,19 @@ class PostTrainingModule(ConfiguredModule):
         self._build(prepared)
         if not self.is_sharded:
             self.policy.place(device)
-        self.engine.follow(self)
+        self.backend.follow(self)
 
         conditions = (device, self.trainer.precision, prepared.largest("longest"))
         if self._checked_for != conditions and (self._checked_for is None or not self.is_sharded):
             with torch.device("cpu"):
-                route = self._checked_route(device, conditions[-1])
-            route = replace(route, routers=Routers.of(self.model), projector=self.policy.projector)
-            require(route.routers or not self.balancing_weight, f"router_aux_loss: {self.origin.name} shows no routers")
-            self.route = self.engine.adapt(route)
+                forward = self._checked_route(device, conditions[-1])
+            forward = replace(forward, routers=Routers.of(self.model), projector=self.policy.projector)
+            require(
+                forward.routers or not self.balancing_weight, f"router_aux_loss: {self.source.name} shows no routers"
+            )
+            self.policy_forward = self.backend.adapt(forward)
             self._checked_for = conditions
-            for line in self.route.fallbacks:
+            for line in self.policy_forward.fallbacks:
                 terminal.note(line)
         if self.tf32 and device.type == "cuda":
             torch.set_float32_matmul_precision("high")
@@ -224,9 +228,9 @@ class PostTrainingModule(ConfiguredModule):
 
     def _build(self, prepared: Prepared) -> None:
         if self._policy is None:
-            build = preflight.plan_build(self.origin, prepared, self.trainer)
+            build = preflight.plan_build(self.source, prepared, self.trainer)
             with torch.device("cpu"):  # Lightning would have it built on the device, whole
-                policy = Policy(self.origin, self.tuning, build, lazily=self.is_sharded, with_digest=self.needs_digest)
+                policy = Policy(self.source, self.tuning, build, lazily=self.is_sharded, with_digest=self.needs_digest)
             self._adopt(policy)
         is_fed = self.policy.build.feature_width == prepared.feature_width
         require(is_fed, "the module was built for data with other features, or with none")
@@ -234,21 +238,21 @@ class PostTrainingModule(ConfiguredModule):
             self.policy.chat = preflight.trained_chat(prepared) or self.policy.chat
             self.train()
 
-    def _checked_route(self, device: torch.device, longest: int) -> Route:
+    def _checked_route(self, device: torch.device, longest: int) -> Forward:
         settings = longest, self._training_precision, device, self.attention, self._kernels
         if not self.is_sharded:
-            return choose_route(self.model, *settings, with_dropout=self.uses_dropout)
+            return choose_forward(self.model, *settings, with_dropout=self.uses_dropout)
         # Whether the fast path is exact depends on the kinds of layers, so one of each will do, and one at a time.
         with streamed(model := excerpt(self.model), device, self.policy.settle):
-            return choose_route(model, *settings, with_dropout=self.uses_dropout)
+            return choose_forward(model, *settings, with_dropout=self.uses_dropout)
 
     def _adopt(self, policy: Policy) -> None:
-        self._policy, self.origin, self.model = policy, policy.origin, policy.model
-        checkpoint_layers(self.model, self.gradient_checkpointing, self.origin.name)
+        self._policy, self.source, self.model = policy, policy.source, policy.model
+        checkpoint_layers(self.model, self.gradient_checkpointing, self.source.name)
 
     @contextmanager
-    def engaged(self) -> Iterator[None]:
-        with self.route.engaged(self.model), self.working_weights(self.model):
+    def patched(self) -> Iterator[None]:
+        with self.policy_forward.patched(self.model), self.working_weights(self.model):
             yield
 
     def working_weights(self, model: PreTrainedModel) -> AbstractContextManager:
@@ -287,24 +291,24 @@ class PostTrainingModule(ConfiguredModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         preflight.check_schedule(self.schedule, self.total_steps)
-        preflight.warn_of_rounding(Launch.of(self.trainer))
+        preflight.warn_of_rounding(TrainerSettings.of(self.trainer))
         if caution := self.policy.active.caution(self.total_steps):
             terminal.warn(caution)
         # A fused optimizer unscales fp16 gradients inside its step, which is too late to clip them.
-        return self.optimizer_options.build(self.engine.to_optimize(self.policy), self.lr, fused=not self.scales_loss)
+        return self.optimizer_options.build(self.backend.to_optimize(self.policy), self.lr, fused=not self.scales_loss)
 
     def on_train_batch_start(self, step: Step, index: int) -> None:
         super().on_train_batch_start(step, index)
         active = self.policy.active
         if changed := active.turn_to(self.global_step, self.trainer.optimizers[0]):
-            self.engine.follow(self)
+            self.backend.follow(self)
         if (changed or self.policy.is_untouched) and (description := active.description()):
             log_text(self.trainer, "rotation/active", description, self.global_step + 1)
         self._metrics |= active.metrics()
         self.policy.is_untouched = False
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if routers := self.route.routers:
+        if routers := self.policy_forward.routers:
             load = self.trainer.strategy.reduce(routers.load, reduce_op="sum")
             load = load / load.mean(1, keepdim=True)
             self._metrics |= {"experts/most_load": load.amax(1).mean(), "experts/least_load": load.amin(1).mean()}
@@ -318,7 +322,7 @@ class PostTrainingModule(ConfiguredModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         resuming.accept(checkpoint, self)
         if self._trainer is not None:
-            self.engine.follow(self)
+            self.backend.follow(self)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         state = super().state_dict(*args, **kwargs)
@@ -329,13 +333,13 @@ class PostTrainingModule(ConfiguredModule):
         if saved := state.get(checkpoints.KEY):  # from ranks that were forked or spawned
             if self._policy is None:
                 build = Build(**saved["policy"]["build"])
-                self._adopt(Policy(self.origin, self.tuning, build, with_digest=self.needs_digest))
+                self._adopt(Policy(self.source, self.tuning, build, with_digest=self.needs_digest))
                 self.policy.place(torch.device("cpu"))
             self.on_load_checkpoint(dict(state))
             self.history.load_state_dict(state["history"])
             state = state["state_dict"]
         if self.is_sharded:
-            return self.engine.load_weights(self.policy, resuming.weights_in(dict(state)))
+            return self.backend.load_weights(self.policy, resuming.weights_in(dict(state)))
         own = self.state_dict()
         frozen = {f"model.{name}": own[f"model.{name}"] for name in self.policy.unsaved}
         return super().load_state_dict(frozen | dict(state), strict, assign)

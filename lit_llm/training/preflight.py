@@ -12,30 +12,35 @@ from lit_llm.errors import UserError, require
 from lit_llm.export.writing import Chat
 from lit_llm.extras import require_package
 from lit_llm.model.config import listed_ids
-from lit_llm.model.loading import Origin
+from lit_llm.model.loading import ModelSource
 from lit_llm.model.self_check import FLASH_NEEDS
 from lit_llm.optim import ScheduleOptions
 from lit_llm.policy import Build
 from lit_llm.seeds import run_seed
-from lit_llm.strategies.backend import Engine
+from lit_llm.strategies.backend import Backend
 from lit_llm.strategies.support import obstacle
-from lit_llm.trainer_settings import DTYPES, Launch
+from lit_llm.trainer_settings import DTYPES, TrainerSettings
 
 
-def check_launch(launch: Launch, engine: Engine, module: Any) -> None:
-    require(launch.precision in DTYPES, f"precision {launch.precision} is not supported; use {', '.join(DTYPES)}")
-    reason = obstacle(engine.name, module.tuning, module.optimizer_options.name, launch.precision, module.compiles)
+def check_launch(trainer_settings: TrainerSettings, backend: Backend, module: Any) -> None:
+    require(
+        trainer_settings.precision in DTYPES,
+        f"precision {trainer_settings.precision} is not supported; use {', '.join(DTYPES)}",
+    )
+    reason = obstacle(
+        backend.name, module.tuning, module.optimizer_options.name, trainer_settings.precision, module.compiles
+    )
     require(reason is None, reason or "")
-    has_flash = launch.device == "cuda" and launch.precision != "32-true"
+    has_flash = trainer_settings.device == "cuda" and trainer_settings.precision != "32-true"
     require(has_flash or module.attention != "flash", f"attention: flash cannot serve: {FLASH_NEEDS}")
     if module.kernels == "liger":
-        require(launch.device == "cuda", "kernels: liger needs a CUDA device")
+        require(trainer_settings.device == "cuda", "kernels: liger needs a CUDA device")
         require_package("liger_kernel", "kernels: liger")
-    engine.check(module, launch)
+    backend.check(module, trainer_settings)
 
 
-def warn_of_rounding(launch: Launch) -> None:
-    if launch.precision == "bf16-true":
+def warn_of_rounding(trainer_settings: TrainerSettings) -> None:
+    if trainer_settings.precision == "bf16-true":
         terminal.warn("bf16-true rounds small updates away; bf16-mixed keeps the trained weights in fp32")
 
 
@@ -59,33 +64,33 @@ def max_positions(config: PreTrainedConfig) -> int | None:
     return limit if rope.get("rope_type") == "llama3" else max(limit, int(scaled))
 
 
-def check_fit(origin: Origin, prepared: Prepared) -> None:
+def check_fit(source: ModelSource, prepared: Prepared) -> None:
     """See that the model can take the data's tokens and lengths."""
-    config = origin.config.get_text_config()
-    if not origin.resize_embeddings and (largest := prepared.largest("largest_id")) >= config.vocab_size:
-        token = origin.tokenizer.convert_ids_to_tokens(largest)
+    config = source.config.get_text_config()
+    if not source.resize_embeddings and (largest := prepared.largest("largest_id")) >= config.vocab_size:
+        token = source.tokenizer.convert_ids_to_tokens(largest)
         raise UserError(
             f"the data has the token {token}, which the model has no row for, and resize_embeddings is false"
         )
-    _check_projector(origin, prepared)
+    _check_projector(source, prepared)
     longest, limit = prepared.largest("longest"), max_positions(config)
     if limit and longest > limit:
-        problem = f"the longest sequence has {longest:,} tokens, and {origin.name} was made for {limit:,}"
+        problem = f"the longest sequence has {longest:,} tokens, and {source.name} was made for {limit:,}"
         require(getattr(config, "rope_parameters", None), f"{problem}; lower data.max_length")
         terminal.warn(f"{problem}; lower data.max_length, or scale its rotary positions with config_overrides")
 
 
-def _check_projector(origin: Origin, prepared: Prepared) -> None:
+def _check_projector(source: ModelSource, prepared: Prepared) -> None:
     if prepared.feature_width is None:
-        require(origin.projector is None, "model.projector is set, but the data has no features: set data.features")
-    elif (projector := origin.saved_projector()) and projector.in_features != prepared.feature_width:
-        takes = f"the projector in {origin.projector_file} takes {projector.in_features}"
+        require(source.projector is None, "model.projector is set, but the data has no features: set data.features")
+    elif (projector := source.saved_projector()) and projector.in_features != prepared.feature_width:
+        takes = f"the projector in {source.projector_file} takes {projector.in_features}"
         raise UserError(f"{prepared.first_features()} have the width {prepared.feature_width}, and {takes}")
 
 
-def plan_build(origin: Origin, prepared: Prepared, trainer: L.Trainer) -> Build:
+def plan_build(source: ModelSource, prepared: Prepared, trainer: L.Trainer) -> Build:
     weights, frozen, _ = DTYPES[trainer.precision]
-    return Build(run_seed(), weights, frozen, _untrained_chat_tokens(origin, prepared), prepared.feature_width)
+    return Build(run_seed(), weights, frozen, _untrained_chat_tokens(source, prepared), prepared.feature_width)
 
 
 def trained_chat(prepared: Prepared) -> Chat | None:
@@ -96,13 +101,13 @@ def trained_chat(prepared: Prepared) -> Chat | None:
     return Chat(None if is_as_shipped else template.text, list(template.stop_token_ids))
 
 
-def _untrained_chat_tokens(origin: Origin, prepared: Prepared) -> tuple[int, ...]:
+def _untrained_chat_tokens(source: ModelSource, prepared: Prepared) -> tuple[int, ...]:
     """The template's special tokens, unless the model knows them: as it does if it stops where its template does."""
     template = prepared.template
     if template is None:
         return ()
-    config = origin.config.get_text_config()
-    stops = {*listed_ids(getattr(config, "eos_token_id", None)), *listed_ids(origin.generation_config.eos_token_id)}
+    config = source.config.get_text_config()
+    stops = {*listed_ids(getattr(config, "eos_token_id", None)), *listed_ids(source.generation_config.eos_token_id)}
     if template.is_own and stops.intersection(template.stop_token_ids[:1]):
         return ()
     return tuple(sorted(set(template.special_token_ids) - stops - {getattr(config, "bos_token_id", None)}))

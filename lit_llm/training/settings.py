@@ -11,7 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from lit_llm.callbacks.history import History
 from lit_llm.data.module import PostTrainingData
 from lit_llm.errors import require
-from lit_llm.model.loading import Origin
+from lit_llm.model.loading import ModelSource
 from lit_llm.model.projector import ProjectorOptions
 from lit_llm.model.self_check import Attention
 from lit_llm.optim import OptimizerOptions, ScheduleOptions
@@ -21,7 +21,7 @@ from lit_llm.training import preflight
 from lit_llm.training.step_runner import SteppingModule
 from lit_llm.tuning import Full, Tuning
 from lit_llm.tuning.active import ActiveSet
-from lit_llm.tuning.parameter_counts import Census, outline_of
+from lit_llm.tuning.parameter_counts import ParameterCounts, count_parameters
 
 
 class ConfiguredModule(SteppingModule):
@@ -86,7 +86,7 @@ class ConfiguredModule(SteppingModule):
             trust_remote_code: Allow a model or tokenizer to run code that comes with it.
         """
         super().__init__()
-        self.origin = Origin(
+        self.source = ModelSource(
             pretrained=_named(pretrained),
             tokenizer_source=_named(tokenizer),
             revision=revision,
@@ -101,7 +101,7 @@ class ConfiguredModule(SteppingModule):
             projector=None if projector is None else _plain(as_options(ProjectorOptions, projector, "projector")),
         )
         self.tuning = Tuning.from_description(tuning) if isinstance(tuning, dict) else tuning or Full()
-        is_alone = (self.origin.projector or {}).get("alone")
+        is_alone = (self.source.projector or {}).get("alone")
         require(not is_alone or type(self.tuning) is Full, "projector.alone trains nothing else, so it takes no tuning")
         self.optimizer_options = as_options(OptimizerOptions, optimizer, "optimizer")
         self.optimizer_options.check()
@@ -121,26 +121,26 @@ class ConfiguredModule(SteppingModule):
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return self.origin.tokenizer
+        return self.source.tokenizer
 
     @property
     def max_positions(self) -> int | None:
-        return preflight.max_positions(self.origin.config)
+        return preflight.max_positions(self.source.config)
 
     @property
     def balancing_weight(self) -> float:
-        config = self.origin.config.get_text_config()
+        config = self.source.config.get_text_config()
         own = getattr(config, "router_aux_loss_coef", 0.0) if getattr(config, "output_router_logits", False) else 0.0
         return own if self.router_aux_loss is None else self.router_aux_loss
 
     @property
-    def origins(self) -> list[Origin]:
+    def model_sources(self) -> list[ModelSource]:
         """Every model that the run may load."""
-        return [self.origin]
+        return [self.source]
 
     @cached_property
-    def outline(self) -> tuple[Census, ActiveSet]:
-        return outline_of(self.origin.skeleton(), self.tuning, run_seed())
+    def outline(self) -> tuple[ParameterCounts, ActiveSet]:
+        return count_parameters(self.source.meta_model(), self.tuning, run_seed())
 
     @property
     def needs_digest(self) -> bool:

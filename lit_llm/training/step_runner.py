@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from lit_llm.batch import Batch, Step
 from lit_llm.errors import UserError
 from lit_llm.seeds import run_seed, seeded
-from lit_llm.strategies.backend import Engine, engine_of, with_gradients
+from lit_llm.strategies.backend import Backend, backend_of, with_gradients
 from lit_llm.training.loss_normalization import Sums
 
 
@@ -32,7 +32,7 @@ class SteppingModule(L.LightningModule, ABC):
         return Sums()
 
     @abstractmethod
-    def engaged(self) -> AbstractContextManager:
+    def patched(self) -> AbstractContextManager:
         """What must hold during `measure` and its backward pass."""
 
     @abstractmethod
@@ -40,8 +40,8 @@ class SteppingModule(L.LightningModule, ABC):
         """The learning rate of `step`, counted from 1."""
 
     @property
-    def engine(self) -> Engine:
-        return engine_of(self.trainer.strategy)
+    def backend(self) -> Backend:
+        return backend_of(self.trainer.strategy)
 
     @property
     def split(self) -> str:
@@ -53,18 +53,18 @@ class SteppingModule(L.LightningModule, ABC):
         self._set_rate(self.rate(self.global_step + 1))
 
     def on_train_batch_start(self, step: Step, index: int) -> None:
-        self._step, self._waiting, self._sums = step, deque(step.batches), Sums()
+        self._step, self._waiting, self._sums = step, deque(step.micro_batches), Sums()
         self._metrics: dict[str, Any] = {}
         self._unread: Tensor | None = None  # the loss and the gradient's norm, while only the device knows them
 
     def training_step(self, step: Step, index: int) -> Tensor:
-        return self.engine.next_pass(self._waiting, self._loss)
+        return self.backend.next_pass(self._waiting, self._loss)
 
     def _loss(self, batch: Batch) -> Tensor:
         sums = self._weighted(batch)
         self._sums += sums.map(Tensor.detach)
         # Ranks average their gradients, and each one's share of the step must count in full.
-        return sums.means(self._step.scored, self._step.examples)["loss"] * self.engine.averaging_ranks
+        return sums.means(self._step.target_tokens, self._step.examples)["loss"] * self.backend.averaging_ranks
 
     def optimizer_step(self, epoch: int, index: int, optimizer: Any, one_pass: Callable[[], Any] | None = None) -> None:
         assert one_pass is not None
@@ -72,15 +72,15 @@ class SteppingModule(L.LightningModule, ABC):
 
         def all_passes() -> Any:
             # Dropout's masks depend on the step's number alone, so resuming needs no random state.
-            with self.engaged(), seeded(run_seed(), "step", number, self.engine.data_rank, device=self.device):
-                return self.engine.run_passes(one_pass, len(self._waiting))
+            with self.patched(), seeded(run_seed(), "step", number, self.backend.data_rank, device=self.device):
+                return self.backend.run_passes(one_pass, len(self._waiting))
 
         optimizer.step(closure=all_passes)
-        optimizer.zero_grad(set_to_none=not self.engine.keeps_gradients)
+        optimizer.zero_grad(set_to_none=not self.backend.keeps_gradients)
         if self._unread is not None:
             self._require_finite(number, *self._unread.tolist())
         if self._metrics["train/grad_norm"] is None:
-            self._metrics["train/grad_norm"] = norm = self.engine.applied_norm()
+            self._metrics["train/grad_norm"] = norm = self.backend.applied_norm()
             self._require_finite(number, 0.0, norm)
         self._log_at(number, self._metrics)
         self._set_rate(self.rate(number + 1))
@@ -90,7 +90,7 @@ class SteppingModule(L.LightningModule, ABC):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Lightning calls this before training and before each validation, when DDP's bucket views must stay."""
-        keeps_gradients = self._trainer is not None and self.engine.keeps_gradients
+        keeps_gradients = self._trainer is not None and self.backend.keeps_gradients
         super().zero_grad(set_to_none and not keeps_gradients)
 
     def on_train_end(self) -> None:
@@ -99,8 +99,10 @@ class SteppingModule(L.LightningModule, ABC):
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
-        weights, norm = with_gradients(optimizer), self.engine.gradient_norm(optimizer)
-        means = self._over_ranks(self.engine.from_last_stage(self._sums)).means(self._step.scored, self._step.examples)
+        weights, norm = with_gradients(optimizer), self.backend.gradient_norm(optimizer)
+        means = self._over_ranks(self.backend.from_last_stage(self._sums)).means(
+            self._step.target_tokens, self._step.examples
+        )
         figures = {**means, "grad_norm": norm, "lr": optimizer.param_groups[0]["lr"]}
         self._metrics |= {f"train/{name}": value for name, value in figures.items()}
         loss = means["loss"]
@@ -121,7 +123,7 @@ class SteppingModule(L.LightningModule, ABC):
         is_fused = type(optimizer) in (torch.optim.AdamW, torch.optim.Adam) and optimizer.param_groups[0]["fused"]
         # An optimizer of offloaded weights would read the flag without waiting for its copy to arrive.
         is_here = self.device.type == "cpu" or all(weight.is_cuda for weight in weights)
-        return bool(is_fused) and is_here and not self.scales_loss and self.engine.name in ("ddp", "fsdp")
+        return bool(is_fused) and is_here and not self.scales_loss and self.backend.name in ("ddp", "fsdp")
 
     @property
     def scales_loss(self) -> bool:
@@ -133,9 +135,9 @@ class SteppingModule(L.LightningModule, ABC):
     def validation_step(self, step: Step, index: int) -> None:
         source = step.source or ""
         sums, tokens, examples = self._by_source.get(source, (Sums(), 0, 0))
-        with self.engaged():
-            sums = sum(map(self._weighted, step.batches), sums)
-        self._by_source[source] = sums, tokens + step.scored, examples + step.examples
+        with self.patched():
+            sums = sum(map(self._weighted, step.micro_batches), sums)
+        self._by_source[source] = sums, tokens + step.target_tokens, examples + step.examples
 
     def on_validation_epoch_end(self) -> None:
         self._log_evaluation("val")
@@ -164,10 +166,10 @@ class SteppingModule(L.LightningModule, ABC):
             self.log(name, value, prog_bar=on_bar, batch_size=1, reduce_fx="max", sync_dist=not self.training)
 
     def _weighted(self, batch: Batch) -> Sums:
-        return (self.measure(batch) + self.side_losses()).map(lambda value: value.float() * (not batch.filler))
+        return (self.measure(batch) + self.side_losses()).map(lambda value: value.float() * (not batch.is_dummy))
 
     def _over_ranks(self, sums: Sums) -> Sums:
-        return sums.reduced(self.engine.summed)
+        return sums.reduced(self.backend.summed)
 
     def _set_rate(self, rate: float) -> None:
         for group in self.trainer.optimizers[0].param_groups:

@@ -11,7 +11,7 @@ from lit_llm.tuning.base import Tuning
 
 
 @dataclass(frozen=True)
-class Census:
+class ParameterCounts:
     """A model's weights, counted before they are sharded or packed.
 
     Attributes:
@@ -45,8 +45,8 @@ class Census:
         )
 
 
-def outline_of(skeleton: PreTrainedModel, tuning: Tuning, seed: int) -> tuple[Census, ActiveSet]:
+def count_parameters(meta_model: PreTrainedModel, tuning: Tuning, seed: int) -> tuple[ParameterCounts, ActiveSet]:
     """What `tuning` makes of a model that has no weights."""
-    model = tuning.apply(skeleton, [])
+    model = tuning.apply(meta_model, [])
     active = tuning.active_set(model, seed)
-    return Census.of(model, active), active
+    return ParameterCounts.of(model, active), active

@@ -70,13 +70,13 @@ class Stopwatch(L.Callback):
 
 
 class StepRecord(L.Callback):
-    """Each step's loss, and the tokens in each micro-batch of the last step."""
+    """Each step's loss, and the last step."""
 
     def __init__(self) -> None:
         self.losses: list[float] = []
 
     def on_train_batch_start(self, trainer: L.Trainer, module: Any, step: Any, index: int) -> None:
-        self.micro_batches = [len(batch.input_ids) for batch in step.batches]
+        self.last_step = step
         if trainer.global_step:  # a step's loss is logged after the callbacks have seen its end
             self._keep_loss(trainer)
 
@@ -103,10 +103,11 @@ def needed_flops(job: Job, model: Any, data: Any) -> Figures:
 
 def path_taken(module: Any, record: StepRecord) -> str:
     """What lit-llm chose for itself. A slower path than expected shows here."""
+    sizes = [len(batch.input_ids) for batch in record.last_step.micro_batches]
     parts = [
-        f"micro-batches of up to {max(record.micro_batches):,} tokens, {len(record.micro_batches)} a step",
-        f"{module.route.kernel or 'plain'} attention",
-        f"{module.route.fusing or 'plain'} kernels",
+        f"micro-batches of up to {max(sizes):,} tokens, {len(sizes)} a step",
+        f"{module.policy_forward.kernel or 'plain'} attention",
+        f"{module.policy_forward.fusing or 'plain'} kernels",
     ]
     return ", ".join(parts)
 
@@ -135,7 +136,7 @@ def train(job: Job) -> Figures:
     trainer.fit(module, datamodule=data)
 
     examples = data.prepared.splits["train"]
-    masks = [sequence.scored for index in range(len(examples)) for sequence in examples[index].sequences]
+    masks = [sequence.loss_mask for index in range(len(examples)) for sequence in examples[index].sequences]
     figures = {
         **timings(stopwatch.ends, stopwatch.reference_seconds),
         "memory_gb": peak_memory_gb(job.device),

@@ -112,13 +112,13 @@ def test_a_base_that_has_moved_can_be_named(rows):
 
 
 @pytest.mark.parametrize("tuning", [Full(), LoRA()], ids=["full", "lora"])
-@pytest.mark.parametrize("origin", ["folder", "random", "built"])
-def test_a_checkpoint_alone_gives_the_trained_model_from_any_folder(origin, tuning, rows):
+@pytest.mark.parametrize("source", ["folder", "random", "built"])
+def test_a_checkpoint_alone_gives_the_trained_model_from_any_folder(source, tuning, rows):
     settings = {
         "folder": {"pretrained": tiny.saved("base")},
         "random": {"pretrained": "base", "random_init": True, "config_overrides": {"num_hidden_layers": 1}},
         "built": {"pretrained": tiny.model(seed=3), "tokenizer": tiny.tokenizer()},
-    }[origin]
+    }[source]
     module = SFTModule(**settings, tuning=copy.copy(tuning), optimizer={"lr": 0.01})
     fit(module, SFTData("chats.jsonl"), **saving("saved"))
     os.chdir("saved")

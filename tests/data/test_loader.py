@@ -35,7 +35,7 @@ def test_workers_serve_the_steps_of_every_epoch_in_order(llama, rows):
 
 class CountMicroBatches(L.Callback):
     def on_train_batch_start(self, trainer, pl_module, step, index):
-        self.count = len(step.batches)
+        self.count = len(step.micro_batches)
 
 
 def fit_with_few_open_files(model):
@@ -68,7 +68,7 @@ def step_with_frames():
     without = Example((Tokens(np.array([1, 2, 3, 4], np.int32), scored),), 9)
     batches = [Packer(feature_width=3).pack([example]) for example in (with_frames, without)]
     batches[0].frames = batches[0].frames.bfloat16()
-    return Step(batches, examples=2, tokens=8, scored=4, source="chats")
+    return Step(batches, examples=2, tokens=8, target_tokens=4, source="chats")
 
 
 def test_a_flat_step_gives_back_every_field_as_a_view_of_one_buffer():
@@ -78,7 +78,7 @@ def test_a_flat_step_gives_back_every_field_as_a_view_of_one_buffer():
 
     restored = flat.step()
     assert vars(restored) | {"batches": None} == vars(step) | {"batches": None}
-    for found, expected in zip(restored.batches, step.batches, strict=True):
+    for found, expected in zip(restored.micro_batches, step.micro_batches, strict=True):
         for name, value in vars(expected).items():
             if torch.is_tensor(value):
                 torch.testing.assert_close(getattr(found, name), value, rtol=0, atol=0)
@@ -146,7 +146,7 @@ def test_a_row_that_truncation_leaves_nothing_to_score_is_counted_and_spoils_no_
     curves = fit(module, data)
 
     assert_same_run(curves, module.model, plain.train(expected, rows[:2], 1), expected)
-    assert data.prepared.account.dropped == {"nothing to score within max_length": 1}
+    assert data.prepared.row_counts.dropped == {"nothing to score within max_length": 1}
 
 
 @pytest.mark.parametrize("loader", [{"workers": -1}, {"prefetch": 2}, {"workers": 1, "prefetch": 0}, {"threads": 1}])

@@ -22,7 +22,7 @@ def cases():
 
 
 def real(step):
-    return [batch for batch in step.batches if not batch.filler]
+    return [batch for batch in step.micro_batches if not batch.is_dummy]
 
 
 def tokens(step):
@@ -37,13 +37,13 @@ def test_every_example_is_in_one_pass_of_one_rank(cases):
 
 def test_only_an_example_by_itself_exceeds_the_budget(cases):
     for _, splitter, steps in cases:
-        for batch in (batch for step in steps for batch in step.batches):
+        for batch in (batch for step in steps for batch in step.micro_batches):
             assert len(batch.input_ids) <= splitter.micro_batch_tokens or len(batch.indices) == 1
 
 
 def test_all_ranks_make_equally_many_passes_and_the_busiest_has_no_filler(cases):
     for _, _, steps in cases:
-        assert {len(step.batches) for step in steps} == {max(len(real(step)) for step in steps)}
+        assert {len(step.micro_batches) for step in steps} == {max(len(real(step)) for step in steps)}
 
 
 def test_every_rank_knows_the_totals_of_the_whole_step(cases):
@@ -51,7 +51,7 @@ def test_every_rank_knows_the_totals_of_the_whole_step(cases):
         sequences = [one for each in examples for one in each.sequences]
         scored = sum(int((batch.sides == CHOSEN).sum()) for step in steps for batch in real(step))
         expected = len(examples), sum(len(one.ids) for one in sequences), scored
-        assert {(step.examples, step.tokens, step.scored) for step in steps} == {expected}
+        assert {(step.examples, step.tokens, step.target_tokens) for step in steps} == {expected}
 
 
 def test_accumulation_is_the_least_number_of_passes_as_far_as_the_examples_allow(cases):
@@ -63,7 +63,7 @@ def test_accumulation_is_the_least_number_of_passes_as_far_as_the_examples_allow
 def test_the_budget_counts_tokens_after_sharing():
     examples = [example([1] * 200 + [number] * 5) for number in range(2, 12)]
 
-    (batch,) = Splitter(Packer(trim=False), 400).step(examples).batches
+    (batch,) = Splitter(Packer(trim=False), 400).step(examples).micro_batches
 
     assert len(batch.input_ids) == 250
 
@@ -77,7 +77,7 @@ def test_a_pass_stretches_only_for_a_long_start_and_within_its_bound(start, stre
 
     step = Splitter(Packer(trim=False), 215, stretch=stretch).step(examples)
 
-    assert [len(batch.input_ids) for batch in step.batches] == passes
+    assert [len(batch.input_ids) for batch in step.micro_batches] == passes
 
 
 @pytest.mark.parametrize(("budget", "ranks"), [(160, 1), (1000, 2)])
@@ -104,7 +104,7 @@ def test_a_scored_prefix_does_not_multiply_a_micro_batch_s_targets_without_bound
     rows = [np.array([*range(500), 600 + number, 1], np.int32) for number in range(64)]
     examples = [Example((Tokens(ids, np.arange(len(ids)) > 0),)) for ids in rows]
 
-    batches = Splitter(Packer(), 2048).step(examples).batches
+    batches = Splitter(Packer(), 2048).step(examples).micro_batches
 
     assert sum(len(batch.targets) for batch in batches) == 64 * 501
     assert [len(batch.indices) for batch in batches] == [32, 32]

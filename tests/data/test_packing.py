@@ -25,14 +25,14 @@ def test_each_target_is_predicted_once_from_the_tokens_before_it_in_its_own_sequ
             (owner, one.side, one.ids[:place].tolist(), one.ids[place])
             for owner, each in enumerate(examples)
             for one in each.sequences
-            for place in one.scored.nonzero()[0]
+            for place in one.loss_mask.nonzero()[0]
         ]
 
         batch = Packer(share, trim).pack(examples)
 
         seen = contexts(batch)
-        before = [seen[place] for place in batch.predictors.tolist()]
-        found = zip(batch.owners.tolist(), batch.sides.tolist(), before, batch.targets.tolist(), strict=True)
+        before = [seen[place] for place in batch.logit_indices.tolist()]
+        found = zip(batch.example_ids.tolist(), batch.sides.tolist(), before, batch.targets.tolist(), strict=True)
         assert list(found) == expected, seed
         assert batch.positions.tolist() == [len(context) - 1 for context in seen], seed
 
@@ -76,7 +76,7 @@ def test_a_common_start_below_the_floor_is_not_shared(common, copies):
 
 def test_tokens_that_predict_nothing_scored_are_left_out():
     chat = example([1, 2, 3, 4, 5, 6])
-    chat.sequences[0].scored[:] = [0, 0, 1, 1, 0, 0]
+    chat.sequences[0].loss_mask[:] = [0, 0, 1, 1, 0, 0]
 
     assert Packer().pack([chat]).input_ids.tolist() == [1, 2, 3]
 
@@ -85,6 +85,6 @@ def test_tokens_that_predict_nothing_scored_are_left_out():
 def test_a_tree_may_be_deeper_than_pythons_stack():
     turns = [example([1] * (LEAST_SHARED * depth) + [2, 2]) for depth in range(1, 1101)]
     for turn in turns:
-        turn.sequences[0].scored[:-1] = False
+        turn.sequences[0].loss_mask[:-1] = False
 
     assert len(Packer().pack(turns).input_ids) == 1100 * (LEAST_SHARED + 1)

@@ -62,7 +62,7 @@ def test_the_windows_of_a_document_stay_on_one_side():
 
     trained, held = ([text[0] for text in texts(prepared, split)] for split in SPLITS[:2])
     assert (len(trained), len(held)) == (9, 6) and set(trained).isdisjoint(held)
-    assert str(prepared.account) == "5 rows read, 5 kept"
+    assert str(prepared.row_counts) == "5 rows read, 5 kept"
 
 
 def test_rows_are_excluded_then_sampled_then_held_out():
@@ -73,7 +73,7 @@ def test_rows_are_excluded_then_sampled_then_held_out():
     parts = by_split(prepared)
     assert [len(part) for part in parts] == [13, 5, 2]
     assert {number % 2 for part in parts for number in part} == {0}
-    assert prepared.account.dropped == {"excluded": 30, "not sampled": 10}
+    assert prepared.row_counts.dropped == {"excluded": 30, "not sampled": 10}
 
 
 def test_a_sample_follows_its_own_seed_or_else_the_runs(monkeypatch):

@@ -59,7 +59,7 @@ def test_a_chat_of_many_turns_is_one_sequence_of_the_templates_ids():
     record = chat(*(f"text {number}" for number in range(60)))
     (tokens,) = sequences(encode(small(), record, PLAIN))
     assert tokens.ids.tolist() == small().apply_chat_template(record.messages, chat_template=PLAIN)["input_ids"]
-    assert (tokens.ids.dtype, tokens.scored.dtype) == (np.int32, np.bool_)
+    assert (tokens.ids.dtype, tokens.loss_mask.dtype) == (np.int32, np.bool_)
 
 
 @pytest.mark.parametrize(

@@ -60,8 +60,8 @@ def test_the_card_has_the_data_settings_results_and_plot(lora):
 
 def test_a_base_and_data_from_the_hub_are_in_the_metadata(full):
     policy = copy.copy(full.policy)
-    policy.origin = copy.copy(policy.origin)
-    policy.origin.pretrained = "some-one/base_1"
+    policy.source = copy.copy(policy.source)
+    policy.source.pretrained = "some-one/base_1"
 
     export_model(policy, "out", UNCHECKED, full.history | {"hub_datasets": ["some-one/chats"]})
 

@@ -75,7 +75,7 @@ def test_a_failure_to_quantise_keeps_the_whole_weights(full, monkeypatch):
 def test_peft_gives_the_trained_logits_from_the_adapter(lora):
     check = export_adapter(lora.policy, "out", history_state=lora.history)
 
-    adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(lora.policy.origin.name), "out")
+    adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(lora.policy.source.name), "out")
     assert plain.logits(adapted).equal(plain.logits(lora.module.model))
     assert check.difference.error == 0
 

@@ -12,21 +12,21 @@ from lit_llm.forecast.made_up import made_up_batch
 from lit_llm.forecast.tracing import Tracer
 from lit_llm.model import cpu_products
 from lit_llm.model.layers import checkpoint_layers
-from lit_llm.model.self_check import choose_route
-from lit_llm.trainer_settings import Launch
+from lit_llm.model.self_check import choose_forward
+from lit_llm.trainer_settings import TrainerSettings
 from tests import tiny
 
 WIDER = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 4}
 
 
 def tracer(model, tuning=None, device="cuda", precision="bf16-mixed", **settings):
-    origin = SFTModule(model, tokenizer=tiny.tokenizer()).origin
-    return Tracer(origin, tuning or Full(), Launch(device, 1, precision, 1.0, False), longest=100, **settings)
+    source = SFTModule(model, tokenizer=tiny.tokenizer()).source
+    return Tracer(source, tuning or Full(), TrainerSettings(device, 1, precision, 1.0, False), longest=100, **settings)
 
 
-def train_on(batch, model, route):
-    with route.engaged(model):
-        route.score(model, batch, summed=True).log_probs.backward()
+def train_on(batch, model, forward):
+    with forward.patched(model):
+        forward.score(model, batch, summed=True).log_probs.backward()
 
 
 def peak_of_real_allocations(function):
@@ -47,16 +47,16 @@ def test_a_trace_has_the_peak_and_the_products_of_the_real_pass(family, tuning, 
     traced = tracer(tiny.model(family, **WIDER), tuning, "cpu", "32-true", checkpointing=checkpointing)
     model = tuning.apply(tiny.model(family, **WIDER), []).train()
     checkpoint_layers(model, checkpointing, family)
-    route = choose_route(model, 100)
-    batch = made_up_batch([40, 90, 90, 90, 90], is_tree=route.takes_trees)
-    train_on(batch, model, route)
+    forward = choose_forward(model, 100)
+    batch = made_up_batch([40, 90, 90, 90, 90], is_tree=forward.supports_trees)
+    train_on(batch, model, forward)
     with FlopCounterMode(display=False) as real:
-        train_on(batch, model, route)
+        train_on(batch, model, forward)
 
     trace = traced.trace(batch)
 
-    assert traced.route.takes_trees == route.takes_trees
-    assert trace.peak == pytest.approx(peak_of_real_allocations(lambda: train_on(batch, model, route)), rel=0.03)
+    assert traced.forward.supports_trees == forward.supports_trees
+    assert trace.peak == pytest.approx(peak_of_real_allocations(lambda: train_on(batch, model, forward)), rel=0.03)
     products = sum(cost.flops for cost in trace.costs if cost.operator in ("mm", "bmm", "addmm", "baddbmm"))
     assert products == real.get_total_flops()
 
@@ -69,7 +69,7 @@ def test_every_family_is_traced_on_the_path_that_the_self_check_finds(family):
     large = activations.of(400)
 
     assert activations.why_rough is None
-    assert activations.tracer.route.takes_trees == (family in tiny.FAST_FAMILIES)
+    assert activations.tracer.forward.supports_trees == (family in tiny.FAST_FAMILIES)
     assert large.saved == pytest.approx(2 * small.saved, rel=0.1)
     assert small.working_weights == 2 * tiny.model(family).num_parameters()
 

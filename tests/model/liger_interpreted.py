@@ -11,7 +11,7 @@ from triton.runtime import interpreter
 
 from lit_llm.model import liger_stand_ins
 from lit_llm.model.fusing import fused
-from lit_llm.model.self_check import choose_route
+from lit_llm.model.self_check import choose_forward
 from tests.model.fused_models import assert_own_loss_and_gradients, loss_and_gradients, uneven
 
 CASES = [("smollm3", "checkpointed"), ("qwen3", "lora"), ("gemma2", "whole"), ("olmo2", "whole"), ("phi", "whole")]
@@ -42,7 +42,7 @@ def test_so_it_does_for_several_rows():
 
 
 def test_liger_passes_the_self_check():
-    assert choose_route(uneven(), 100, kernels="liger").fusing == "liger"
+    assert choose_forward(uneven(), 100, kernels="liger").fusing == "liger"
 
 
 class Traffic(TorchDispatchMode):

@@ -69,7 +69,7 @@ def test_three_steps_equal_a_plain_loop(family, rows):
     curves = fit(module, SFTData("chats.jsonl", global_batch_size=4, shuffle=False))
 
     assert_same_run(curves, module.model, plain.train(expected, rows, 4), expected)
-    assert module.takes_trees == (family in FAST.split())
+    assert module.supports_trees == (family in FAST.split())
 
 
 def test_a_model_that_also_takes_images_trains_on_text(rows):
@@ -85,7 +85,7 @@ def test_a_model_that_also_takes_images_trains_on_text(rows):
     curves = fit(module, SFTData("chats.jsonl", global_batch_size=4, shuffle=False))
 
     assert_same_run(curves, module.model, plain.train(expected, rows, 4), expected)
-    assert module.takes_trees
+    assert module.supports_trees
 
 
 def test_a_model_that_attends_to_later_tokens_is_refused(rows):

@@ -8,7 +8,7 @@ import torch
 
 from lit_llm.batch import Example, Tokens
 from lit_llm.data.packing import Packer
-from lit_llm.model.forward import Route
+from lit_llm.model.forward import Forward
 from lit_llm.model.scoring import LogitMap
 from tests import flash, tiny
 
@@ -28,7 +28,7 @@ def example(*sequences):
 def saved_bytes(model, kernel, examples):
     """And the row's tokens. Each storage counts once, and the weights' own do not."""
     batch = Packer().pack(examples)
-    route = Route(kernel, LogitMap(model.config.vocab_size))
+    forward = Forward(kernel, LogitMap(model.config.vocab_size))
     storages = {}
 
     def keep(tensor):
@@ -36,8 +36,8 @@ def saved_bytes(model, kernel, examples):
         return tensor
 
     hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
-    with flash.stand_ins(), route.engaged(model), torch.autocast("cpu", torch.bfloat16), hooks:
-        route.score(model.train(), batch, summed=True)
+    with flash.stand_ins(), forward.patched(model), torch.autocast("cpu", torch.bfloat16), hooks:
+        forward.score(model.train(), batch, summed=True)
     for weight in model.parameters():
         storages.pop(weight.untyped_storage().data_ptr(), None)
     return sum(storage.nbytes() for storage in storages.values()), len(batch.input_ids)

@@ -14,7 +14,7 @@ YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 
 
 def config(family, overrides, **settings):
     AutoConfig.for_model(family, **settings).save_pretrained("model")
-    return SFTModule("model", config_overrides=overrides).origin.config
+    return SFTModule("model", config_overrides=overrides).source.config
 
 
 def started(folder, **settings):

@@ -7,7 +7,7 @@ from torch.profiler import ProfilerActivity, profile
 from lit_llm import Full, LoRA
 from lit_llm.forecast.made_up import made_up_batch
 from lit_llm.model import cpu_products
-from lit_llm.model.self_check import choose_route
+from lit_llm.model.self_check import choose_forward
 from tests import tiny
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -35,10 +35,10 @@ def test_onednn_gives_the_loss_and_gradients_of_plain_transformers_in_fp64(tunin
             module.__class__ = type(module).__base__  # peft's own
     expected = exact(input_ids=ids[None, :-1]).logits[0].log_softmax(-1).gather(1, ids[1:, None]).sum()
     expected.backward()
-    route = choose_route(model, 400)
+    forward = choose_forward(model, 400)
 
-    with route.engaged(model), profile(activities=[ProfilerActivity.CPU]) as profiler:
-        log_prob = route.score(model, batch, summed=True).log_probs
+    with forward.patched(model), profile(activities=[ProfilerActivity.CPU]) as profiler:
+        log_prob = forward.score(model, batch, summed=True).log_probs
         log_prob.backward()
 
     assert sum(event.name == "mkldnn::_linear_pointwise" for event in profiler.events()) >= 2 * 7 * 2

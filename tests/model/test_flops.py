@@ -13,10 +13,10 @@ from tests import tiny
 PROMPT = list(range(20))
 
 
-def packed(*sequences, filler=False):
+def packed(*sequences, is_dummy=False):
     """Sequences whose last five tokens are scored."""
     tokens = [Tokens(np.array(ids, np.int32), np.arange(len(ids)) >= len(ids) - 5) for ids in sequences]
-    return Packer().pack([Example((one,)) for one in tokens], filler)
+    return Packer().pack([Example((one,)) for one in tokens], is_dummy)
 
 
 def counted(model, batch):
@@ -74,7 +74,7 @@ def test_a_shared_prefix_counts_once_and_a_filler_not_at_all(family):
     prefix = counted(model, packed([*PROMPT, 0])) - head
     expected = counted(model, packed(first)) + counted(model, packed(second)) - prefix
 
-    flops = training_flops(model, [packed(first, second), packed(first, filler=True)])
+    flops = training_flops(model, [packed(first, second), packed(first, is_dummy=True)])
 
     assert flops == pytest.approx(expected, abs=40 * 8 * 2)
 

@@ -8,7 +8,7 @@ from transformers.models.llama import modeling_llama
 from lit_llm.model import fusing
 from lit_llm.model.formulas import with_rope
 from lit_llm.model.fusing import FusingChoice, choose, fused, replacements
-from lit_llm.model.self_check import choose_route
+from lit_llm.model.self_check import choose_forward
 from tests import tiny
 from tests.model.fused_models import assert_own_loss_and_gradients, uneven
 
@@ -99,7 +99,7 @@ def test_the_cpu_s_kernels_are_taken_in_fp32_unless_plain_ones_are_asked_for(ker
 
 
 def test_kernels_that_fail_the_self_check_are_not_taken(monkeypatch):
-    assert choose_route(tiny.model(), 100).fusing == "host"
+    assert choose_forward(tiny.model(), 100).fusing == "host"
     monkeypatch.setattr("lit_llm.model.fusing._host_norm", lambda self, x: x)
 
-    assert choose_route(tiny.model(), 100).fusing is None
+    assert choose_forward(tiny.model(), 100).fusing is None

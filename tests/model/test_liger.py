@@ -105,5 +105,5 @@ def test_a_run_on_a_gpu_takes_liger_by_default(precision, llama, rows):
 
     curves = fit(module, data, accelerator="cuda", devices=1, precision=precision)
 
-    assert module.route.fusing == "liger"
+    assert module.policy_forward.fusing == "liger"
     assert curves["train/loss"][0] == pytest.approx(plain.sft_loss(tiny.model(), rows[:4]).item(), rel=0.02)

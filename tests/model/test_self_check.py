@@ -6,7 +6,7 @@ import torch
 from lit_llm.batch import Example, Segment, Tokens
 from lit_llm.data.packing import Packer
 from lit_llm.model import attention, host_kernels, self_check
-from lit_llm.model.self_check import choose_route, expected_route
+from lit_llm.model.self_check import choose_forward, expected_forward
 from lit_llm.model.tree import Tree
 from tests import flash, plain, tiny
 
@@ -14,32 +14,32 @@ CHATS = [row["messages"] for row in tiny.chats(4)]
 LONGEST = max(len(plain.encode(chat)[0]) for chat in CHATS)
 
 
-def scores(model, route, chats):
+def scores(model, forward, chats):
     """Each chat's log-probs, from one batch that holds them all."""
     encoded = map(plain.encode, chats)
     examples = [Example((Tokens(ids.int().numpy(), (labels != -100).numpy()),)) for ids, labels in encoded]
-    batch = Packer(share=bool(route.kernel), trim=bool(route.kernel)).pack(examples)
-    with torch.no_grad(), route.engaged(model):
-        log_probs = route.score(model, batch).log_probs
-    return [log_probs[batch.owners == number] for number in range(len(chats))]
+    batch = Packer(share=bool(forward.kernel), trim=bool(forward.kernel)).pack(examples)
+    with torch.no_grad(), forward.patched(model):
+        log_probs = forward.score(model, batch).log_probs
+    return [log_probs[batch.example_ids == number] for number in range(len(chats))]
 
 
-def checked_route(model):
+def checked_forward(model):
     """The model's route, once it has given the log-probs of plain transformers."""
-    route = choose_route(model.eval(), LONGEST)
+    forward = choose_forward(model.eval(), LONGEST)
     expected = [plain.score(model, chat)[0].item() for chat in CHATS]
-    assert [one.sum().item() for one in scores(model, route, CHATS)] == pytest.approx(expected, rel=1e-6)
-    return route
+    assert [one.sum().item() for one in scores(model, forward, CHATS)] == pytest.approx(expected, rel=1e-6)
+    return forward
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_moe", "bamba", "lfm2", "bloom"])
 def test_changing_one_example_leaves_its_neighbours_log_probs_alone(family):
     model = tiny.model(family).eval()
-    route = choose_route(model, LONGEST)
+    forward = choose_forward(model, LONGEST)
     system, question, *rest = CHATS[1]
     changed = [CHATS[0], [system, question | {"content": question["content"] + " and more"}, *rest], *CHATS[2:]]
 
-    before, after = scores(model, route, CHATS), scores(model, route, changed)
+    before, after = scores(model, forward, CHATS), scores(model, forward, changed)
 
     assert not torch.allclose(before.pop(1), after.pop(1), atol=1e-3)
     torch.testing.assert_close(after, before)
@@ -52,24 +52,24 @@ def test_rotary_scaling_that_follows_a_rows_length_is_packed_only_below_its_limi
     if kind == "longrope":
         rope |= {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
         model = tiny.model("phi3", rope_parameters=rope, original_max_position_embeddings=limit)
-        route = checked_route(model)
+        forward = checked_forward(model)
     else:  # its own forward pass remembers the longest row so far, so there is no one result to compare with
-        route = choose_route(tiny.model(rope_parameters=rope, max_position_embeddings=limit), LONGEST)
+        forward = choose_forward(tiny.model(rope_parameters=rope, max_position_embeddings=limit), LONGEST)
 
-    assert (route.kernel is None) == (limit < LONGEST)
-    assert route.kernel or f"beyond {limit} tokens" in route.reason
+    assert (forward.kernel is None) == (limit < LONGEST)
+    assert forward.kernel or f"beyond {limit} tokens" in forward.reason
 
 
 def test_attention_in_chunks_longer_than_the_probe_takes_the_plain_path():
     settings = {"attention_chunk_size": 32, "attn_temperature_tuning": False, "intermediate_size_mlp": 48}
 
-    route = checked_route(tiny.model("llama4_text", **tiny.GROUPED, num_local_experts=2, **settings))
+    forward = checked_forward(tiny.model("llama4_text", **tiny.GROUPED, num_local_experts=2, **settings))
 
-    assert route.kernel is None and "chunk" in route.reason
+    assert forward.kernel is None and "chunk" in forward.reason
 
 
 def test_a_window_longer_than_the_probe_is_kept_on_the_fast_path():
-    assert checked_route(tiny.model("mistral", sliding_window=30)).kernel
+    assert checked_forward(tiny.model("mistral", sliding_window=30)).kernel
 
 
 @pytest.mark.parametrize(
@@ -79,31 +79,31 @@ def test_a_model_that_changes_its_logits_is_scored_by_its_own(change):
     model = tiny.model()
     model.register_forward_hook(lambda _, __, output: type(output)(logits=change(output.logits)))
 
-    route = checked_route(model)
+    forward = checked_forward(model)
 
-    assert route.kernel is None and "logits" in route.reason
+    assert forward.kernel is None and "logits" in forward.reason
 
 
 def test_a_model_that_mixes_tokens_outside_attention_takes_the_plain_path():
     model = tiny.model()
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output + 0.01 * output.cumsum(1))
 
-    route = checked_route(model)
+    forward = checked_forward(model)
 
-    assert route.kernel is None and "log-probs are off" in route.reason
+    assert forward.kernel is None and "log-probs are off" in forward.reason
 
 
 def test_a_model_that_ignores_given_positions_takes_the_plain_path():
     model = tiny.model("gpt2")
     model.transformer.wpe.register_forward_pre_hook(lambda _, given: torch.arange(given[0].shape[1])[None])
 
-    assert checked_route(model).kernel is None
+    assert checked_forward(model).kernel is None
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "cohere"])
 def test_half_precision_is_not_taken_for_a_fault(family):
-    assert choose_route(tiny.model(family), LONGEST, lambda: torch.autocast("cpu", torch.bfloat16)).kernel
-    assert choose_route(tiny.model(family).bfloat16(), LONGEST).kernel
+    assert choose_forward(tiny.model(family), LONGEST, lambda: torch.autocast("cpu", torch.bfloat16)).kernel
+    assert choose_forward(tiny.model(family).bfloat16(), LONGEST).kernel
 
 
 def test_the_check_sees_past_dropout_and_leaves_the_model_and_the_random_state_as_they_were():
@@ -112,7 +112,7 @@ def test_the_check_sees_past_dropout_and_leaves_the_model_and_the_random_state_a
     modes, attention = [one.training for one in model.modules()], model.config._attn_implementation
     state = torch.get_rng_state()
 
-    assert choose_route(model, LONGEST).kernel
+    assert choose_forward(model, LONGEST).kernel
 
     assert [one.training for one in model.modules()] == modes
     assert model.config._attn_implementation == attention
@@ -139,13 +139,13 @@ WRONG_MASKS = {
 @pytest.mark.parametrize("fault", WRONG_MASKS)
 def test_a_wrong_mask_is_caught_in_bf16_however_large_the_logits(fault, monkeypatch):
     change, reason = WRONG_MASKS[fault]
-    assert choose_route(loud_in_bf16(), LONGEST).kernel
+    assert choose_forward(loud_in_bf16(), LONGEST).kernel
     monkeypatch.setattr("lit_llm.model.forward.Tree", lambda old, *rest: Tree(tuple(change(old)), *rest))
 
-    route = choose_route(loud_in_bf16(), LONGEST)
+    forward = choose_forward(loud_in_bf16(), LONGEST)
 
-    assert route.kernel is None
-    (line,) = route.fallbacks
+    assert forward.kernel is None
+    (line,) = forward.fallbacks
     assert "plain path" in line and reason in line
 
 
@@ -153,9 +153,9 @@ def test_a_window_that_is_off_by_one_is_caught_though_the_probe_is_shorter(monke
     calls = attention.cpu_calls
     monkeypatch.setattr(attention, "cpu_calls", lambda tree, window: calls(tree, window and window + 1))
 
-    route = choose_route(tiny.model("mistral", sliding_window=4096).bfloat16(), LONGEST)
+    forward = choose_forward(tiny.model("mistral", sliding_window=4096).bfloat16(), LONGEST)
 
-    assert "attention's output is off" in route.reason
+    assert "attention's output is off" in forward.reason
 
 
 @pytest.fixture
@@ -176,10 +176,10 @@ def loses_key_gradients(*arguments, **options):
 @pytest.mark.usefixtures("as_on_a_gpu")
 def test_a_sound_flash_kernel_is_taken_without_a_word():
     with flash.stand_ins():
-        route = choose_route(loud_in_bf16(), LONGEST)
+        forward = choose_forward(loud_in_bf16(), LONGEST)
 
-    assert route.kernel == "varlen"
-    assert route.fallbacks == ()
+    assert forward.kernel == "varlen"
+    assert forward.fallbacks == ()
 
 
 @pytest.mark.usefixtures("as_on_a_gpu")
@@ -193,10 +193,10 @@ def test_a_sound_flash_kernel_is_taken_without_a_word():
 )
 def test_a_flash_kernel_that_fails_either_way_gives_way_with_one_line(kernels, reason):
     with flash.stand_ins(**kernels):
-        route = choose_route(loud_in_bf16(), LONGEST)
+        forward = choose_forward(loud_in_bf16(), LONGEST)
 
-    assert route.kernel == "sdpa"
-    (line,) = route.fallbacks
+    assert forward.kernel == "sdpa"
+    (line,) = forward.fallbacks
     assert "block by block" in line and reason in line and "\n" not in line
 
 
@@ -206,17 +206,17 @@ def test_running_out_of_memory_is_not_taken_for_a_fault_of_the_kernel():
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     with flash.stand_ins(forward=has_no_room), pytest.raises(torch.OutOfMemoryError):
-        choose_route(loud_in_bf16(), LONGEST)
+        choose_forward(loud_in_bf16(), LONGEST)
 
 
 def test_fused_kernels_with_a_wrong_gradient_give_way_with_one_line(monkeypatch):
     backward = host_kernels.SwiGLU.backward
     monkeypatch.setattr(host_kernels.SwiGLU, "backward", lambda *given: backward(*given)[::-1])
 
-    route = choose_route(tiny.model(), LONGEST)
+    forward = choose_forward(tiny.model(), LONGEST)
 
-    assert route.kernel and route.fusing is None
-    (line,) = route.fallbacks
+    assert forward.kernel and forward.fusing is None
+    (line,) = forward.fallbacks
     assert "without fused kernels" in line and "gradients are off" in line
 
 
@@ -230,7 +230,7 @@ def test_fused_kernels_with_a_wrong_gradient_give_way_with_one_line(monkeypatch)
     ],
 )
 def test_a_slower_path_on_a_gpu_is_foreseen_with_its_reason(family, settings, dtype, reason):
-    route = expected_route(tiny.model(family, **settings), LONGEST, "cuda", dtype, kernels="plain")
+    forward = expected_forward(tiny.model(family, **settings), LONGEST, "cuda", dtype, kernels="plain")
 
-    (line,) = route.fallbacks
+    (line,) = forward.fallbacks
     assert reason in line

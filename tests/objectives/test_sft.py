@@ -46,7 +46,7 @@ def test_gradient_checkpointing_runs_layers_twice_for_the_same_result(family, ro
     expected = tiny.model(family)
     module = SFTModule(copy.deepcopy(expected), tokenizer=tiny.tokenizer(), gradient_checkpointing=True, **SGD)
     with_gradient = []
-    norm = module.origin.pretrained.model.layers[0].input_layernorm
+    norm = module.source.pretrained.model.layers[0].input_layernorm
     norm.register_forward_pre_hook(lambda *_: with_gradient.append(norm.training and torch.is_grad_enabled()))
 
     curves = fit(module, in_order())
@@ -150,6 +150,6 @@ def test_half_precision_on_cuda_takes_the_flash_kernel_and_stays_near_fp32(famil
 
     curves = fit(module, in_order(), accelerator="cuda", devices=1, precision=precision)
 
-    assert module.route.kernel == "varlen"
+    assert module.policy_forward.kernel == "varlen"
     losses, _ = plain.train(AutoModelForCausalLM.from_pretrained(folder), rows, 4)
     assert curves["train/loss"] == pytest.approx(losses, rel=0.02)

@@ -10,7 +10,7 @@ import yaml
 from transformers import AutoConfig
 
 from lit_llm import SFTData, SFTModule
-from lit_llm.trainer_settings import Launch
+from lit_llm.trainer_settings import TrainerSettings
 from tests import tiny
 from tests.running import CONFIGS, command
 
@@ -149,7 +149,7 @@ def test_fit_sizes_its_micro_batches_as_check_does(check, monkeypatch):
     monkeypatch.setattr(module.trainer.strategy, "_root_device", torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=5e9))
 
-    assert Launch.of(module.trainer).device == "cuda"
+    assert TrainerSettings.of(module.trainer).device == "cuda"
     assert 512 < module.fitting_tokens == found["micro_batch_tokens"] < 16384
     assert 4.4 < found["memory_gb"] <= 4.75
 

@@ -33,7 +33,7 @@ def never_whole(name, folder):
     (again,) = stock.validate(module, datamodule=data, verbose=False)
     module.export("exported")
 
-    assert max(most) < 0.7 * module.policy.census.total
+    assert max(most) < 0.7 * module.policy.counts.total
     assert not stock.is_global_zero or again["val/loss"] == stock.logger["val/loss"][0]
 
 

@@ -7,7 +7,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lit_llm import Full, LoRA, OptimizerOptions, Rotation, UserError
 from lit_llm.strategies import zero_config
-from lit_llm.strategies.backend import engine_of
+from lit_llm.strategies.backend import backend_of
 from lit_llm.strategies.support import obstacle
 from tests.running import CONFIGS, command
 
@@ -36,7 +36,7 @@ def test_the_docs_table_is_what_the_code_allows():
 
 def test_lightning_s_own_sharding_is_refused_with_ours_named():
     with pytest.raises(UserError, match=r"use lit_llm.FSDP\(\)"):
-        engine_of(ModelParallelStrategy())
+        backend_of(ModelParallelStrategy())
 
 
 @pytest.mark.parametrize(

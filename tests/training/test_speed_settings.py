@@ -25,7 +25,7 @@ def test_each_kind_of_attention_gives_a_plain_loop_s_run(attention, llama, rows)
     module, expected = SFTModule(llama, attention=attention, **SGD), AutoModelForCausalLM.from_pretrained(llama)
 
     assert_same_run(fit(module, in_order()), module.model, plain.train(expected, rows, 4), expected)
-    assert module.takes_trees == (attention == "sdpa")
+    assert module.supports_trees == (attention == "sdpa")
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,7 @@ def test_mixed_precision_keeps_fp32_masters_and_clips_unscaled_gradients(precisi
     losses, norms = plain.train(AutoModelForCausalLM.from_pretrained(llama), rows, 4)
     assert curves["train/loss"] == pytest.approx(losses, rel=0.01)
     assert curves["train/grad_norm"] == pytest.approx(norms, rel=0.05)
-    assert module.takes_trees
+    assert module.supports_trees
     assert {weight.dtype for weight in module.parameters()} == {torch.float32}
 
 
@@ -119,7 +119,7 @@ def test_under_bf16_a_frozen_base_is_bf16_and_its_adapters_fp32(llama, rows):
 
     fit(module, in_order(), precision="bf16-mixed")
 
-    assert module.takes_trees
+    assert module.supports_trees
     kinds = {(weight.requires_grad, weight.dtype) for weight in module.parameters()}
     assert kinds == {(False, torch.bfloat16), (True, torch.float32)}
 

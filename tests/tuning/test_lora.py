@@ -48,7 +48,7 @@ def test_lora_equals_a_plain_loop_with_peft_and_so_do_its_exports(options, check
     curves = fit(module, in_order())
 
     assert_same_run(curves, module.model, plain.train(expected, rows, 4), expected)
-    assert module.takes_trees
+    assert module.supports_trees
     assert_exports_agree(module, AutoModelForCausalLM.from_pretrained(llama))
 
 
@@ -61,7 +61,7 @@ def test_lora_trains_and_merges_in_every_family(family, rows):
     curves = fit(module, SFTData("chats.jsonl"), max_epochs=3)
 
     assert curves["train/loss"][2] < curves["train/loss"][0] - 0.01
-    assert module.takes_trees == (family in tiny.FAST_FAMILIES)
+    assert module.supports_trees == (family in tiny.FAST_FAMILIES)
     assert_exports_agree(module, AutoModelForCausalLM.from_pretrained(folder))
 
 

@@ -29,7 +29,7 @@ class _Fork(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return joined(gradients[0], ctx.group), None
+        return all_reduce(gradients[0], ctx.group), None
 
 
 class _Exchange(torch.autograd.Function):
@@ -44,17 +44,17 @@ class _Exchange(torch.autograd.Function):
         return _Exchange.apply(gradients[0], ctx.group), None
 
 
-def joined(part: Tensor, group: ProcessGroup) -> Tensor:
+def all_reduce(part: Tensor, group: ProcessGroup) -> Tensor:
     """The sum of the ranks' parts."""
     return part if group.size() == 1 else _Join.apply(part, group)
 
 
-def forked(whole: Tensor, group: ProcessGroup) -> Tensor:
+def copy_to_parallel_region(whole: Tensor, group: ProcessGroup) -> Tensor:
     """What all ranks have, on its way into work that they divide. Going backward, their gradients are added up."""
     return whole if group.size() == 1 else _Fork.apply(whole, group)
 
 
-def exchanged(tensor: Tensor, group: ProcessGroup, split: int, join: int) -> Tensor:
+def all_to_all(tensor: Tensor, group: ProcessGroup, split: int, join: int) -> Tensor:
     """Deal `tensor` out along the axis `split`, and line up what the ranks have dealt to this one along `join`."""
     return torch.cat(_Exchange.apply(torch.stack(tensor.chunk(group.size(), split)), group).unbind(), join)
 

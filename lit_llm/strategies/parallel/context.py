@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 
 from lit_llm.batch import Batch, Segment
 from lit_llm.model.tree import Kernel, Tree
-from lit_llm.strategies.parallel.collectives import exchanged
+from lit_llm.strategies.parallel.collectives import all_to_all
 
 
 def stretch_of(batch: Batch, group: ProcessGroup) -> slice:
@@ -39,8 +39,8 @@ class SpreadTree(Tree):
         ranks = self.group.size()
         if key.shape[1] % ranks:  # too few to divide, so each head takes its own copy
             key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
-        parts = (exchanged(part, self.group, split=1, join=2) for part in (query, key, value))
+        parts = (all_to_all(part, self.group, split=1, join=2) for part in (query, key, value))
         return *parts, None if sinks is None else sinks.chunk(ranks)[self.group.rank()]
 
     def returned(self, output: Tensor) -> Tensor:
-        return exchanged(output, self.group, split=1, join=2)
+        return all_to_all(output, self.group, split=1, join=2)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from lit_llm.strategies.parallel.collectives import computing_with, forked, joined
+from lit_llm.strategies.parallel.collectives import all_reduce, computing_with, copy_to_parallel_region
 
 
 def is_divisible(module: nn.Module) -> bool:
@@ -47,6 +47,10 @@ def _forward(
             change = wrapper.get_delta_weight(adapter)[first : first + count]
             weights[wrapper.parameter_name] = weights[wrapper.parameter_name] + change
     is_here = (chosen >= first) & (chosen < first + count)
-    inputs = forked(hidden, group), torch.where(is_here, chosen - first, count), forked(shares, group) * is_here
+    inputs = (
+        copy_to_parallel_region(hidden, group),
+        torch.where(is_here, chosen - first, count),
+        copy_to_parallel_region(shares, group) * is_here,
+    )
     with computing_with(experts, weights):
-        return joined(type(experts).forward(experts, *inputs), group)
+        return all_reduce(type(experts).forward(experts, *inputs), group)

@@ -14,18 +14,18 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
 from lit_llm.batch import Batch
-from lit_llm.model.forward import Route, tree_states
+from lit_llm.model.forward import Forward, tree_states
 from lit_llm.model.moe import members_of
 from lit_llm.model.scoring import Scores, from_hidden
 from lit_llm.model.tree import Tree
 from lit_llm.strategies.parallel import context, vocabulary
-from lit_llm.strategies.parallel.collectives import joined
+from lit_llm.strategies.parallel.collectives import all_reduce
 from lit_llm.strategies.parallel.pipeline import Stage
-from lit_llm.trainer_settings import PASSES_PER_STAGE
+from lit_llm.trainer_settings import MICRO_BATCHES_PER_STAGE
 
 
 @dataclass
-class Team:
+class ProcessGroups:
     """This rank's share of a batch. It is filled in when the model is divided."""
 
     mesh: DeviceMesh
@@ -35,7 +35,7 @@ class Team:
 
 
 @dataclass(frozen=True)
-class ParallelRoute(Route):
+class ParallelForward(Forward):
     team: Any = None
 
     def score(self, model: PreTrainedModel, batch: Batch, summed: bool = False) -> Scores:
@@ -62,7 +62,7 @@ class ParallelRoute(Route):
 
     def train(self, model: PreTrainedModel, batches: Sequence[Batch], loss: Callable[[Batch], Tensor]) -> None:
         """Forward and backward through the pipeline. The last stage calls `loss`, which comes back to `score`."""
-        runs = math.ceil(len(batches) / (PASSES_PER_STAGE * self.team.stage.group.size()))
+        runs = math.ceil(len(batches) / (MICRO_BATCHES_PER_STAGE * self.team.stage.group.size()))
         for start, end in pairwise(len(batches) * run // runs for run in range(runs + 1)):
             self._run_schedule(model, batches[start:end], loss)
 
@@ -104,7 +104,7 @@ class ParallelRoute(Route):
             nothing = hidden.new_zeros(len(hidden), 0, dtype=torch.float32)
             return hidden, nothing, nothing
         members = members_of(batch)[:, stretch]
-        routing = self.routers.routing(members, is_load=torch.is_grad_enabled() and not batch.filler)
+        routing = self.routers.routing(members, is_load=torch.is_grad_enabled() and not batch.is_dummy)
         return hidden, routing if arriving is None else routing + arriving[:, width:], members
 
     def _passed_on(self, model: PreTrainedModel, batch: Batch, arriving: Tensor | None) -> Tensor:
@@ -116,18 +116,18 @@ class ParallelRoute(Route):
         group, head = self.team.mesh["context"].get_group(), model.get_output_embeddings()
         hidden, routing, members = self._forward(model, batch, arriving)
         if self.routers:
-            self.routers.balance(batch, members, routing, partial(joined, group=group))
+            self.routers.balance(batch, members, routing, partial(all_reduce, group=group))
         stretch = context.stretch_of(batch, group)
-        (own,) = ((batch.predictors >= stretch.start) & (batch.predictors < stretch.stop)).nonzero(as_tuple=True)
-        scoring = hidden[batch.predictors[own] - stretch.start], batch.targets[own], head, self.logit_map
+        (own,) = ((batch.logit_indices >= stretch.start) & (batch.logit_indices < stretch.stop)).nonzero(as_tuple=True)
+        scoring = hidden[batch.logit_indices[own] - stretch.start], batch.targets[own], head, self.logit_map
         if self.team.divides_vocabulary:
             log_probs, correct = vocabulary.scores(*scoring, self.team.mesh["tensor"])
         else:
             log_probs, correct = from_hidden(*scoring, summed)
 
         def from_all(values: Tensor) -> Tensor:
-            return joined(values.new_zeros(len(batch.targets)).index_copy(0, own, values), group)
+            return all_reduce(values.new_zeros(len(batch.targets)).index_copy(0, own, values), group)
 
         return Scores(
-            joined(log_probs.sum(), group) if summed else from_all(log_probs), from_all(correct.float()).bool()
+            all_reduce(log_probs.sum(), group) if summed else from_all(log_probs), from_all(correct.float()).bool()
         )

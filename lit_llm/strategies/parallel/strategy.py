@@ -13,16 +13,16 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from lit_llm.batch import Batch
 from lit_llm.errors import require
-from lit_llm.model.forward import Route
+from lit_llm.model.forward import Forward
 from lit_llm.model.layers import layers_of
 from lit_llm.strategies.backend import Result
 from lit_llm.strategies.fsdp import FSDP
 from lit_llm.strategies.gathering import gather_shards
 from lit_llm.strategies.parallel import experts, tensor, vocabulary
-from lit_llm.strategies.parallel.forward import ParallelRoute, Team
+from lit_llm.strategies.parallel.forward import ParallelForward, ProcessGroups
 from lit_llm.strategies.parallel.pipeline import Stage
 from lit_llm.strategies.parallel.sizes import Sizes
-from lit_llm.trainer_settings import Division, Launch
+from lit_llm.trainer_settings import ShardingDegrees, TrainerSettings
 
 
 class ModelParallel(FSDP):
@@ -57,28 +57,28 @@ class ModelParallel(FSDP):
         self.sizes = Sizes(data, tensor, expert, context, pipeline)
         self.pipeline_stages = pipeline
 
-    def check(self, module: Any, launch: Launch) -> None:
-        self.sizes.require_fit(module.origin.config, launch.ranks)
+    def check(self, module: Any, trainer_settings: TrainerSettings) -> None:
+        self.sizes.require_fit(module.source.config, trainer_settings.ranks)
         is_divided = self.sizes.tensor * self.sizes.expert > 1
         require(not (is_divided and getattr(module.tuning, "use_dora", False)), "DoRA needs whole weights; use fsdp")
         if self.sizes.expert > 1:
-            is_grouped = any(map(experts.is_divisible, module.origin.skeleton().modules()))
-            require(is_grouped, f"the experts of {module.origin.name} have no grouped products to divide; use fsdp")
+            is_grouped = any(map(experts.is_divisible, module.source.meta_model().modules()))
+            require(is_grouped, f"the experts of {module.source.name} have no grouped products to divide; use fsdp")
 
-    def division(self, launch: Launch) -> Division:
-        sizes, whole = self.sizes, super().division(launch)
+    def degrees(self, trainer_settings: TrainerSettings) -> ShardingDegrees:
+        sizes, whole = self.sizes, super().degrees(trainer_settings)
         team: dict[str, Any] = {
             "context": sizes.context,
             "tensor": sizes.tensor,
             "expert": sizes.expert,
             "stages": sizes.pipeline,
         }
-        return replace(whole, data=launch.ranks // sizes.team, **team)
+        return replace(whole, data=trainer_settings.ranks // sizes.team, **team)
 
     # Where this rank is. Tensor parallelism talks most, so its ranks are neighbours.
 
     @cached_property
-    def team(self) -> Team:
+    def team(self) -> ProcessGroups:
         sizes = self.sizes
         shape = sizes.pipeline, self.data_ranks, sizes.context, sizes.expert, sizes.tensor
         names = "pipeline", "data", "context", "expert", "tensor"
@@ -87,7 +87,7 @@ class ModelParallel(FSDP):
             # A flattened mesh creates its process group the first time, and is looked up from then on.
             mesh["data", "context"]._flatten("shard")
             mesh["expert", "tensor"]._flatten("experts")
-        return Team(mesh)
+        return ProcessGroups(mesh)
 
     @property
     def data_rank(self) -> int:
@@ -112,11 +112,12 @@ class ModelParallel(FSDP):
 
     # Dividing the model.
 
-    def adapt(self, route: Route) -> Route:
+    def adapt(self, forward: Forward) -> Forward:
         require(
-            route.takes_trees, f"model parallelism needs the fast path, and this model cannot take it: {route.reason}"
+            forward.supports_trees,
+            f"model parallelism needs the fast path, and this model cannot take it: {forward.reason}",
         )
-        self._route = ParallelRoute(**vars(route), team=self.team)
+        self._route = ParallelForward(**vars(forward), team=self.team)
         return self._route
 
     def _shard_model(self) -> None:

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from lit_llm.model.scoring import LogitMap, Scores, chunk_size
-from lit_llm.strategies.parallel.collectives import computing_with, forked, joined
+from lit_llm.strategies.parallel.collectives import all_reduce, computing_with, copy_to_parallel_region
 
 
 def divide(model: PreTrainedModel, mesh: DeviceMesh) -> bool:
@@ -46,11 +46,11 @@ def scores(hidden: Tensor, targets: Tensor, head: nn.Linear, logit_map: LogitMap
         dist.all_reduce(highest, dist.ReduceOp.MAX, group)
         logits, place = logits - highest[:, None], ids - first
         own = logits.gather(1, place.clamp(0, count - 1)[:, None])[:, 0] * ((place >= 0) & (place < count))
-        own, total = joined(torch.stack([own, logits.exp().sum(-1)]), group)
+        own, total = all_reduce(torch.stack([own, logits.exp().sum(-1)]), group)
         return Scores(own - total.log(), own == 0)
 
     size = chunk_size(hidden.device, logit_map.vocabulary // mesh.size())
-    chunks = zip(forked(hidden, group).split(size), targets.split(size), strict=True)
+    chunks = zip(copy_to_parallel_region(hidden, group).split(size), targets.split(size), strict=True)
     parts = [checkpoint(score, *chunk, use_reentrant=False, early_stop=False) for chunk in chunks]
     return Scores(*(torch.cat(part) for part in zip(*parts, strict=True)))
 
@@ -59,7 +59,7 @@ def _embed(embeddings: nn.Embedding, mesh: DeviceMesh, ids: Tensor) -> Tensor:
     first, count = _own_rows(embeddings.weight, mesh)
     with computing_with(embeddings, {"weight": embeddings.weight.to_local()}):  # type: ignore[attr-defined]
         rows = type(embeddings).forward(embeddings, (ids - first).clamp(0, count - 1))
-    return joined(rows * ((ids >= first) & (ids < first + count))[..., None], mesh.get_group())
+    return all_reduce(rows * ((ids >= first) & (ids < first + count))[..., None], mesh.get_group())
 
 
 def _own_rows(weight: Tensor, mesh: DeviceMesh) -> tuple[int, int]:

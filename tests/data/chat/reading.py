@@ -83,7 +83,7 @@ def sequences(encoded):
 
 def runs(tokens):
     """(scored, start, stop) of each stretch of tokens that are all scored or all not."""
-    for scored, places in groupby(range(len(tokens.ids)), key=tokens.scored.__getitem__):
+    for scored, places in groupby(range(len(tokens.ids)), key=tokens.loss_mask.__getitem__):
         first, *rest = places
         yield scored, first, first + len(rest) + 1
 

@@ -16,7 +16,7 @@ from tests.data.chat.reading import BASE, TOOLS, assistant, call, load, result, 
 pytestmark = pytest.mark.exhaustive
 
 TRL = find_spec("trl")
-FILES = sorted((Path(TRL.origin).parent / "chat_templates").glob("*.jinja")) if TRL else []
+FILES = sorted((Path(TRL.source).parent / "chat_templates").glob("*.jinja")) if TRL else []
 CONTROL = re.compile(
     r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|\[/?[A-Z_]{4,}\]|</?(?:think|assistant|tool_call|\w+_of_(?:turn|utterance))>"
 )

@@ -114,7 +114,7 @@ def test_the_exported_text_reproduces_the_trained_prompt(choice):
     messages = [system("S"), user("Q")]
     prompt = small(bos=True).apply_chat_template(messages, chat_template=template.text, add_generation_prompt=True)
     (tokens,) = sequences(Encoder(template, 999).encode([Conversation([*messages, assistant("A")])])[0])
-    assert tokens.ids[: tokens.scored.argmax()].tolist() == prompt["input_ids"] == template.prompt_ids(messages)
+    assert tokens.ids[: tokens.loss_mask.argmax()].tolist() == prompt["input_ids"] == template.prompt_ids(messages)
 
 
 def test_kwargs_become_defaults_that_a_caller_can_still_override():
