@@ -1,7 +1,10 @@
 """Post-train Hugging Face language models on PyTorch Lightning."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from lit_llm.compat.importer import OldNameFinder
 
 if TYPE_CHECKING:
     from lit_llm.data.loader import LoaderOptions as LoaderOptions
@@ -45,6 +48,8 @@ _HOMES = {
     "ZeRO": "strategies.zero",
 }
 __all__ = list(_HOMES)
+
+sys.meta_path.insert(0, OldNameFinder())
 
 
 def __getattr__(name: str) -> Any:
