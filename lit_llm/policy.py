@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lit_llm.errors import require
-from lit_llm.export.writing import Chat
 from lit_llm.model.loading import ModelSource
 from lit_llm.model.projector import NAME as PROJECTOR
 from lit_llm.model.projector import Projector, ProjectorOptions, without_projector
@@ -45,6 +44,14 @@ class Build:
 
     def for_inference(self) -> Self:
         return replace(self, weights=self.frozen, chat_tokens=())
+
+
+@dataclass(frozen=True)
+class Chat:
+    """The format that a model was trained in. `template` is None where the tokenizer has it already."""
+
+    template: str | None
+    stop_token_ids: list[int]
 
 
 class Policy:

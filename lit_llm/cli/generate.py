@@ -69,9 +69,9 @@ def _start(given: argparse.Namespace) -> "Conversation":
     from lit_llm.inference.chat import Conversation, Prompter
     from lit_llm.inference.generation import Sampling
     from lit_llm.inference.loading import load_model, read_format
+    from lit_llm.model.config import max_positions
     from lit_llm.model.loading import ModelSource
     from lit_llm.quiet import quiet_libraries
-    from lit_llm.training.preflight import max_positions
 
     quiet_libraries()
     sampling = Sampling(**{field.name: getattr(given, field.name) for field in fields(Sampling)})

@@ -47,6 +47,7 @@ OLD_NAMES = {
     "strategies.engine": "strategies.backend",
     "strategies.engine.Engine": "strategies.backend.Backend",
     "strategies.failure": "run.failure",
+    "strategies.parallel.context.SpreadTree": "strategies.parallel.context.ContextParallelTree",
     "strategies.parallel.route": "strategies.parallel.forward",
     "strategies.parallel.route.ParallelRoute": "strategies.parallel.forward.ParallelForward",
     "strategies.parallel.route.Team": "strategies.parallel.forward.ProcessGroups",

@@ -12,11 +12,11 @@ from lit_llm.export.options import ExportOptions, is_hub_id
 from lit_llm.export.plot import loss_plot
 from lit_llm.export.provenance import HistoryState
 from lit_llm.export.text import fenced, folder_name, inline, public, table
+from lit_llm.policy import Policy
 from lit_llm.terminal import counted
 
 if TYPE_CHECKING:
     from lit_llm.export.checking import Check
-    from lit_llm.policy import Policy
 
 CARD, PLOT, METRICS = "README.md", "loss.svg", "metrics.csv"
 
@@ -33,7 +33,7 @@ inputs = tokenizer("The sky is blue because", return_tensors="pt")"""
 class Card:
     """Describes an export of `policy`: a model in `dtype`, or with None its adapter."""
 
-    policy: "Policy"
+    policy: Policy
     history: HistoryState
     options: ExportOptions
     dtype: str | None

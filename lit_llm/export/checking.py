@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import psutil
 import torch
@@ -18,9 +17,7 @@ from lit_llm.export.comparison import LIMITS, Difference, Reference, precision_o
 from lit_llm.export.options import Quantization
 from lit_llm.inference.loading import load_model, roomy_device, weight_files
 from lit_llm.model.config import listed_ids
-
-if TYPE_CHECKING:
-    from lit_llm.policy import Policy
+from lit_llm.policy import Policy
 
 _HEADROOM = 1.5  # a loaded model's memory with its activations and logits, over the size of its weights
 
@@ -38,7 +35,7 @@ class Check:
         fault: Something that does.
     """
 
-    policy: "Policy" = field(repr=False)
+    policy: Policy = field(repr=False)
     rows: list[list[int]] = field(repr=False)
     device: torch.device = field(repr=False)
     difference: Difference | None = None

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -19,11 +18,9 @@ from lit_llm.inference.loading import write_format
 from lit_llm.model.adapters import copy_earlier
 from lit_llm.model.spilling import spilling
 from lit_llm.options import as_options
+from lit_llm.policy import Policy
 from lit_llm.seeds import seeded
 from lit_llm.tuning import Tuning
-
-if TYPE_CHECKING:
-    from lit_llm.policy import Policy
 
 # The dtype of what is not quantised. The int8 kernels take float16, and warn about anything else.
 _BESIDE: dict[str | None, str] = {"int8": "float16", "int4": "bfloat16"}
@@ -37,7 +34,7 @@ def check_ahead(options: ExportOptions, tuning: Tuning) -> None:
 
 
 def export_model(
-    policy: "Policy",
+    policy: Policy,
     folder: str | Path,
     options: ExportOptions | None = None,
     history_state: HistoryState | None = None,
@@ -79,7 +76,7 @@ def export_model(
 
 
 def export_adapter(
-    policy: "Policy",
+    policy: Policy,
     folder: str | Path,
     options: ExportOptions | None = None,
     history_state: HistoryState | None = None,
@@ -103,7 +100,7 @@ def export_adapter(
     return check
 
 
-def _complete(policy: "Policy", card: Card, place: Path) -> None:
+def _complete(policy: Policy, card: Card, place: Path) -> None:
     policy.save_extras(place)
     write_format("chat" if policy.chat else "text", place)
     card.write(place)

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -14,15 +13,8 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 from lit_llm.errors import UserError, first_line, require
 from lit_llm.model.config import listed_ids
 from lit_llm.model.spilling import spill, spill_saved_weights
+from lit_llm.policy import Chat
 from lit_llm.storage import atomically
-
-
-@dataclass(frozen=True)
-class Chat:
-    """The format that a model was trained in. `template` is None where the tokenizer has it already."""
-
-    template: str | None
-    stop_token_ids: list[int]
 
 
 def require_vacant(folder: Path, overwrite: bool = False) -> None:

@@ -17,7 +17,6 @@ from lit_llm.forecast.counting import Meter
 from lit_llm.forecast.cuda_autocast import CudaAutocast
 from lit_llm.forecast.made_up import made_up_batch
 from lit_llm.model.attention import Unsupported
-from lit_llm.model.dropout import without_dropout
 from lit_llm.model.forward import Forward
 from lit_llm.model.fusing import Fusing, Kernels
 from lit_llm.model.layers import checkpoint_layers, excerpt, weights_outside
@@ -131,16 +130,14 @@ class Tracer:
     def _run(
         self, model: PreTrainedModel, forward: Forward, batch: Batch, is_first: bool = False, backward: bool = True
     ) -> Trace:
-        forward = self._on_fake_tensors(forward)
+        forward = self._on_fake_tensors(model, forward)
         for weight in model.parameters():
             weight.grad = torch.empty_like(weight) if weight.requires_grad and not is_first else None
         meter = Meter(self._fake_mode, (model.config.get_text_config().hidden_size,), self.tensor_ranks)
         at_head = []
 
         with ExitStack() as stack:
-            stack.enter_context(forward.patched(model))
-            if not self.with_dropout:
-                stack.enter_context(without_dropout(model))
+            stack.enter_context(forward.patched())
             stack.enter_context(_as_untraceable())
             stack.enter_context(torch.random.fork_rng([]))
             stack.enter_context(torch.set_grad_enabled(backward))
@@ -153,7 +150,7 @@ class Tracer:
             head = model.get_output_embeddings()
             stack.enter_context(head.register_forward_pre_hook(lambda *_: at_head.append(meter.live)))
             with torch.autocast("cpu", self.computing_dtype, enabled=self.trainer_settings.precision.endswith("mixed")):
-                loss = forward.score(model, batch, self.sums_log_probs).log_probs.sum()
+                loss = forward.score(batch, self.sums_log_probs).log_probs.sum()
             if backward:
                 loss.backward()
         return Trace(meter.costs[casts:], meter.costs[:casts], working, max(at_head) - working, meter.peak - working)
@@ -165,11 +162,13 @@ class Tracer:
         """For the forward pass and for computing again. The backward pass suspends the rules that were in force."""
         return nullcontext(), self._autocast_rules()
 
-    def _on_fake_tensors(self, forward: Forward) -> Forward:
+    def _on_fake_tensors(self, model: PreTrainedModel, forward: Forward) -> Forward:
         """The same calls as `forward` makes on the run's device."""
         on_cpu = self.trainer_settings.device == "cpu"
         chunk = CHUNK_LOGITS.get(self.trainer_settings.device, CHUNK_LOGITS["cpu"])
         return Forward(
+            model,
+            with_dropout=self.with_dropout,
             kernel="blocks" if forward.kernel == "sdpa" and not on_cpu else forward.kernel,
             logit_map=forward.logit_map and replace(forward.logit_map, chunk_logits=chunk),
             fusing=forward.fusing and _TRACED_AS.get(forward.fusing, forward.fusing),

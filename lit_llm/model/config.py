@@ -86,3 +86,13 @@ def expert_count(config: PreTrainedConfig) -> int:
 def listed_ids(ids: int | list[int | None] | None) -> list[int]:
     """Configs give a token as one id, several or none."""
     return [one for one in (ids if isinstance(ids, list) else [ids]) if one is not None]
+
+
+def max_positions(config: PreTrainedConfig) -> int | None:
+    config = config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None)
+    if not isinstance(limit, int) or limit < 1:
+        return None
+    rope = getattr(config, "rope_parameters", None) or {}
+    scaled = (rope.get("original_max_position_embeddings") or limit) * (rope.get("factor") or 1)
+    return limit if rope.get("rope_type") == "llama3" else max(limit, int(scaled))

@@ -1,8 +1,8 @@
-"""The ways from a batch to its scores: the fast path, and the plain one for models that it cannot serve."""
+"""A model's forward pass over a micro-batch: as one prefix tree, or on the plain path one sequence at a time."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from lit_llm.batch import Batch
 from lit_llm.model.attention import TREE_ATTENTION, Unsupported
+from lit_llm.model.dropout import without_dropout
 from lit_llm.model.fusing import Fusing, fused
 from lit_llm.model.moe import Routers, members_of
 from lit_llm.model.projector import Projector
@@ -20,16 +21,17 @@ from lit_llm.model.tree import Kernel, Tree
 
 @dataclass(frozen=True)
 class Forward:
-    """How a model scores batches. `self_check.choose_forward` finds the fastest that is exact.
+    """A model with the kernels that it runs on. `self_check.choose_forward` finds the fastest that are exact.
 
     Attributes:
-        kernel: Tree attention's. With None, each sequence gets a row of its own, and the model's own attention.
-        logit_map: What follows the head. With None, the model makes its own logits, for all of a sequence.
+        kernel: The kernel of tree attention. With None, the model's own attention runs on one sequence at a time.
+        logit_map: The scale and soft cap that follow the head. With None, the model makes its own logits.
         reason: Why there is no `kernel`.
-        fusing: What runs the norms, MLPs and RoPE. With None, the model's own code.
+        fusing: The kernels for the norms, MLPs and RoPE. With None, the model's own code runs.
         fallbacks: For each slower path that is taken, one line for the user that gives the reason.
     """
 
+    model: PreTrainedModel = field(repr=False, compare=False)
     kernel: Kernel | None = None
     logit_map: LogitMap | None = None
     reason: str | None = None
@@ -37,26 +39,61 @@ class Forward:
     projector: Projector | None = None
     fusing: Fusing | None = None
     fallbacks: tuple[str, ...] = ()
+    with_dropout: bool = True
 
     @property
     def supports_trees(self) -> bool:
         return self.kernel is not None
 
     @contextmanager
-    def patched(self, model: PreTrainedModel) -> Iterator[None]:
-        """Wrap `score` and its backward pass in this. Outside it the model is an ordinary one, and can generate."""
+    def patched(self) -> Iterator[None]:
+        """Context that enables tree attention and fused kernels, for forward and backward.
+
+        Outside it the model is an ordinary one, and can generate.
+        """
+        model = self.model
+        own_attention = model.config._attn_implementation
         with ExitStack() as stack:
             stack.enter_context(fused(model, self.fusing))
-            if self.kernel and (own := model.config._attn_implementation) != TREE_ATTENTION:
-                stack.callback(model.set_attn_implementation, own)
+            if self.kernel and own_attention != TREE_ATTENTION:
+                stack.callback(model.set_attn_implementation, own_attention)
                 model.set_attn_implementation(TREE_ATTENTION)
                 if model.config._attn_implementation != TREE_ATTENTION:
                     raise Unsupported("its attention cannot be exchanged")
+            if not self.with_dropout:
+                stack.enter_context(without_dropout(model))
             yield
 
+    def hidden_states(self, batch: Batch) -> Tensor:
+        """[targets, width]: the head's input for each target token."""
+        with self.hooked(batch):
+            if self.kernel:
+                tree = Tree(batch.segments, batch.input_ids.device, self.kernel)
+                hidden = tree_states(self.model, batch.input_ids, batch.positions, tree)
+            else:
+                hidden = torch.cat([_head_input(self.model, row) for row in _rows(batch)])
+        self._record_routing(batch)
+        return hidden.index_select(0, batch.logit_indices)
+
+    def score(self, batch: Batch, summed: bool = False) -> Scores:
+        """The log-prob of each target token, or with `summed` their sum, which is cheaper to train on."""
+        if self.logit_map is not None:
+            head = self.model.get_output_embeddings()
+            return from_hidden(self.hidden_states(batch), batch.targets, head, self.logit_map, summed)
+        with self.hooked(batch):
+            logits = torch.cat([self.model(input_ids=row, use_cache=False).logits[0] for row in _rows(batch)])
+        self._record_routing(batch)
+        log_probs, correct = from_logits(logits.index_select(0, batch.logit_indices), batch.targets)
+        return Scores(log_probs.sum() if summed else log_probs, correct)
+
+    @property
+    def router_loss(self) -> Tensor | None:
+        """A mixture of experts' auxiliary loss on the last micro-batch, summed over its examples."""
+        return self.routers.imbalance if self.routers else None
+
     @contextmanager
-    def watching(self, batch: Batch, start: int = 0) -> Iterator[None]:
-        """Around the model's forward pass over a batch's tokens, from the one numbered `start` on."""
+    def hooked(self, batch: Batch, start: int = 0) -> Iterator[None]:
+        """Context that records the routers' logits and feeds in features, for the batch's tokens from `start` on."""
         with ExitStack() as stack:
             if self.routers:
                 stack.enter_context(self.routers.watching())
@@ -64,27 +101,11 @@ class Forward:
                 stack.enter_context(self.projector.feeding(batch, start))
             yield
 
-    def score(self, model: PreTrainedModel, batch: Batch, summed: bool = False) -> Scores:
-        """The log-prob of each of the batch's targets, or with `summed` their sum, which is cheaper to train on."""
-        with self.watching(batch):
-            outputs = self._outputs(model, batch).index_select(0, batch.logit_indices)
+    def _record_routing(self, batch: Batch) -> None:
         if self.routers:
             members = members_of(batch)
             routing = self.routers.routing(members, is_load=torch.is_grad_enabled() and not batch.is_dummy)
             self.routers.balance(batch, members, routing, summed=lambda totals: totals)
-        if self.logit_map is not None:
-            return from_hidden(outputs, batch.targets, model.get_output_embeddings(), self.logit_map, summed)
-        log_probs, correct = from_logits(outputs, batch.targets)
-        return Scores(log_probs.sum() if summed else log_probs, correct)
-
-    def _outputs(self, model: PreTrainedModel, batch: Batch) -> Tensor:
-        """For each token its hidden state, or with no `logit_map` its logits."""
-        if self.logit_map is None:
-            return torch.cat([model(input_ids=row, use_cache=False).logits[0] for row in _rows(batch)])
-        if self.kernel is None:
-            return torch.cat([hidden_states(model, row) for row in _rows(batch)])
-        tree = Tree(batch.segments, batch.input_ids.device, self.kernel)
-        return tree_states(model, batch.input_ids, batch.positions, tree)
 
 
 def _rows(batch: Batch) -> list[Tensor]:
@@ -96,18 +117,18 @@ def _rows(batch: Batch) -> list[Tensor]:
 def tree_states(model: PreTrainedModel, input_ids: Tensor, positions: Tensor, tree: Tree) -> Tensor:
     # With no mask, transformers would look at the positions' values, and so wait for the device.
     mask = torch.ones_like(input_ids, dtype=torch.bool)[None]
-    return hidden_states(model, input_ids[None], position_ids=positions[None], attention_mask=mask, prefix_tree=tree)
+    return _head_input(model, input_ids[None], position_ids=positions[None], attention_mask=mask, prefix_tree=tree)
 
 
-def hidden_states(model: PreTrainedModel, input_ids: Tensor, **inputs: Any) -> Tensor:
-    """[tokens, width]: what the model hands to its head, whatever it does on the way there."""
-    handed = []
+def _head_input(model: PreTrainedModel, input_ids: Tensor, **inputs: Any) -> Tensor:
+    """[tokens, width]: the hidden states that the model passes to its head, after any scaling of its own."""
+    captured = []
 
     def intercept(head: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
-        handed.append(arguments[0])
+        captured.append(arguments[0])
         return arguments[0][:, :1].detach()  # the rest of the model's forward pass needs something to work on
 
     with model.get_output_embeddings().register_forward_pre_hook(intercept, prepend=True):
         model(input_ids=input_ids, **inputs, use_cache=False)
-    (hidden,) = handed
+    (hidden,) = captured
     return hidden[0]

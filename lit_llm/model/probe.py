@@ -110,7 +110,7 @@ class Probe:
         """Each kind of attention that the layers ask for, in the run's precision."""
         batch = self._tree()
         tree = Tree(batch.segments, self.device, forward.kernel or "sdpa")
-        with self.precision(), forward.patched(self.model):
+        with self.precision(), forward.patched():
             tree_states(self.model, batch.input_ids, batch.positions, tree)
         return list(dict.fromkeys(tree.specs))
 
@@ -138,8 +138,8 @@ class Probe:
 
     def _mismatch(self, forward: Forward, expected: _Expected) -> str | None:
         batch = self._tree() if forward.kernel else self._rows()
-        with torch.enable_grad(), expected.precision(), forward.patched(self.model):
-            log_probs, by_call = self._both_ways(lambda: forward.score(self.model, batch).log_probs)
+        with torch.enable_grad(), expected.precision(), forward.patched():
+            log_probs, by_call = self._both_ways(lambda: forward.score(batch).log_probs)
         gradient = torch.cat([rows[0] for rows in by_call])
         if not forward.kernel:
             gradient = self._by_place(gradient)

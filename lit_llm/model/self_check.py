@@ -60,6 +60,7 @@ def choose_forward(
     require(forward.kernel or attention in ("auto", "plain"), f"attention: {attention} cannot serve: {forward.reason}")
     if kernels == "liger":
         require(forward.fusing, f"kernels: liger cannot be used; set kernels: auto. {' '.join(forward.fallbacks[-1:])}")
+    forward = replace(forward, with_dropout=with_dropout)
     return _compiled(forward, probe.device) if kernels == "compiled" else forward
 
 
@@ -83,7 +84,7 @@ def expected_forward(
         choice = fusing.liger_fit(model)
     else:
         choice = fusing.choose(model, kernels, device_type, in_half)
-    forward = Forward(fusing="compiled" if kernels == "compiled" else choice.fusing)
+    forward = Forward(model, fusing="compiled" if kernels == "compiled" else choice.fusing)
     reason = _obstacle(model, longest, attention, device_type, in_half)
     if reason:
         forward = on_plain_path(forward, reason)
@@ -99,7 +100,7 @@ def expected_forward(
 
 def _fastest(probe: Probe, longest: int, attention: Attention, choice: FusingChoice) -> Forward:
     """Whatever goes wrong on a faster path, the plain one is right. Errors of the model itself came up in the probe."""
-    forward = Forward(logit_map=probe.logit_map())
+    forward = Forward(probe.model, logit_map=probe.logit_map())
     reason = _obstacle(probe.model, longest, attention, probe.device.type, probe.in_half)
     if forward.logit_map and not reason:
         candidates, lines = _candidates(attention, probe.device.type, probe.in_half)
@@ -113,7 +114,7 @@ def _fastest(probe: Probe, longest: int, attention: Attention, choice: FusingCho
         found = _checked(probe, on_plain_path(forward, reason), choice)
         if isinstance(found, Forward):
             return found
-    own = on_plain_path(Forward(), "its logits are not a plain projection of its hidden states")
+    own = on_plain_path(Forward(probe.model), "its logits are not a plain projection of its hidden states")
     found = _checked(probe, own, choice)
     return found if isinstance(found, Forward) else own
 

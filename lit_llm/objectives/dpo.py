@@ -1,8 +1,7 @@
 """Direct preference optimisation, and its relatives."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ from transformers import PreTrainedModel
 from lit_llm.batch import CHOSEN, REJECTED, Batch
 from lit_llm.data.module import PreferenceData
 from lit_llm.errors import require
-from lit_llm.model.dropout import without_dropout
 from lit_llm.model.loading import ModelSource
 from lit_llm.objectives.pair_loss import PairLoss
 from lit_llm.objectives.reference import Reference
@@ -87,11 +85,6 @@ class DPOModule(PostTrainingModule):
             "token_accuracy": correct & (batch.sides == CHOSEN),
         }
         return Sums(of_tokens, of_pairs).map(Tensor.sum)
-
-    @contextmanager
-    def patched(self) -> Iterator[None]:
-        with super().patched(), without_dropout(self.model):
-            yield
 
     @property
     def needs_reference_pass(self) -> bool:

@@ -19,7 +19,6 @@ from lit_llm.batch import Batch
 from lit_llm.checkpoint import format as checkpoints
 from lit_llm.data.loader import steps_until_repeats
 from lit_llm.errors import UserError, require
-from lit_llm.model.dropout import without_dropout
 from lit_llm.model.forward import Forward
 from lit_llm.model.layers import streamed
 from lit_llm.model.loading import ModelSource
@@ -180,11 +179,10 @@ class Reference:
             for line in forward.fallbacks:
                 if line not in module.policy_forward.fallbacks:
                     terminal.note(f"For the reference model: {line}")
-            stack.enter_context(forward.patched(other.model))
+            stack.enter_context(forward.patched())
             if self.name is None:
                 stack.enter_context(module.working_weights(other.model))
-            stack.enter_context(without_dropout(other.model))
-            yield (lambda batch: forward.score(other.model, batch).log_probs), forward
+            yield (lambda batch: forward.score(batch).log_probs), forward
 
     def _route(self, module: PostTrainingModule, other: Policy) -> Forward:
         """With the policy's kernels, so that both round alike, unless those cannot serve this model."""

@@ -55,7 +55,7 @@ class PostTrainingModule(ConfiguredModule):
 
     def score(self, batch: Batch, summed: bool = False) -> Scores:
         """The log-probs of the batch's targets, or with `summed` their sum, which is cheaper to train on."""
-        return self.policy_forward.score(self.model, batch, summed)
+        return self.policy_forward.score(batch, summed)
 
     def side_losses(self) -> Sums:
         if not (self.policy_forward.routers and self.balancing_weight):
@@ -211,7 +211,9 @@ class PostTrainingModule(ConfiguredModule):
         if self._checked_for != conditions and (self._checked_for is None or not self.is_sharded):
             with torch.device("cpu"):
                 forward = self._checked_route(device, conditions[-1])
-            forward = replace(forward, routers=Routers.of(self.model), projector=self.policy.projector)
+            forward = replace(
+                forward, model=self.model, routers=Routers.of(self.model), projector=self.policy.projector
+            )
             require(
                 forward.routers or not self.balancing_weight, f"router_aux_loss: {self.source.name} shows no routers"
             )
@@ -252,7 +254,7 @@ class PostTrainingModule(ConfiguredModule):
 
     @contextmanager
     def patched(self) -> Iterator[None]:
-        with self.policy_forward.patched(self.model), self.working_weights(self.model):
+        with self.policy_forward.patched(), self.working_weights(self.model):
             yield
 
     def working_weights(self, model: PreTrainedModel) -> AbstractContextManager:

@@ -4,18 +4,16 @@ import math
 from typing import Any
 
 import lightning as L
-from transformers import PreTrainedConfig
 
 from lit_llm import terminal
 from lit_llm.data.prepared import Prepared
 from lit_llm.errors import UserError, require
-from lit_llm.export.writing import Chat
 from lit_llm.extras import require_package
-from lit_llm.model.config import listed_ids
+from lit_llm.model.config import listed_ids, max_positions
 from lit_llm.model.loading import ModelSource
 from lit_llm.model.self_check import FLASH_NEEDS
 from lit_llm.optim import ScheduleOptions
-from lit_llm.policy import Build
+from lit_llm.policy import Build, Chat
 from lit_llm.seeds import run_seed
 from lit_llm.strategies.backend import Backend
 from lit_llm.strategies.support import obstacle
@@ -52,16 +50,6 @@ def check_schedule(schedule: ScheduleOptions, total: float) -> None:
     if schedule.warmup(total) > total:
         steps = terminal.counted(int(total), "step")
         terminal.warn(f"the run ends after {steps}, before its warm-up of {schedule.warmup(total)} does")
-
-
-def max_positions(config: PreTrainedConfig) -> int | None:
-    config = config.get_text_config()
-    limit = getattr(config, "max_position_embeddings", None)
-    if not isinstance(limit, int) or limit < 1:
-        return None
-    rope = getattr(config, "rope_parameters", None) or {}
-    scaled = (rope.get("original_max_position_embeddings") or limit) * (rope.get("factor") or 1)
-    return limit if rope.get("rope_type") == "llama3" else max(limit, int(scaled))
 
 
 def check_fit(source: ModelSource, prepared: Prepared) -> None:

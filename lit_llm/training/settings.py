@@ -11,13 +11,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from lit_llm.callbacks.history import History
 from lit_llm.data.module import PostTrainingData
 from lit_llm.errors import require
+from lit_llm.model.config import max_positions
 from lit_llm.model.loading import ModelSource
 from lit_llm.model.projector import ProjectorOptions
 from lit_llm.model.self_check import Attention
 from lit_llm.optim import OptimizerOptions, ScheduleOptions
 from lit_llm.options import as_options
 from lit_llm.seeds import run_seed
-from lit_llm.training import preflight
 from lit_llm.training.step_runner import SteppingModule
 from lit_llm.tuning import Full, Tuning
 from lit_llm.tuning.active import ActiveSet
@@ -125,7 +125,7 @@ class ConfiguredModule(SteppingModule):
 
     @property
     def max_positions(self) -> int | None:
-        return preflight.max_positions(self.source.config)
+        return max_positions(self.source.config)
 
     @property
     def balancing_weight(self) -> float:

@@ -17,12 +17,18 @@ class Tuning:
 
     lr_factor: ClassVar[float] = 1.0  # on the objective's default learning rate
     freezes_base: ClassVar[bool] = False  # so the loaded weights need no fp32 masters, and no place in a checkpoint
+    changes_active_set: ClassVar[bool] = False  # so a strategy that fixes the trainable weights cannot run it
     of_the_machine: ClassVar[tuple[str, ...]] = ()  # settings with no part in the result, which a resume may change
 
     @property
     def quantizes(self) -> bool:
         """Whether some weights are on the device in fewer bits."""
         return False
+
+    @property
+    def needs_whole_weights(self) -> str | None:
+        """The name of a method in use that cannot compute on a tensor-parallel or expert-parallel shard."""
+        return None
 
     @property
     def starts_as_base(self) -> bool:

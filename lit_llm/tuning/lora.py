@@ -75,6 +75,10 @@ class LoRA(Tuning):
         return self.quantize is not None
 
     @property
+    def needs_whole_weights(self) -> str | None:
+        return "DoRA" if self.use_dora else None
+
+    @property
     def starts_as_base(self) -> bool:
         return self._adds_nothing_at_first and not self.quantizes
 

@@ -49,6 +49,7 @@ class Rotation(Tuning):
     empty_cache: bool = False
 
     lr_factor: ClassVar[float] = 5.0
+    changes_active_set: ClassVar[bool] = True
     of_the_machine: ClassVar[tuple[str, ...]] = ("masters_folder", "empty_cache")
 
     def __post_init__(self) -> None:

@@ -25,8 +25,8 @@ def tracer(model, tuning=None, device="cuda", precision="bf16-mixed", **settings
 
 
 def train_on(batch, model, forward):
-    with forward.patched(model):
-        forward.score(model, batch, summed=True).log_probs.backward()
+    with forward.patched():
+        forward.score(batch, summed=True).log_probs.backward()
 
 
 def peak_of_real_allocations(function):

@@ -28,7 +28,7 @@ def example(*sequences):
 def saved_bytes(model, kernel, examples):
     """And the row's tokens. Each storage counts once, and the weights' own do not."""
     batch = Packer().pack(examples)
-    forward = Forward(kernel, LogitMap(model.config.vocab_size))
+    forward = Forward(model.train(), kernel, LogitMap(model.config.vocab_size))
     storages = {}
 
     def keep(tensor):
@@ -36,8 +36,8 @@ def saved_bytes(model, kernel, examples):
         return tensor
 
     hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
-    with flash.stand_ins(), forward.patched(model), torch.autocast("cpu", torch.bfloat16), hooks:
-        forward.score(model.train(), batch, summed=True)
+    with flash.stand_ins(), forward.patched(), torch.autocast("cpu", torch.bfloat16), hooks:
+        forward.score(batch, summed=True)
     for weight in model.parameters():
         storages.pop(weight.untyped_storage().data_ptr(), None)
     return sum(storage.nbytes() for storage in storages.values()), len(batch.input_ids)

@@ -37,8 +37,8 @@ def test_onednn_gives_the_loss_and_gradients_of_plain_transformers_in_fp64(tunin
     expected.backward()
     forward = choose_forward(model, 400)
 
-    with forward.patched(model), profile(activities=[ProfilerActivity.CPU]) as profiler:
-        log_prob = forward.score(model, batch, summed=True).log_probs
+    with forward.patched(), profile(activities=[ProfilerActivity.CPU]) as profiler:
+        log_prob = forward.score(batch, summed=True).log_probs
         log_prob.backward()
 
     assert sum(event.name == "mkldnn::_linear_pointwise" for event in profiler.events()) >= 2 * 7 * 2

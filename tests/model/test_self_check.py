@@ -19,8 +19,8 @@ def scores(model, forward, chats):
     encoded = map(plain.encode, chats)
     examples = [Example((Tokens(ids.int().numpy(), (labels != -100).numpy()),)) for ids, labels in encoded]
     batch = Packer(share=bool(forward.kernel), trim=bool(forward.kernel)).pack(examples)
-    with torch.no_grad(), forward.patched(model):
-        log_probs = forward.score(model, batch).log_probs
+    with torch.no_grad(), forward.patched():
+        log_probs = forward.score(batch).log_probs
     return [log_probs[batch.example_ids == number] for number in range(len(chats))]
 
 

@@ -12,7 +12,7 @@ from lit_llm.model.tree import Kernel, Tree
 from lit_llm.strategies.parallel.collectives import all_to_all
 
 
-def stretch_of(batch: Batch, group: ProcessGroup) -> slice:
+def local_tokens(batch: Batch, group: ProcessGroup) -> slice:
     size = -(-len(batch.input_ids) // group.size())
     return slice(size * group.rank(), size * (group.rank() + 1))
 
@@ -28,7 +28,7 @@ def padded(batch: Batch, ranks: int) -> Batch:
     )
 
 
-class SpreadTree(Tree):
+class ContextParallelTree(Tree):
     def __init__(
         self, segments: tuple[Segment, ...], device: torch.device, kernel: Kernel, group: ProcessGroup
     ) -> None:

@@ -14,7 +14,7 @@ from lit_llm.model.layers import layers_of
 
 
 class Stage:
-    """Makes the model's own forward pass run only this stage's layers, from `arriving` to `leaving`.
+    """Makes the model's own forward pass run only this stage's layers, from `stage_input` to `leaving`.
 
     Every stage keeps the embeddings and the head, so tying them needs no more than adding up their gradients.
     """
@@ -23,8 +23,8 @@ class Stage:
         layers = layers_of(model)
         self.group, self.is_first, self.is_last = group, group.rank() == 0, group.rank() == group.size() - 1
         self.stages = [number * group.size() // len(layers) for number in range(len(layers))]
-        self.arriving: Tensor | None = None
-        self.leaving: Tensor | None = None
+        self.input: Tensor | None = None
+        self.output: Tensor | None = None
         for number, stage in enumerate(self.stages):
             if stage != group.rank():
                 layers[number] = _Elsewhere(self, layers[number], is_earlier=stage < group.rank())
@@ -40,9 +40,9 @@ class Stage:
         # The schedule sends tensors of one shape. Only what is sent is padded, and not what is computed.
         longest, numbers = max(sizes), iter(range(len(sizes)))
 
-        def one_pass(arriving: Tensor) -> Tensor:
+        def one_pass(stage_input: Tensor) -> Tensor:
             number = next(numbers)
-            result = forward(number, None if self.is_first else arriving[: sizes[number]])
+            result = forward(number, None if self.is_first else stage_input[: sizes[number]])
             return result[None] if self.is_last else F.pad(result, (0, 0, 0, longest - len(result)))
 
         carried = torch.empty(longest, width, device="meta", requires_grad=True)
@@ -67,9 +67,9 @@ class _Elsewhere(nn.Module):
 
     def forward(self, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
         if self._is_earlier:
-            assert self._stage.arriving is not None
-            return self._stage.arriving[None].to(hidden.dtype)
-        self._stage.leaving = hidden[0]
+            assert self._stage.input is not None
+            return self._stage.input[None].to(hidden.dtype)
+        self._stage.output = hidden[0]
         return hidden
 
 

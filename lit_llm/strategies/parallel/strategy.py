@@ -67,18 +67,18 @@ class ModelParallel(FSDP):
 
     def degrees(self, trainer_settings: TrainerSettings) -> ShardingDegrees:
         sizes, whole = self.sizes, super().degrees(trainer_settings)
-        team: dict[str, Any] = {
+        groups: dict[str, Any] = {
             "context": sizes.context,
             "tensor": sizes.tensor,
             "expert": sizes.expert,
             "stages": sizes.pipeline,
         }
-        return replace(whole, data=trainer_settings.ranks // sizes.team, **team)
+        return replace(whole, data=trainer_settings.ranks // sizes.team, **groups)
 
     # Where this rank is. Tensor parallelism talks most, so its ranks are neighbours.
 
     @cached_property
-    def team(self) -> ProcessGroups:
+    def groups(self) -> ProcessGroups:
         sizes = self.sizes
         shape = sizes.pipeline, self.data_ranks, sizes.context, sizes.expert, sizes.tensor
         names = "pipeline", "data", "context", "expert", "tensor"
@@ -91,7 +91,7 @@ class ModelParallel(FSDP):
 
     @property
     def data_rank(self) -> int:
-        return self.team.mesh["data"].get_local_rank()
+        return self.groups.mesh["data"].get_local_rank()
 
     @property
     def data_ranks(self) -> int:
@@ -102,13 +102,13 @@ class ModelParallel(FSDP):
         return self._mesh().size()
 
     def summed(self, values: Tensor) -> Tensor:
-        return self.reduce(values, self.team.mesh["data"].get_group(), "sum")
+        return self.reduce(values, self.groups.mesh["data"].get_group(), "sum")
 
     def _mesh(self) -> DeviceMesh:
-        return self.team.mesh["data", "context"]._flatten("shard")
+        return self.groups.mesh["data", "context"]._flatten("shard")
 
     def _expert_mesh(self) -> DeviceMesh:
-        return self.team.mesh["expert", "tensor"]._flatten("experts")
+        return self.groups.mesh["expert", "tensor"]._flatten("experts")
 
     # Dividing the model.
 
@@ -117,11 +117,11 @@ class ModelParallel(FSDP):
             forward.supports_trees,
             f"model parallelism needs the fast path, and this model cannot take it: {forward.reason}",
         )
-        self._route = ParallelForward(**vars(forward), team=self.team)
+        self._route = ParallelForward(**vars(forward), groups=self.groups)
         return self._route
 
     def _shard_model(self) -> None:
-        model, group = self.policy.model, self.team.mesh["pipeline"].get_group()
+        model, group = self.policy.model, self.groups.mesh["pipeline"].get_group()
         self._dtypes = {name: self.policy.dtype_of(weight) for name, weight in model.named_parameters()}
         self._names = {weight: name for name, weight in model.named_parameters() if weight.requires_grad}
         self._partial: dict[str, DeviceMesh] = {}  # weights whose gradients must be added up, and over which ranks
@@ -129,21 +129,21 @@ class ModelParallel(FSDP):
         if group.size() > 1:
             names = {weight: name for name, weight in model.named_parameters()}
             layers = [[names[weight] for weight in layer.parameters()] for layer in layers_of(model)]
-            self.team.stage = Stage(model, group)
+            self.groups.stage = Stage(model, group)
             self._stage_of = {
-                name: stage for stage, own in zip(self.team.stage.stages, layers, strict=True) for name in own
+                name: stage for stage, own in zip(self.groups.stage.stages, layers, strict=True) for name in own
             }
             if self._route.routers:
                 self._route.routers.keep(model)
         super()._shard_model()
         del self._names
         # A stage goes backward for one pass while later ones are under way, and those still need the embeddings.
-        model.set_reshard_after_backward(self.team.stage is None, recurse=False)
+        model.set_reshard_after_backward(self.groups.stage is None, recurse=False)
 
     def _divide(self, part: nn.Module) -> None:
-        mesh, model = self.team.mesh["tensor"], self.policy.model
+        mesh, model = self.groups.mesh["tensor"], self.policy.model
         if part is model:
-            self.team.divides_vocabulary = mesh.size() > 1 and vocabulary.divide(model, mesh)
+            self.groups.shards_vocabulary = mesh.size() > 1 and vocabulary.divide(model, mesh)
             return
         partial = []
         if mesh.size() > 1:
@@ -157,18 +157,18 @@ class ModelParallel(FSDP):
     # A step.
 
     def run_passes(self, one_pass: Callable[[], Result], count: int) -> Result:
-        return super().run_passes(one_pass, 1 if self.team.stage else count)
+        return super().run_passes(one_pass, 1 if self.groups.stage else count)
 
     def next_pass(self, waiting: deque[Batch], loss: Callable[[Batch], Tensor]) -> Tensor:
-        if self.team.stage is None:
+        if self.groups.stage is None:
             return super().next_pass(waiting, loss)
-        self._route.train(self.policy.model, list(waiting), loss)
+        self._route.run_pipeline(self.groups.stage, list(waiting), loss)
         return torch.zeros((), device=self.root_device, requires_grad=True)  # the schedule has gone backward already
 
     def from_last_stage(self, sums: Result) -> Result:
-        if self.team.stage is None:
+        if self.groups.stage is None:
             return sums
-        group = self.team.stage.group
+        group = self.groups.stage.group
         on_host = [cast(Any, sums).map(Tensor.cpu)]
         dist.broadcast_object_list(on_host, group=group, group_src=group.size() - 1)
         return on_host[0].map(lambda value: value.to(self.root_device))
@@ -178,7 +178,7 @@ class ModelParallel(FSDP):
         self.policy.model.reshard()
         super()._hand_over_gradients()
         for name, shard in self._shards.items():
-            on_all_stages = self.team.mesh["pipeline"] if self.team.stage and name not in self._stage_of else None
+            on_all_stages = self.groups.mesh["pipeline"] if self.groups.stage and name not in self._stage_of else None
             if (ranks := self._partial.get(name) or on_all_stages) and shard.grad is not None:
                 dist.all_reduce(gradient := shard.grad.to(self.root_device), group=ranks.get_group())
                 shard.grad.copy_(gradient)
@@ -194,7 +194,7 @@ class ModelParallel(FSDP):
         else:
             whole = torch.empty(self.policy.shapes[name], dtype=self._dtypes[name], device=self.root_device)
         if name in self._stage_of:
-            dist.broadcast(whole, group=self.team.mesh["pipeline"].get_group(), group_src=self._stage_of[name])
+            dist.broadcast(whole, group=self.groups.mesh["pipeline"].get_group(), group_src=self._stage_of[name])
         return whole
 
     def gather_to(self, receiver: int, name: str, moment: str | None = None) -> Tensor | None:
