@@ -4,7 +4,7 @@ import math
 from functools import cache
 from typing import NamedTuple
 
-from lit_llm.forecast.made_up import made_up_batch
+from lit_llm.forecast.synthetic import synthetic_batch
 from lit_llm.forecast.tracing import Tracer, Untraceable
 from lit_llm.model.scoring import CHUNK_LOGITS
 
@@ -59,7 +59,7 @@ class Activations:
         return Usage(one.working_weights, saved, saved + max(one.peak - one.saved, two.peak - two.saved))
 
     def _trace(self, lengths: tuple[int, ...], targets: int, is_first: bool) -> Usage:
-        batch = made_up_batch(lengths, targets, is_tree=self.tracer.forward.supports_trees)
+        batch = synthetic_batch(lengths, targets, is_tree=self.tracer.forward.supports_trees)
         trace = self.tracer.trace(batch, is_first=is_first)
         return Usage(trace.working_weights, trace.activations, trace.peak)
 

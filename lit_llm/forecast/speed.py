@@ -9,11 +9,11 @@ import numpy as np
 from lit_llm.batch import Batch
 from lit_llm.forecast.costs import Cost
 from lit_llm.forecast.gpus import Gpu
-from lit_llm.forecast.made_up import made_up_batch
+from lit_llm.forecast.synthetic import synthetic_batch
 from lit_llm.forecast.tracing import Tracer
 from lit_llm.model.flops import training_flops
 
-Steps = Sequence[Sequence[Sequence[Batch]]]  # for each step and data-parallel rank, the micro-batches
+StepBatches = Sequence[Sequence[Sequence[Batch]]]  # for each step and data-parallel rank, the micro-batches
 
 
 @dataclass(frozen=True)
@@ -30,17 +30,17 @@ class Stopwatch:
     gpu: Gpu
     tf32: bool = False
 
-    def training(self, steps: Steps, update_bytes: float) -> Speed:
+    def training(self, steps: StepBatches, update_bytes: float) -> Speed:
         """The mean over `steps`. `update_bytes` is what clipping and the optimizer move."""
         seconds = self._seconds_per_step(steps, backward=True) + update_bytes / self.gpu.bytes_per_second
         flops = fmean(sum(training_flops(self.tracer.model, batches) for batches in step) for step in steps)
         return Speed(seconds, flops / seconds / (self.tracer.trainer_settings.ranks * self._peak_flops))
 
-    def seconds_forward(self, steps: Steps) -> float:
+    def seconds_forward(self, steps: StepBatches) -> float:
         """The mean time to score a step with no backward pass."""
         return self._seconds_per_step(steps, backward=False)
 
-    def _seconds_per_step(self, steps: Steps, backward: bool) -> float:
+    def _seconds_per_step(self, steps: StepBatches, backward: bool) -> float:
         """Three model calls are traced, and the others' times are interpolated by their FLOPs."""
         calls = sorted((call for step in steps for rank in step for call in self._calls(rank)), key=self._flops)
         samples = {self._flops(call): call for call in (calls[0], calls[len(calls) // 2], calls[-1])}
@@ -63,7 +63,7 @@ class Stopwatch:
                 continue
             for start, end, _ in batch.segments:
                 targets = int(((start <= batch.logit_indices) & (batch.logit_indices < end)).sum())
-                yield made_up_batch([end - start], targets)
+                yield synthetic_batch([end - start], targets)
 
     def _flops(self, call: Batch) -> float:
         return training_flops(self.tracer.model, [call])

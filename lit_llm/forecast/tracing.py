@@ -13,12 +13,12 @@ from transformers import PreTrainedModel
 from lit_llm.batch import Batch
 from lit_llm.errors import UserError, first_line
 from lit_llm.forecast.costs import Cost
-from lit_llm.forecast.counting import Meter
 from lit_llm.forecast.cuda_autocast import CudaAutocast
-from lit_llm.forecast.made_up import made_up_batch
+from lit_llm.forecast.meter import Meter
+from lit_llm.forecast.synthetic import synthetic_batch
 from lit_llm.model.attention import Unsupported
 from lit_llm.model.forward import Forward
-from lit_llm.model.fusing import Fusing, Kernels
+from lit_llm.model.kernels.fusing import Fusing, Kernels
 from lit_llm.model.layers import checkpoint_layers, excerpt, weights_outside
 from lit_llm.model.loading import ModelSource
 from lit_llm.model.scoring import CHUNK_LOGITS, LogitMap
@@ -111,7 +111,7 @@ class Tracer:
         cap = getattr(config, "final_logit_softcapping", None)
         forward = replace(forward, logit_map=LogitMap(config.vocab_size, cap=cap))
         try:
-            self._run(excerpt(self.model), forward, made_up_batch([2]), backward=False)
+            self._run(excerpt(self.model), forward, synthetic_batch([2]), backward=False)
         except Unsupported as obstacle:
             return on_plain_path(replace(forward, kernel=None, fallbacks=()), str(obstacle))
         except Untraceable:

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
-from lit_llm.model.blockwise import Blockwise, blocks
-from lit_llm.model.cascade import Cascade
-from lit_llm.model.cpu_calls import cpu_calls
-from lit_llm.model.flash_calls import WIDEST_HEAD, WIDTH_MULTIPLE, flash_calls
+from lit_llm.model.kernels.blockwise import Blockwise, blocks
+from lit_llm.model.kernels.cascade import Cascade
+from lit_llm.model.kernels.cpu_flash import cpu_calls
+from lit_llm.model.kernels.cuda_flash import WIDEST_HEAD, WIDTH_MULTIPLE, flash_calls
 from lit_llm.model.tree import AttentionSpec, Kernel, Tree
 
 TREE_ATTENTION = "lit_llm_tree"

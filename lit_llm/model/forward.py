@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from lit_llm.batch import Batch
 from lit_llm.model.attention import TREE_ATTENTION, Unsupported
 from lit_llm.model.dropout import without_dropout
-from lit_llm.model.fusing import Fusing, fused
+from lit_llm.model.kernels.fusing import Fusing, fused
 from lit_llm.model.moe import Routers, members_of
 from lit_llm.model.projector import Projector
 from lit_llm.model.scoring import LogitMap, Scores, from_hidden, from_logits

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lit_llm.model.cpu_products import product
+from lit_llm.model.kernels.cpu_matmul import matmul
 
 # Logits in a chunk. A GPU needs larger products to be kept busy.
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
@@ -94,7 +94,7 @@ class _OnePass(torch.autograd.Function):
         for start in range(0, len(targets), size):
             chunk = slice(start, start + size)
             states, ids = hidden[chunk].to(weight.dtype), targets[chunk, None]
-            logits = logit_map(product(states, weight.T, bias))
+            logits = logit_map(matmul(states, weight.T, bias))
             slope = None if logit_map.cap is None else 1 - (logits / logit_map.cap).square()
             highest, likeliest = logits.max(-1, keepdim=True)
             own = logits.sub_(highest).gather(1, ids)
@@ -108,7 +108,7 @@ class _OnePass(torch.autograd.Function):
             d_logits = logits.mul_(-logit_map.scale / total).scatter_add_(1, ids, torch.full_like(own, logit_map.scale))
             d_logits = (d_logits if slope is None else d_logits.mul_(slope)).to(weight.dtype)
             if d_hidden is not None:
-                d_hidden[chunk] = product(d_logits, weight)
+                d_hidden[chunk] = matmul(d_logits, weight)
             if d_weight is not None and d_weight.dtype == weight.dtype:
                 d_weight.addmm_(d_logits.T, states)
             elif d_weight is not None:

@@ -10,11 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from lit_llm.errors import require
-from lit_llm.model import fusing
-from lit_llm.model.forward import Forward
-from lit_llm.model.fusing import FusingChoice, Kernels
-from lit_llm.model.kernel_check import compiler_fault
-from lit_llm.model.obstacles import (
+from lit_llm.model.fallbacks import (
     attention_dropout,
     blockwise_line,
     configured_spec,
@@ -23,6 +19,10 @@ from lit_llm.model.obstacles import (
     plain_path_line,
     unfused_line,
 )
+from lit_llm.model.forward import Forward
+from lit_llm.model.kernel_check import compiler_fault
+from lit_llm.model.kernels import fusing
+from lit_llm.model.kernels.fusing import FusingChoice, Kernels
 from lit_llm.model.probe import Precision, Probe
 from lit_llm.model.tree import Kernel
 

@@ -20,7 +20,7 @@ from lit_llm.data.plan import Plan
 from lit_llm.errors import require
 from lit_llm.forecast.gpus import Gpu, nominal_memory
 from lit_llm.forecast.memory import MemoryEstimate
-from lit_llm.forecast.speed import Speed, Steps, Stopwatch
+from lit_llm.forecast.speed import Speed, StepBatches, Stopwatch
 from lit_llm.forecast.tracing import Untraceable
 from lit_llm.run.trainer import max_epochs_for, precision_for
 from lit_llm.strategies.backend import Backend, backend_of
@@ -156,7 +156,7 @@ class DryRun:
         return Stopwatch(self.memory_estimate.tracer, self.gpu, self.cli.model.tf32)
 
     @cached_property
-    def _first_steps(self) -> Steps:
+    def _first_steps(self) -> StepBatches:
         """All steps of a short run."""
         train = self.cli.datamodule.prepared.splits["train"]
         count = max(min(self.steps, _EXAMPLES_TO_SPLIT // len(self.plan.step(0))), 1)

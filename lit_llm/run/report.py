@@ -18,7 +18,7 @@ from lit_llm.training.module import PostTrainingModule
 from lit_llm.tuning.parameter_counts import ParameterCounts
 
 _EXAMPLES_TO_SAMPLE = 1000  # the saving by sharing is measured on the first steps that hold this many
-_FUSINGS = {None: None, "host": "our CPU kernels", "liger": "Liger", "compiled": "compiled"}
+_FUSINGS = {None: None, "cpu": "our CPU kernels", "liger": "Liger", "compiled": "compiled"}
 
 
 class Report(L.Callback):

@@ -6,7 +6,7 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from lit_llm.model.cpu_products import product
+from lit_llm.model.kernels.cpu_matmul import matmul
 
 
 class AccumulatingLinear(lora.Linear):
@@ -55,13 +55,13 @@ class _Fork(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x, down)
-        return x.view_as(x), product(x, down.T)
+        return x.view_as(x), matmul(x, down.T)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, Tensor | None]:
         x, down = ctx.saved_tensors
         d_x, d_low = upstream
-        d_down = product(d_low.T, x) if ctx.needs_input_grad[1] else None
+        d_down = matmul(d_low.T, x) if ctx.needs_input_grad[1] else None
         return d_x.addmm_(d_low, down), d_down
 
 
@@ -83,8 +83,8 @@ class _Join(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         low, by_rank = ctx.saved_tensors
         (d_output,) = upstream
-        d_low = product(d_output, by_rank.T).mul_(ctx.scale) if ctx.needs_input_grad[1] else None
-        d_up = product(low.T, d_output).mul_(ctx.scale).T if ctx.needs_input_grad[2] else None
+        d_low = matmul(d_output, by_rank.T).mul_(ctx.scale) if ctx.needs_input_grad[1] else None
+        d_up = matmul(low.T, d_output).mul_(ctx.scale).T if ctx.needs_input_grad[2] else None
         return d_output, d_low, d_up, None
 
 

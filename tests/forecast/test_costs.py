@@ -7,10 +7,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from lit_llm.batch import Segment
 from lit_llm.errors import UserError
 from lit_llm.forecast.costs import Cost
-from lit_llm.forecast.counting import Meter
 from lit_llm.forecast.gpus import GPUS, gpu_named, nominal_memory
+from lit_llm.forecast.meter import Meter
 from lit_llm.model.attention import attend
-from lit_llm.model.liger_stand_ins import LigerSiLUMulFunction
+from lit_llm.model.kernels.liger_fakes import LigerSiLUMulFunction
 from lit_llm.model.tree import AttentionSpec, Tree
 
 

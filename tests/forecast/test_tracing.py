@@ -6,11 +6,11 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
 from lit_llm import Full, LoRA, Rotation, SFTModule
-from lit_llm.forecast import counting
+from lit_llm.forecast import meter
 from lit_llm.forecast.activations import Activations
-from lit_llm.forecast.made_up import made_up_batch
+from lit_llm.forecast.synthetic import synthetic_batch
 from lit_llm.forecast.tracing import Tracer
-from lit_llm.model import cpu_products
+from lit_llm.model.kernels import cpu_matmul
 from lit_llm.model.layers import checkpoint_layers
 from lit_llm.model.self_check import choose_forward
 from lit_llm.trainer_settings import TrainerSettings
@@ -43,12 +43,12 @@ def peak_of_real_allocations(function):
     ids=["full", "checkpointed", "lora", "neox", "plain"],
 )
 def test_a_trace_has_the_peak_and_the_products_of_the_real_pass(family, tuning, checkpointing, monkeypatch):
-    monkeypatch.setattr(cpu_products, "prefers_onednn", lambda: False)  # torch's FLOP counter does not know it
+    monkeypatch.setattr(cpu_matmul, "prefers_onednn", lambda: False)  # torch's FLOP counter does not know it
     traced = tracer(tiny.model(family, **WIDER), tuning, "cpu", "32-true", checkpointing=checkpointing)
     model = tuning.apply(tiny.model(family, **WIDER), []).train()
     checkpoint_layers(model, checkpointing, family)
     forward = choose_forward(model, 100)
-    batch = made_up_batch([40, 90, 90, 90, 90], is_tree=forward.supports_trees)
+    batch = synthetic_batch([40, 90, 90, 90, 90], is_tree=forward.supports_trees)
     train_on(batch, model, forward)
     with FlopCounterMode(display=False) as real:
         train_on(batch, model, forward)
@@ -78,7 +78,7 @@ def test_every_family_is_traced_on_the_path_that_the_self_check_finds(family):
     "tuning", [LoRA(quantize="int4"), LoRA(quantize="int8"), Rotation(quantize_inactive=True, masters_folder="masters")]
 )
 def test_a_quantised_weight_is_charged_for_being_unpacked(tuning):
-    trace = tracer(tiny.model(**WIDER), tuning).trace(made_up_batch([50]))
+    trace = tracer(tiny.model(**WIDER), tuning).trace(synthetic_batch([50]))
 
     assert any("dequant" in cost.operator for cost in trace.costs)
     assert not Path("masters").exists()
@@ -89,7 +89,7 @@ def test_the_plain_path_s_rows_add_up_as_in_a_trace_of_them_all():
 
     estimate = Activations(traced).of(800)
 
-    assert estimate.saved == pytest.approx(traced.trace(made_up_batch([100] * 8)).activations, rel=0.01)
+    assert estimate.saved == pytest.approx(traced.trace(synthetic_batch([100] * 8)).activations, rel=0.01)
 
 
 def test_a_model_that_reads_its_tensors_values_gets_a_rough_estimate_and_a_reason(monkeypatch):
@@ -106,7 +106,7 @@ def test_tracing_leaves_the_random_state_alone():
     traced = tracer(tiny.model("gpt2", resid_pdrop=0.1), LoRA(dropout=0.1))
     before = torch.get_rng_state()
 
-    traced.trace(made_up_batch([20]))
+    traced.trace(synthetic_batch([20]))
 
     assert torch.equal(torch.get_rng_state(), before)
 
@@ -114,7 +114,7 @@ def test_tracing_leaves_the_random_state_alone():
 @pytest.mark.parametrize("checkpointing", [0, 2])
 def test_cuda_keeps_a_layer_norm_s_input_in_fp32_where_a_cpu_does_not(checkpointing):
     model = tiny.model("gpt_neox", **WIDER)
-    batch = made_up_batch([100])
+    batch = synthetic_batch([100])
 
     on_cuda = tracer(model, checkpointing=checkpointing, attention="plain").trace(batch)
     on_cpu = tracer(model, device="cpu", checkpointing=checkpointing, attention="plain").trace(batch)
@@ -124,7 +124,7 @@ def test_cuda_keeps_a_layer_norm_s_input_in_fp32_where_a_cpu_does_not(checkpoint
 
 
 def test_a_trace_that_would_take_too_long_gives_way_to_the_rough_estimate(monkeypatch):
-    monkeypatch.setattr(counting, "_MOST_KERNELS", 1000)
+    monkeypatch.setattr(meter, "_MOST_KERNELS", 1000)
     activations = Activations(tracer(tiny.model("mamba")))
 
     assert activations.of(100).peak > 0

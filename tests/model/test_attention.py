@@ -8,8 +8,8 @@ from torch._subclasses import FakeTensorMode
 from transformers import AttentionMaskInterface, PreTrainedConfig
 
 from lit_llm.batch import Segment
-from lit_llm.model import blockwise
 from lit_llm.model.attention import TREE_ATTENTION, tree_attention
+from lit_llm.model.kernels import blockwise
 from lit_llm.model.tree import Tree
 from tests import flash
 

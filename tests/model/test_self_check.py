@@ -5,7 +5,8 @@ import torch
 
 from lit_llm.batch import Example, Segment, Tokens
 from lit_llm.data.packing import Packer
-from lit_llm.model import attention, host_kernels, self_check
+from lit_llm.model import attention, self_check
+from lit_llm.model.kernels import cpu_fused
 from lit_llm.model.self_check import choose_forward, expected_forward
 from lit_llm.model.tree import Tree
 from tests import flash, plain, tiny
@@ -210,8 +211,8 @@ def test_running_out_of_memory_is_not_taken_for_a_fault_of_the_kernel():
 
 
 def test_fused_kernels_with_a_wrong_gradient_give_way_with_one_line(monkeypatch):
-    backward = host_kernels.SwiGLU.backward
-    monkeypatch.setattr(host_kernels.SwiGLU, "backward", lambda *given: backward(*given)[::-1])
+    backward = cpu_fused.SwiGLU.backward
+    monkeypatch.setattr(cpu_fused.SwiGLU, "backward", lambda *given: backward(*given)[::-1])
 
     forward = choose_forward(tiny.model(), LONGEST)
 

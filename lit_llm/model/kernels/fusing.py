@@ -16,17 +16,17 @@ from transformers import PreTrainedModel
 
 from lit_llm.errors import UserError, first_line
 from lit_llm.extras import require_package
-from lit_llm.model import cpu_products, liger
-from lit_llm.model.formulas import gate_activation, has_llama_rope, norm_formula, with_rope
-from lit_llm.model.host_kernels import RMSNorm, Rope, SwiGLU
+from lit_llm.model.kernels import cpu_matmul, liger
+from lit_llm.model.kernels.cpu_fused import RMSNorm, Rope, SwiGLU
+from lit_llm.model.kernels.matching import gate_activation, has_llama_rope, norm_formula, with_rope
 from lit_llm.model.layers import layers_of
 
 # `liger-traced` is for forecasts: it moves and keeps the same tensors as `liger`, and computes nothing.
 # `compiled-traced` takes the compiler to do as well as Liger on the parts that are compiled, which leave out RoPE.
-Fusing = Literal["host", "liger", "liger-traced", "compiled", "compiled-traced"]
+Fusing = Literal["cpu", "liger", "liger-traced", "compiled", "compiled-traced"]
 Kernels = Literal["auto", "liger", "plain", "compiled"]
 
-_LIGER_OPS = {"liger": "liger_kernel.ops", "liger-traced": "lit_llm.model.liger_stand_ins"}
+_LIGER_OPS = {"liger": "liger_kernel.ops", "liger-traced": "lit_llm.model.kernels.liger_fakes"}
 _SHARDING_PACKAGES = ("deepspeed.", "torch.distributed.")
 
 # For each model and fusing, the parts that fit. The references are weak, since a pipeline stage drops layers.
@@ -58,8 +58,8 @@ def choose(model: PreTrainedModel, kernels: Kernels, device_type: str, in_half: 
         return FusingChoice()
     if device_type == "cuda":
         return _liger_choice(model)
-    if device_type == "cpu" and not in_half and replacements(model, "host"):
-        return FusingChoice("host")
+    if device_type == "cpu" and not in_half and replacements(model, "cpu"):
+        return FusingChoice("cpu")
     return FusingChoice()
 
 
@@ -115,8 +115,8 @@ def _find(model: nn.Module, fusing: Fusing) -> dict[nn.Module, Callable]:
         return {part: _compiled(type(part).forward) for part in parts}
     if fusing == "compiled-traced":
         return {part: forward for part, forward in _find(model, "liger-traced").items() if _treats_tokens_alike(part)}
-    if fusing == "host":
-        forwards = {part: _host_forward_for(part) for part in model.modules()}
+    if fusing == "cpu":
+        forwards = {part: _cpu_forward_for(part) for part in model.modules()}
     else:
         ops = import_module(_LIGER_OPS[fusing])
         forwards = {part: liger.forward_for(part, ops) for part in model.modules()}
@@ -133,42 +133,42 @@ def _is_watched_mlp(part: nn.Module) -> bool:
     return any(not str(hook.__module__).startswith(_SHARDING_PACKAGES) for hook in hooks)
 
 
-def _host_forward_for(part: nn.Module) -> Callable | None:
+def _cpu_forward_for(part: nn.Module) -> Callable | None:
     formula = norm_formula(part)
     if formula and formula.offset == 0:
-        return _host_norm
+        return _cpu_norm
     if gate_activation(part) == "silu":
-        return _host_mlp
+        return _cpu_mlp
     if has_llama_rope(part):
-        return _host_attention(type(part).forward)
-    if type(part) is nn.Linear and cpu_products.prefers_onednn():
-        return _host_linear
+        return _cpu_attention(type(part).forward)
+    if type(part) is nn.Linear and cpu_matmul.prefers_onednn():
+        return _cpu_linear
     return None
 
 
-def _host_norm(self: Any, x: Tensor) -> Tensor:
+def _cpu_norm(self: Any, x: Tensor) -> Tensor:
     return RMSNorm.apply(x, self.weight, self.variance_epsilon)
 
 
-def _host_mlp(self: Any, x: Tensor) -> Tensor:
+def _cpu_mlp(self: Any, x: Tensor) -> Tensor:
     return self.down_proj(SwiGLU.apply(self.gate_proj(x), self.up_proj(x)))
 
 
 @cache
-def _host_attention(forward: Callable) -> Callable:
-    return with_rope(forward, _host_rope)
+def _cpu_attention(forward: Callable) -> Callable:
+    return with_rope(forward, _cpu_rope)
 
 
-def _host_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
+def _cpu_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
     angles = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
     return Rope.apply(q, *angles), Rope.apply(k, *angles)
 
 
-def _host_linear(self: Any, x: Tensor) -> Tensor:
+def _cpu_linear(self: Any, x: Tensor) -> Tensor:
     rows = x.flatten(0, -2) if x.ndim > 2 else x
-    if rows.ndim != 2 or self.weight.ndim != 2 or not cpu_products.suits_onednn(rows, self.weight.T):
+    if rows.ndim != 2 or self.weight.ndim != 2 or not cpu_matmul.suits_onednn(rows, self.weight.T):
         return nn.Linear.forward(self, x)
-    output = cpu_products.Linear.apply(rows, self.weight, self.bias)
+    output = cpu_matmul.Linear.apply(rows, self.weight, self.bias)
     return output.unflatten(0, x.shape[:-1]) if x.ndim > 2 else output
 
 

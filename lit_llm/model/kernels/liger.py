@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from lit_llm.model.formulas import NormFormula, gate_activation, has_llama_rope, norm_formula, with_rope
+from lit_llm.model.kernels.matching import NormFormula, gate_activation, has_llama_rope, norm_formula, with_rope
 
 _WIDEST_ROW = 65536  # a kernel holds a whole row in one block
 

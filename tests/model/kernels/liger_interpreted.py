@@ -9,10 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
-from lit_llm.model import liger_stand_ins
-from lit_llm.model.fusing import fused
+from lit_llm.model.kernels import liger_fakes
+from lit_llm.model.kernels.fusing import fused
 from lit_llm.model.self_check import choose_forward
-from tests.model.fused_models import assert_own_loss_and_gradients, loss_and_gradients, uneven
+from tests.model.kernels.fused_models import assert_own_loss_and_gradients, loss_and_gradients, uneven
 
 CASES = [("smollm3", "checkpointed"), ("qwen3", "lora"), ("gemma2", "whole"), ("olmo2", "whole"), ("phi", "whole")]
 
@@ -116,7 +116,7 @@ def test_the_stand_ins_allocate_read_write_and_save_what_liger_does(family, way,
     real = Traffic()
     traced = Traffic()
     report_launches(real, monkeypatch)
-    monkeypatch.setattr(liger_stand_ins, "MULTIPROCESSORS", 1)  # as Liger counts a CPU
+    monkeypatch.setattr(liger_fakes, "MULTIPROCESSORS", 1)  # as Liger counts a CPU
 
     for fusing, traffic in (("liger", real), ("liger-traced", traced)):
         traffic.described([*model.parameters(), *model.buffers()])

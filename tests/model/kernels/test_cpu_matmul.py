@@ -5,8 +5,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from lit_llm import Full, LoRA
-from lit_llm.forecast.made_up import made_up_batch
-from lit_llm.model import cpu_products
+from lit_llm.forecast.synthetic import synthetic_batch
+from lit_llm.model.kernels import cpu_matmul
 from lit_llm.model.self_check import choose_forward
 from tests import tiny
 
@@ -17,7 +17,7 @@ WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "attention
 
 @pytest.fixture(autouse=True)
 def on_any_processor(monkeypatch):
-    monkeypatch.setattr(cpu_products, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(cpu_matmul, "prefers_onednn", lambda: True)
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def test_onednn_gives_the_loss_and_gradients_of_plain_transformers_in_fp64(tunin
     model = tuning.apply(tiny.model(**WIDE), [])
     exact = copy.deepcopy(model).double()
     ids = torch.randint(256, (401,), generator=torch.Generator().manual_seed(0))
-    batch = made_up_batch([400])
+    batch = synthetic_batch([400])
     batch.input_ids = ids[:-1]
     batch.targets = ids[1:]
     for module in exact.modules():
@@ -53,10 +53,10 @@ def test_other_dtypes_and_autocast_are_left_to_torch():
     right = torch.ones(256, 256)
 
     with torch.autocast("cpu", torch.bfloat16):
-        assert cpu_products.product(left, right).dtype == torch.bfloat16
-    assert cpu_products.suits_onednn(left, right)
-    assert not cpu_products.suits_onednn(left.double(), right.double())
-    assert not cpu_products.suits_onednn(left[:2], right)
+        assert cpu_matmul.matmul(left, right).dtype == torch.bfloat16
+    assert cpu_matmul.suits_onednn(left, right)
+    assert not cpu_matmul.suits_onednn(left.double(), right.double())
+    assert not cpu_matmul.suits_onednn(left[:2], right)
 
 
 def test_strided_factors_and_biases_give_the_same_product():
@@ -64,5 +64,5 @@ def test_strided_factors_and_biases_give_the_same_product():
     bias = torch.arange(512.0)[::2]
 
     for factor in (right[:, :256], right[:, :256].contiguous()):
-        found = cpu_products.product(left[:, ::2], factor, bias)
+        found = cpu_matmul.matmul(left[:, ::2], factor, bias)
         torch.testing.assert_close(found, left[:, ::2] @ factor + bias, rtol=1e-4, atol=1e-4)

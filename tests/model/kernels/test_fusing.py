@@ -5,12 +5,12 @@ import pytest
 import torch
 from transformers.models.llama import modeling_llama
 
-from lit_llm.model import fusing
-from lit_llm.model.formulas import with_rope
-from lit_llm.model.fusing import FusingChoice, choose, fused, replacements
+from lit_llm.model.kernels import fusing
+from lit_llm.model.kernels.fusing import FusingChoice, choose, fused, replacements
+from lit_llm.model.kernels.matching import with_rope
 from lit_llm.model.self_check import choose_forward
 from tests import tiny
-from tests.model.fused_models import assert_own_loss_and_gradients, uneven
+from tests.model.kernels.fused_models import assert_own_loss_and_gradients, uneven
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "smollm3", "olmo2"])
@@ -18,7 +18,7 @@ from tests.model.fused_models import assert_own_loss_and_gradients, uneven
 def test_the_cpu_s_kernels_give_the_model_s_own_loss_and_gradients(family, way):
     model = uneven(family, way)
 
-    assert_own_loss_and_gradients(model, "host")
+    assert_own_loss_and_gradients(model, "cpu")
     assert not any("forward" in vars(part) for part in model.modules())
 
 
@@ -53,25 +53,25 @@ def test_a_lent_attention_keeps_its_decorators_and_leaves_transformers_alone():
 
 def test_parts_are_looked_up_once_and_not_kept_alive(monkeypatch):
     model = tiny.model()
-    assert model.model.layers[1].mlp in replacements(model, "host")
+    assert model.model.layers[1].mlp in replacements(model, "cpu")
     dropped = weakref.ref(model.model.layers[1].mlp)
     monkeypatch.delattr(fusing, "_find")
 
     del model.model.layers[1]
     gc.collect()
 
-    assert model.model.layers[0].mlp in replacements(model, "host")
+    assert model.model.layers[0].mlp in replacements(model, "cpu")
     assert dropped() is None
 
 
 def test_an_mlp_that_a_hook_watches_keeps_its_outputs():
     model = tiny.model()
     kept = []
-    assert_own_loss_and_gradients(model, "host")
+    assert_own_loss_and_gradients(model, "cpu")
     up = model.model.layers[0].mlp.up_proj
     up.register_forward_hook(lambda _, __, output: kept.append((output.detach(), output.detach().clone())))
 
-    assert_own_loss_and_gradients(model, "host")
+    assert_own_loss_and_gradients(model, "cpu")
 
     assert all(output.equal(copy) for output, copy in kept)
 
@@ -80,7 +80,7 @@ def test_a_part_that_the_user_gave_another_forward_pass_keeps_it():
     model = tiny.model()
     model.model.layers[0].mlp.forward = torch.zeros_like
 
-    with fused(model, "host"):
+    with fused(model, "cpu"):
         assert model.model.layers[0].mlp.forward is torch.zeros_like
     assert model.model.layers[0].mlp.forward is torch.zeros_like
 
@@ -88,7 +88,7 @@ def test_a_part_that_the_user_gave_another_forward_pass_keeps_it():
 @pytest.mark.parametrize(
     ("kernels", "device_type", "in_half", "chosen"),
     [
-        ("auto", "cpu", False, "host"),
+        ("auto", "cpu", False, "cpu"),
         ("auto", "cpu", True, None),
         ("plain", "cpu", False, None),
         ("plain", "cuda", True, None),
@@ -99,7 +99,7 @@ def test_the_cpu_s_kernels_are_taken_in_fp32_unless_plain_ones_are_asked_for(ker
 
 
 def test_kernels_that_fail_the_self_check_are_not_taken(monkeypatch):
-    assert choose_forward(tiny.model(), 100).fusing == "host"
-    monkeypatch.setattr("lit_llm.model.fusing._host_norm", lambda self, x: x)
+    assert choose_forward(tiny.model(), 100).fusing == "cpu"
+    monkeypatch.setattr("lit_llm.model.kernels.fusing._cpu_norm", lambda self, x: x)
 
     assert choose_forward(tiny.model(), 100).fusing is None

@@ -8,7 +8,7 @@ import torch
 from lit_llm.batch import Batch, Segment
 
 
-def made_up_batch(lengths: Sequence[int], targets: int | None = None, is_tree: bool = False) -> Batch:
+def synthetic_batch(lengths: Sequence[int], targets: int | None = None, is_tree: bool = False) -> Batch:
     """One example with segments of these lengths.
 
     Args:

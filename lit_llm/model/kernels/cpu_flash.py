@@ -11,7 +11,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from lit_llm.model.blockwise import Block, blocks
+from lit_llm.model.kernels.blockwise import Block, blocks
 from lit_llm.model.tree import TokenIndex, Tree
 
 # SDPA's own kernels. Only under these names do they give and take the LSE.

@@ -37,7 +37,7 @@ def suits_onednn(left: Tensor, right: Tensor) -> bool:
     return is_large and pays and is_dense and prefers_onednn() and not torch.is_autocast_enabled("cpu")
 
 
-def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right + bias` on any device, by the fastest library. It is not for autograd to follow."""
     if suits_onednn(left, right):
         _limit_kernel_caches()
@@ -55,19 +55,19 @@ def _limit_kernel_caches() -> None:
 
 
 class Linear(torch.autograd.Function):
-    """`F.linear` for `x` [tokens, inputs], with all three products by `product`."""
+    """`F.linear` for `x` [tokens, inputs], with all three products by `matmul`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         weight_trains = ctx.needs_input_grad[1]
         ctx.save_for_backward(x if weight_trains else None, weight)
-        return product(x, weight.T, bias)
+        return matmul(x, weight.T, bias)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         (d_output,) = upstream
-        d_x = product(d_output, weight) if ctx.needs_input_grad[0] else None
-        d_weight = product(d_output.T, x) if ctx.needs_input_grad[1] else None
+        d_x = matmul(d_output, weight) if ctx.needs_input_grad[0] else None
+        d_weight = matmul(d_output.T, x) if ctx.needs_input_grad[1] else None
         d_bias = d_output.sum(0) if ctx.needs_input_grad[2] else None
         return d_x, d_weight, d_bias

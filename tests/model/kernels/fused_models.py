@@ -3,7 +3,7 @@
 import torch
 
 from lit_llm import LoRA
-from lit_llm.model.fusing import fused
+from lit_llm.model.kernels.fusing import fused
 from tests import tiny
 
 SETTINGS = {

@@ -10,9 +10,9 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_llm import SFTData, SFTModule, UserError
-from lit_llm.model.fusing import FusingChoice, choose, fused
+from lit_llm.model.kernels.fusing import FusingChoice, choose, fused
 from tests import plain, tiny
-from tests.model.fused_models import SETTINGS, assert_own_loss_and_gradients, loss_and_gradients, uneven
+from tests.model.kernels.fused_models import SETTINGS, assert_own_loss_and_gradients, loss_and_gradients, uneven
 from tests.running import fit
 
 needs_liger = pytest.mark.skipif(not find_spec("liger_kernel"), reason="Liger is installed only on Linux")

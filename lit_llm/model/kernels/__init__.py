@@ -1,0 +1,1 @@
+"""Kernels for tree attention, and fused kernels for norms, MLPs and RoPE."""
