@@ -8,7 +8,7 @@ import lightning as L
 
 from lit_llm import terminal
 from lit_llm.callbacks.text import log_text
-from lit_llm.data.loss_mask import opening_ids, plain_ids
+from lit_llm.data.token_ids import opening_ids, plain_ids
 from lit_llm.errors import require
 from lit_llm.inference.generation import answer
 from lit_llm.seeds import seeded

@@ -148,4 +148,4 @@ class _Records(L.Callback):
         if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             with atomically(self.folder.config) as path:
                 path.write_text(self.config, encoding="utf-8")
-            module.data.prepared.write_losses(self.folder.dropped_rows)
+            module.data.prepared.write_dropped_rows(self.folder.dropped_rows)

@@ -48,8 +48,8 @@ def preview(arguments: list[str]) -> None:
     count = 0
     for count, (corpus, entry) in enumerate(shown, start=1):  # noqa: B007
         if options.dropped:
-            fate = corpus.fate(entry)
-            out.print(visible(f"{fate.where}: {fate.dropped}" + (f" ({fate.detail})" if fate.detail else "")))
+            status = corpus.status(entry)
+            out.print(visible(f"{status.where}: {status.dropped}" + (f" ({status.detail})" if status.detail else "")))
         else:
             _print_example(prepared, corpus, entry, module.tokenizer, data.pairs)
     total = sum(len(_listed(corpus, options.dropped)) for corpus in prepared.corpora)
@@ -69,27 +69,27 @@ def _entries(prepared: Prepared, dropped: bool, each: int | None) -> Iterator[tu
 
 
 def _as_object(corpus: Corpus, entry: int, pairs: bool) -> dict[str, object]:
-    fate = corpus.fate(entry)
-    if fate.dropped:
-        return fate.as_object(corpus.name)
+    status = corpus.status(entry)
+    if status.dropped:
+        return status.as_object(corpus.name)
     sequences = [
         {"input_ids": np.where(one.ids < 0, _FRAME, one.ids).tolist(), "scored": one.loss_mask.astype(int).tolist()}
         | ({"side": _SIDES[one.side]} if pairs else {})
         for one in corpus.sequences(entry)
     ]
-    features = {"features": fate.feature_id} if fate.feature_id else {}
-    return {"source": corpus.name, "row": fate.row, "sequences": sequences} | features
+    features = {"features": status.feature_id} if status.feature_id else {}
+    return {"source": corpus.name, "row": status.row, "sequences": sequences} | features
 
 
 def _print_example(
     prepared: Prepared, corpus: Corpus, entry: int, tokenizer: PreTrainedTokenizerBase, pairs: bool
 ) -> None:
-    fate, sequences = corpus.fate(entry), corpus.sequences(entry)
+    status, sequences = corpus.status(entry), corpus.sequences(entry)
     split = next(name for name, split in prepared.splits.items() if split.holds(corpus, entry))
     tokens, scored = sum(len(one.ids) for one in sequences), sum(one.loss_mask.sum() for one in sequences)
     size = f"{counted(tokens, 'token')}, {scored:,} scored"
-    size += f', with the features of "{fate.feature_id}"' if fate.feature_id else ""
-    out.print(visible(f"── {fate.where} ({split}): {size}{', truncated' if fate.truncated else ''}"), style="bold")
+    size += f', with the features of "{status.feature_id}"' if status.feature_id else ""
+    out.print(visible(f"── {status.where} ({split}): {size}{', truncated' if status.truncated else ''}"), style="bold")
     shared = min(common_start(sequences[0].ids, one.ids) for one in sequences) if pairs else 0
     if shared:
         out.print(f"· shared, and computed once: {counted(shared, 'token')}", style=_MARK)

@@ -42,7 +42,7 @@ class Split:
 
     def __getitem__(self, index: int) -> Example:
         part, entry = self.locate(index)
-        id_ = part.corpus.fate(entry).feature_id if self.features else None
+        id_ = part.corpus.status(entry).feature_id if self.features else None
         return Example(part.corpus.sequences(entry), int(index), self.features[id_] if self.features and id_ else None)
 
     def locate(self, index: int) -> tuple[Part, int]:

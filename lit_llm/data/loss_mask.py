@@ -1,22 +1,33 @@
 """Text to ids, and spans of text to masks."""
 
-import re
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
-import xxhash
 from transformers import PreTrainedTokenizerBase
-from transformers.utils.chat_template_utils import mark_control_tokens
 
 from lit_llm.batch import Tokens
+from lit_llm.data.chat.answers import Answer
+from lit_llm.data.chat.omissions import parts
+from lit_llm.data.chat.rendering import Messages, Tools
+from lit_llm.data.chat.template import ChatTemplate
+from lit_llm.data.records import Conversation
+from lit_llm.data.token_ids import is_sanitized, plain_ids, shared_length
+from lit_llm.errors import RowError
 
 Span = tuple[int, int]
+Score = Literal["assistant", "last", "all"]
 
-# What a tokenizer that sanitises control tokens puts around those that a message spells.
-_MARKS = re.compile("[" + mark_control_tokens("x", re.compile("x")).replace("x", "") + "]")
+ALPACA_FALLBACK = "the model has no chat template, so the alpaca template is used"
+SPELLS_SPECIAL_TOKEN = "a message spells a special token, and the model reads it as that token"
+ANSWER_LOST = "the template leaves nothing of an answer, so that turn is not scored"
+NO_PROMPT = "an answer comes before any question, and is not scored"
+THINKING_CUT = "the template cuts the <think> part out of an answer"
+_CHARACTERS_A_TOKEN = 6  # generous, so that a prompt is seldom measured in vain
 
 
 class Passage(NamedTuple):
@@ -24,6 +35,113 @@ class Passage(NamedTuple):
 
     text: str
     spans: list[Span]
+
+
+@dataclass
+class MaskedTexts:
+    """The texts of one conversation. `cut` says that later turns were left out, since they lie beyond the limit."""
+
+    passages: list[Passage] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    cut: bool = False
+
+
+def mask_chat(template: ChatTemplate, chat: Conversation, score: Score, max_length: int) -> MaskedTexts:
+    messages, tools = template.messages_of(chat), chat.tools or None
+    wanted = [i for i, message in enumerate(messages) if message["role"] == "assistant" and i not in chat.unscored]
+    layout = MaskedTexts()
+    if template.is_fallback and chat.instruction is None:
+        layout.notes.append(ALPACA_FALLBACK)
+    if template.spells_special_token(messages):
+        layout.notes.append(SPELLS_SPECIAL_TOKEN)
+
+    turns: dict[int, Answer] = {}
+    measure_at = _CHARACTERS_A_TOKEN * max_length
+    for index in wanted[-1:] if score == "last" else wanted:
+        if not (turn := _scorable(template, messages[: index + 1], tools, layout.notes)):
+            continue
+        turns[index] = turn
+        # Each turn costs a render of all before it, so stop where no later one can fit. Prompts shrink when a
+        # template drops old reasoning, but the one that follows a user's message has shed all that it will.
+        if turn.start > measure_at and index != wanted[-1] and messages[index - 1]["role"] == "user":
+            measure_at *= 2
+            if len(plain_ids(template.tokenizer, turn.text[: turn.start])) > max_length:
+                layout.cut = True
+                break
+    if not turns:
+        return layout
+
+    layout.notes += template.omissions.of_context(messages[: max(turns)], tools)
+    if score == "all":
+        layout.passages = [_whole(template, messages[: max(turns) + 1] if layout.cut else messages, tools, turns)]
+    else:
+        layout.passages = _merged(list(turns.values()))
+    return layout
+
+
+def _scorable(template: ChatTemplate, messages: Messages, tools: Tools, notes: list[str]) -> Answer | None:
+    """The last message's turn, unless it has nothing to teach. Adds to `notes`."""
+    answer = messages[-1]
+    if not parts(answer):
+        return None
+    turn = _turn(template, messages, tools)
+    if turn is None:
+        notes.append(NO_PROMPT)
+        return None
+    ignored, something_left = template.omissions.of_answer(messages, tools)
+    notes += ignored
+    written = turn.text[turn.start : turn.end]
+    thought, closed, _ = answer["content"].partition("</think>")
+    if closed and thought.replace("<think>", "").strip() not in written:
+        notes.append(THINKING_CUT)
+    ending = template.answers.ending
+    if not something_left or written.strip() == (ending.closing + ending.missing).strip():
+        notes.append(ANSWER_LOST)
+        return None
+    notes += turn.notes
+    return turn
+
+
+def _turn(template: ChatTemplate, messages: Messages, tools: Tools) -> Answer | None:
+    if any(message["role"] == "user" for message in messages):
+        return template.answers.last(messages, tools)
+    # A greeting. Many templates take one as history, yet cannot prompt for it.
+    if len(messages) > 1:
+        with suppress(RowError):
+            return template.answers.last(messages, tools)
+    return None
+
+
+def _merged(turns: list[Answer]) -> list[Passage]:
+    """A turn is scored inside a later one's text if that begins with it, and otherwise in a text of its own."""
+    passages: list[Passage] = []
+    for turn in reversed(turns):
+        through_answer = turn.text[: turn.end]
+        host = next((passage for passage in passages if passage.text.startswith(through_answer)), None)
+        if host is None:
+            host = Passage(turn.text, [])
+            passages.append(host)
+        host.spans.insert(0, (turn.start, turn.end))
+    return passages[::-1]
+
+
+def _whole(template: ChatTemplate, messages: Messages, tools: Tools, turns: dict[int, Answer]) -> Passage:
+    """The conversation as one text, all of it scored but for the answers that are not among `turns`."""
+    last = turns.get(len(messages) - 1)
+    text = last.text if last else template.render(messages, tools)
+    spans, start = [], 0
+    for index, message in enumerate(messages):
+        if message["role"] != "assistant" or index in turns or not parts(message):
+            continue
+        if turn := _turn(template, messages[: index + 1], tools):
+            if not text.startswith(turn.text[: turn.end - len(template.answers.ending_of(message).missing)]):
+                raise RowError(
+                    f"message {index + 1} must not be scored, but the chat template rewrites it once the chat goes "
+                    "on, so score: all cannot leave it out; use score: assistant"
+                )
+            spans.append((start, turn.start))
+            start = turn.end
+    return Passage(text, [*spans, (start, len(text))])
 
 
 def tokenize(tokenizer: PreTrainedTokenizerBase, passages: Sequence[Passage]) -> list[Tokens]:
@@ -40,7 +158,7 @@ def tokenize(tokenizer: PreTrainedTokenizerBase, passages: Sequence[Passage]) ->
         ids = batch["input_ids"][index]
         if greedy:
             spans = [(_past_swallowed_space(text, start, greedy), end) for start, end in spans]
-        if batch.encodings and not _is_marked(tokenizer, text):
+        if batch.encodings and not is_sanitized(tokenizer, text):
             offsets = batch.encodings[index].offsets
             ranges = [_by_offsets(offsets, span) for span in spans]
         else:
@@ -51,65 +169,6 @@ def tokenize(tokenizer: PreTrainedTokenizerBase, passages: Sequence[Passage]) ->
             scored[first:stop] = True
         sequences.append(Tokens(np.array(ids, dtype=np.int32), scored))
     return sequences
-
-
-def plain_ids(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
-    """The ids that `apply_chat_template` gives a text that it has rendered."""
-    options = {"sanitize_control_tokens": True} if _is_marked(tokenizer, text) else {}
-    return tokenizer(text, add_special_tokens=False, verbose=False, **options)["input_ids"]
-
-
-def opening_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """BOS, if the tokenizer puts it before a text."""
-    first = tokenizer("a")["input_ids"][:1]
-    return first if first == [tokenizer.bos_token_id] and first != plain_ids(tokenizer, "a")[:1] else []
-
-
-def added_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
-    """The added tokens, but for runs of white space, which some vocabularies add and which are ordinary text."""
-    return {token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
-
-
-def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of `tokens`, as a tokenizer does."""
-    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
-
-
-def shared_length(one: Sequence, other: Sequence) -> int:
-    """How many items two sequences begin with in common."""
-    differences = (place for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differences, min(len(one), len(other)))
-
-
-def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
-    """A hash of all that decides a tokenizer's ids, wherever it was loaded from."""
-    settings = [
-        sorted(tokenizer.special_tokens_map.items()),
-        sorted(tokenizer.added_tokens_decoder.items()),
-        opening_ids(tokenizer),
-        tokenizer.split_special_tokens,
-        tokenizer.sanitize_control_tokens,
-        tokenizer.chat_control_tokens,
-    ]
-    digest = xxhash.xxh3_128(repr(settings).encode())
-    if tokenizer.is_fast:
-        # Truncation and padding come first in the JSON. They are left over from the last call, and never apply here.
-        digest.update(tokenizer.backend_tokenizer.to_str().partition('"added_tokens"')[2].encode())
-        return digest.hexdigest()
-    options = {
-        key: value
-        for key, value in tokenizer.init_kwargs.items()
-        if isinstance(value, bool | int) and key not in ("is_local", "local_files_only")
-    }
-    tables = [tokenizer.get_vocab(), getattr(tokenizer, "bpe_ranks", {}), options]
-    digest.update(repr([type(tokenizer).__name__, *(sorted(table.items()) for table in tables)]).encode())
-    if hasattr(tokenizer, "sp_model"):
-        digest.update(tokenizer.sp_model.serialized_model_proto())
-    return digest.hexdigest()
-
-
-def _is_marked(tokenizer: PreTrainedTokenizerBase, text: str) -> bool:
-    return tokenizer.sanitize_control_tokens and bool(_MARKS.search(text))
 
 
 def _past_swallowed_space(text: str, start: int, greedy: tuple[str, ...]) -> int:

@@ -12,9 +12,9 @@ from transformers import PreTrainedTokenizerBase
 
 from lit_llm.checkpoint.format import require_same
 from lit_llm.data.chat import ChatTemplate
-from lit_llm.data.chat.layout import Score
 from lit_llm.data.features import Features
 from lit_llm.data.loader import LoaderOptions, StepLoader, Steps, evaluation_steps, rest_of_epoch
+from lit_llm.data.loss_mask import Score
 from lit_llm.data.microbatch import Splitter
 from lit_llm.data.packing import Packer
 from lit_llm.data.placeholder import Placeholder

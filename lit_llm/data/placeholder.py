@@ -18,7 +18,7 @@ from transformers import AddedToken, PreTrainedTokenizerBase
 from lit_llm.batch import Tokens
 from lit_llm.data.features import Features
 from lit_llm.data.formats.cells import fold
-from lit_llm.data.loss_mask import any_of
+from lit_llm.data.token_ids import any_of
 from lit_llm.errors import RowError, require
 
 ID_COLUMNS = ("vid", "video", "video_id", "feature_id", "features", "id")  # the first that a row has

@@ -68,7 +68,7 @@ class Plan:
             members.append(whole)
             longest.append(whole)
             if extra:
-                turns = _Turns(self.lengths[start : start + size], extra, derive(self.seed, "weight", source))
+                turns = _FractionalSlots(self.lengths[start : start + size], extra, derive(self.seed, "weight", source))
                 in_file_order = np.argsort(turns.taken(laid_out_for))
                 members.append(start + turns.taken(epoch)[in_file_order])
                 longest.append(start + turns.longest()[in_file_order])
@@ -78,7 +78,7 @@ class Plan:
         return order[shuffled], room[shuffled]
 
 
-class _Turns:
+class _FractionalSlots:
     """Shares the `places` that a fractional weight adds among a source's examples, which take turns by epoch.
 
     The examples are ranked by length, and each place goes through its own stretch of that ranking. So it needs about

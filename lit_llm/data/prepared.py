@@ -15,7 +15,7 @@ from lit_llm.data.dataset import Part, Split, hold_out
 from lit_llm.data.placeholder import NO_FEATURES
 from lit_llm.data.preprocess import EXCLUDED, NOT_SAMPLED, TOO_CLOSE, tokenised
 from lit_llm.data.reading import open_source
-from lit_llm.data.reading.splits import SPLITS
+from lit_llm.data.reading.split_names import SPLITS
 from lit_llm.data.source import Source
 from lit_llm.data.store import Corpus
 from lit_llm.data.tokenize import Encoder
@@ -71,8 +71,9 @@ class Prepared:
 
     def first_features(self) -> str | None:
         """Names the first row that has features, and their id."""
-        fates = (corpus.fate(entry) for corpus in self.corpora for entry in corpus.kept)
-        return next((f'{fate.where}: the features of "{fate.feature_id}"' for fate in fates if fate.feature_id), None)
+        statuses = (corpus.status(entry) for corpus in self.corpora for entry in corpus.kept)
+        first = next((status for status in statuses if status.feature_id), None)
+        return f'{first.where}: the features of "{first.feature_id}"' if first else None
 
     def largest(self, column: str) -> int:
         return max(int(corpus.column(column).max()) for corpus in self.corpora)
@@ -94,22 +95,28 @@ class Prepared:
 
     def require_rows(self) -> None:
         if self.encoder.placeholder:
-            name, lost = self.encoder.placeholder.features.name, [f for one in self.corpora for f in one.losses()]
-            missing = {fate.feature_id: fate.where for fate in reversed(lost) if fate.dropped == NO_FEATURES}
-            listed = "".join(f"\n  {id_} ({where})" for id_, where in reversed(missing.items()))
-            advice = "to drop and count their rows, give the source skip_bad_rows: true"
-            require(not missing, f"{name} has no features for {counted(len(missing), 'id')}; {advice}:{listed}")
-            is_used = self.first_features() or not self.row_counts.kept
-            require(is_used, f"no row has an id for {name}; name its column with data.feature_column")
+            self._require_features(self.encoder.placeholder.features.name)
         for corpus in self.corpora:
             advice = "`lit-llm preview --dropped` shows them"
             require(len(corpus.kept), f"{corpus.name} has nothing to score: {RowCounts.of([corpus])}; {advice}")
 
-    def write_losses(self, path: Path) -> None:
+    def _require_features(self, name: str) -> None:
+        missing: dict[str | None, str] = {}
+        for corpus in self.corpora:
+            for status in corpus.dropped_or_truncated():
+                if status.dropped == NO_FEATURES:
+                    missing.setdefault(status.feature_id, status.where)
+        listed = "".join(f"\n  {id_} ({where})" for id_, where in missing.items())
+        advice = "to drop and count their rows, give the source skip_bad_rows: true"
+        require(not missing, f"{name} has no features for {counted(len(missing), 'id')}; {advice}:{listed}")
+        is_used = self.first_features() or not self.row_counts.kept
+        require(is_used, f"no row has an id for {name}; name its column with data.feature_column")
+
+    def write_dropped_rows(self, path: Path) -> None:
         """List every dropped or truncated row in a JSON Lines file."""
         with path.open("w", encoding="utf-8") as file:
             for corpus in self.corpora:
-                file.writelines(json.dumps(fate.as_object(corpus.name)) + "\n" for fate in corpus.losses())
+                file.writelines(json.dumps(row.as_object(corpus.name)) + "\n" for row in corpus.dropped_or_truncated())
 
 
 def prepare(

@@ -18,14 +18,14 @@ from filelock import FileLock, Timeout
 from lit_llm import terminal
 from lit_llm.batch import Example
 from lit_llm.data.formats import Format, choose_format, has_column, is_excluded
-from lit_llm.data.formats.scores import SCORE_COLUMNS, score_gap
-from lit_llm.data.parallel import map_in_order
+from lit_llm.data.formats.score_gap import SCORE_COLUMNS, score_gap
 from lit_llm.data.placeholder import NO_FEATURES, Placeholder, with_times
 from lit_llm.data.reading import Note, Row, Table
 from lit_llm.data.records import Record
 from lit_llm.data.source import Source
-from lit_llm.data.store import ENTRIES, SCHEMA, Corpus, Fate, Summary, to_arrow
+from lit_llm.data.store import ENTRIES, SCHEMA, Corpus, RowStatus, Summary, to_arrow
 from lit_llm.data.tokenize import Encoded, Encoder
+from lit_llm.data.workers import map_in_order
 from lit_llm.errors import RowError, UserError, require
 from lit_llm.seeds import permutation
 from lit_llm.storage import atomically, cache_folder, remove
@@ -171,22 +171,22 @@ class _Work:
         parsed = [self._parse(row, reason) for _, row, reason in chunk]
         sound = [(one, id_) for one, id_ in parsed if not isinstance(one, Encoded)]
         encoded = iter(self.encoder.encode([one for one, _ in sound], [id_ for _, id_ in sound]))
-        entries: list[tuple[Fate, Example | None]] = []
+        entries: list[tuple[RowStatus, Example | None]] = []
         notes: Counter[str] = Counter()
         for (number, row, _), (one, feature_id) in zip(chunk, parsed, strict=True):
             result = one if isinstance(one, Encoded) else next(encoded)
             dropped = BAD_ROW if result.error else result.dropped
             truncated = result.truncated and not dropped
-            fate = Fate(number, row.file, row.place, row.line, dropped, result.error, truncated, feature_id)
+            status = RowStatus(number, row.file, row.place, row.line, dropped, result.error, truncated, feature_id)
             if result.error and not self.skip_bad_rows:
                 advice = "To drop and count such rows, give the source skip_bad_rows: true."
-                raise UserError(f"{fate.where}: {result.error}\n{advice}")
-            entries += [(fate, example) for example in result.examples] or [(fate, None)]
+                raise UserError(f"{status.where}: {result.error}\n{advice}")
+            entries += [(status, example) for example in result.examples] or [(status, None)]
             notes.update(result.notes)
         return to_arrow(entries), len(chunk), notes
 
     def _parse(self, row: Row, reason: str | None) -> tuple[Record | Encoded, str | None]:
-        """The row's record, or its fate if that is clear already; and the id of its features."""
+        """The row's record, or its status if that is clear already; and the id of its features."""
         if reason or row.error:
             return Encoded(dropped=reason, error=row.error), None
         try:

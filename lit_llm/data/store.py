@@ -40,7 +40,7 @@ SCHEMA = pa.schema(
 )
 
 
-class Fate(NamedTuple):
+class RowStatus(NamedTuple):
     """Where a row came from, and what became of it."""
 
     row: int  # counted from 0 through the source
@@ -74,10 +74,10 @@ class Summary:
         (folder / SUMMARY).write_text(json.dumps(asdict(self)), encoding="utf-8")
 
 
-def to_arrow(entries: Sequence[tuple[Fate, Example | None]]) -> pa.RecordBatch:
-    fates = {name: [getattr(fate, name) for fate, _ in entries] for name in Fate._fields}
+def to_arrow(entries: Sequence[tuple[RowStatus, Example | None]]) -> pa.RecordBatch:
+    statuses = {name: [getattr(status, name) for status, _ in entries] for name in RowStatus._fields}
     examples = [example.sequences if example else () for _, example in entries]
-    columns = fates | {
+    columns = statuses | {
         "kept": [bool(sequences) for sequences in examples],
         "length": [sum(len(one.ids) for one in sequences) for sequences in examples],
         "longest": [max((len(one.ids) for one in sequences), default=0) for sequences in examples],
@@ -123,15 +123,14 @@ class Corpus:
             for ids, scored, side in zip(*(chunk[name][place] for name in ("ids", "scored", "sides")), strict=True)
         )
 
-    def fate(self, entry: int) -> Fate:
+    def status(self, entry: int) -> RowStatus:
         chunk, place = self._locate(entry)
-        return Fate(*(chunk[name][place].as_py() for name in Fate._fields))
+        return RowStatus(*(chunk[name][place].as_py() for name in RowStatus._fields))
 
-    def losses(self) -> Iterator[Fate]:
-        """The rows that were dropped or truncated."""
-        for chunk in self._chunks:
-            lost = ~chunk["kept"].to_numpy(zero_copy_only=False) | chunk["truncated"].to_numpy(zero_copy_only=False)
-            yield from (Fate(**fate) for fate in chunk.select(list(Fate._fields)).filter(lost).to_pylist())
+    def dropped_or_truncated(self) -> Iterator[RowStatus]:
+        statuses = self._table.select(RowStatus._fields)
+        for batch in statuses.filter(~self.column("kept") | self.column("truncated")).to_batches():
+            yield from (RowStatus(**fields) for fields in batch.to_pylist())
 
     def dropped(self) -> dict[str, int]:
         counts = self._table["dropped"].drop_null().value_counts().to_pylist()

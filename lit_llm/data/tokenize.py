@@ -10,10 +10,10 @@ import xxhash
 
 from lit_llm.batch import CHOSEN, REJECTED, Example, Tokens
 from lit_llm.data.chat import ChatTemplate
-from lit_llm.data.chat.layout import Layout, Score, lay_out
-from lit_llm.data.loss_mask import Passage, opening_ids, tokenize, tokenizer_digest
+from lit_llm.data.loss_mask import MaskedTexts, Passage, Score, mask_chat, tokenize
 from lit_llm.data.placeholder import Placeholder, length_within
 from lit_llm.data.records import Conversation, Document, Pair, Record
+from lit_llm.data.token_ids import opening_ids, tokenizer_digest
 from lit_llm.errors import RowError, UserError
 
 Overflow = Literal["truncate", "drop"]
@@ -117,8 +117,8 @@ class Encoder:
             raise RowError(f'the features "{feature_id}" need a chat, or a prompt and a completion, and not bare text')
         return self._windows(sides[0][0]) if isinstance(record, Document) else self._source_and_target(sides[0][0])
 
-    def _draft(self, record: Record) -> list[Layout] | Encoded:
-        """The texts of each side of a record, or its fate if that is clear without tokenising."""
+    def _draft(self, record: Record) -> list[MaskedTexts] | Encoded:
+        """The texts of each side of a record, or its status if that is clear without tokenising."""
         try:
             sides = self._sides(record)
             for side in sides:
@@ -135,17 +135,17 @@ class Encoder:
             return Encoded(dropped=EMPTY_TEXT if isinstance(record, Document) else NO_ANSWER, notes=_notes(sides))
         return sides
 
-    def _sides(self, record: Record) -> list[Layout]:
+    def _sides(self, record: Record) -> list[MaskedTexts]:
         if isinstance(record, Conversation):
-            return [lay_out(self.template, record, self.score, self.max_length)]
+            return [mask_chat(self.template, record, self.score, self.max_length)]
         if isinstance(record, Pair):
             chats = record.chosen, record.rejected
-            return [lay_out(self.template, chat, "assistant", self.max_length) for chat in chats]
+            return [mask_chat(self.template, chat, "assistant", self.max_length) for chat in chats]
         if self.template.tokenizer.eos_token_id is None:
             raise RowError("the tokenizer has no EOS token to end a text with; set eos_token")
         source, target = ("", record.text) if isinstance(record, Document) else (record.source, record.target)
         text = source + target
-        return [Layout([Passage(text, [(len(source), len(text))])] if target.strip() else [])]
+        return [MaskedTexts([Passage(text, [(len(source), len(text))])] if target.strip() else [])]
 
     @cached_property
     def _opening(self) -> list[int]:
@@ -204,7 +204,7 @@ class Encoder:
         return [head for head in heads if head.loss_mask.any()]
 
 
-def _notes(sides: list[Layout]) -> tuple[str, ...]:
+def _notes(sides: list[MaskedTexts]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(note for side in sides for note in side.notes))
 
 

@@ -12,8 +12,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from lit_llm import terminal
 from lit_llm.batch import Tokens
 from lit_llm.data.chat import ChatTemplate
-from lit_llm.data.loss_mask import opening_ids, plain_ids
 from lit_llm.data.placeholder import Placeholder
+from lit_llm.data.token_ids import opening_ids, plain_ids
 from lit_llm.errors import require
 from lit_llm.inference.generation import Sampling, answer
 from lit_llm.inference.loading import PromptFormat

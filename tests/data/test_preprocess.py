@@ -157,14 +157,14 @@ def test_a_damaged_entry_is_made_again(pattern, capsys):
 @pytest.mark.parametrize(("count", "platform"), [(1, "linux"), (3, "linux"), (3, "darwin")])
 def test_one_core_processes_and_threads_all_give_the_rows_in_order(count, platform, monkeypatch):
     cores(monkeypatch, count)
-    monkeypatch.setattr("lit_llm.data.parallel.sys", type("System", (), {"platform": platform}))
+    monkeypatch.setattr("lit_llm.data.workers.sys", type("System", (), {"platform": platform}))
     path = written("rows.jsonl", range(MANY), completion=lambda number: "a" * (number % 7))
 
     prepared = prepare(path)
 
     chats = [f"<|user|>q{n}<|end|>\n<|assistant|>{'a' * (n % 7)}<|end|>\n" for n in range(MANY) if n % 7]
     assert texts(prepared) == chats
-    assert [fate.line for fate in prepared.corpora[0].losses()] == list(range(1, MANY + 1, 7))
+    assert [status.line for status in prepared.corpora[0].dropped_or_truncated()] == list(range(1, MANY + 1, 7))
 
 
 @pytest.mark.slow

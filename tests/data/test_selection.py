@@ -139,7 +139,7 @@ def test_documents_that_merely_end_alike_are_no_overlap(capsys):
 
 
 @pytest.mark.parametrize(
-    ("overflow", "account", "fates"),
+    ("overflow", "account", "statuses"),
     [
         (
             "truncate",
@@ -153,18 +153,18 @@ def test_documents_that_merely_end_alike_are_no_overlap(capsys):
         ),
     ],
 )
-def test_every_row_is_kept_or_listed_with_its_line_and_reason(overflow, account, fates, capsys):
+def test_every_row_is_kept_or_listed_with_its_line_and_reason(overflow, account, statuses, capsys):
     (row,) = numbered([0])
     changes = [{}, {"completion": "a" * 50}, {"prompt": "q" * 50}, {"completion": None}, {"skip": True}]
     lines = [json.dumps(row | change) for change in changes]
     Path("rows.jsonl").write_text("\n".join([*lines[:3], "", lines[3], "{broken", lines[4]]))
     source = {"path": "rows.jsonl", "exclude_if": "skip", "skip_bad_rows": True}
 
-    prepare(source, max_length=20, overflow=overflow).write_losses(Path("lost.jsonl"))
+    prepare(source, max_length=20, overflow=overflow).write_dropped_rows(Path("lost.jsonl"))
 
     assert f"Warning: rows.jsonl: format prompt_completion; {account}" in capsys.readouterr().err
     lost = [json.loads(line) for line in Path("lost.jsonl").read_text().splitlines()]
-    assert {one["line"]: one["dropped"] for one in lost} == fates
+    assert {one["line"]: one["dropped"] for one in lost} == statuses
     assert [one["row"] for one in lost] == [1, 2, 3, 4, 5]
     assert all(one["truncated"] == (one["dropped"] is None) for one in lost)
 

@@ -10,7 +10,7 @@ from jinja2 import TemplateSyntaxError, nodes
 from transformers import PreTrainedTokenizerBase
 
 from lit_llm.data.chat.rendering import compiled
-from lit_llm.data.loss_mask import opening_ids
+from lit_llm.data.token_ids import opening_ids
 from lit_llm.errors import UserError
 
 SHIPPED = ("alpaca", "chatml", "vicuna_v1", "none")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from lit_llm.data.chat.probes import ANSWER, ARGUMENT, CALL, FOLLOW_UP, QUESTION, RESULT, TOOLS
 from lit_llm.data.chat.rendering import Renderer
-from lit_llm.data.loss_mask import added_tokens, any_of, shared_length
+from lit_llm.data.token_ids import added_tokens, any_of, shared_length
 from lit_llm.errors import RowError
 
 NO_STOP_TOKEN = "the template's end of turn is not a single token, so generation cannot stop on it"

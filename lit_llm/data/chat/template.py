@@ -8,13 +8,13 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from lit_llm.data.chat.answers import AnswerFinder
 from lit_llm.data.chat.choice import choose, variables, with_defaults
 from lit_llm.data.chat.omissions import Omissions
 from lit_llm.data.chat.probes import ANSWER, CALL, FOLLOW_UP, QUESTION, REASONED_ANSWER, RESULT, SYSTEM, TOOLS
 from lit_llm.data.chat.rendering import Messages, Renderer
-from lit_llm.data.chat.turns import Turns
-from lit_llm.data.loss_mask import added_tokens, any_of, plain_ids
 from lit_llm.data.records import Conversation
+from lit_llm.data.token_ids import added_tokens, any_of, plain_ids
 from lit_llm.errors import RowError
 
 
@@ -52,7 +52,7 @@ class ChatTemplate:
         # Training renders the very text that is exported, so the two cannot drift apart.
         self.text = with_defaults(self.name, text, kwargs or {}, tokenizer.special_tokens_map)
         self.render = Renderer(tokenizer, self.text, self.date)
-        self.turns = Turns(self.render)
+        self.answers = AnswerFinder(self.render)
         self.omissions = Omissions(self.render)
         self._takes_input = self.is_fallback or choice == "alpaca"
         self._special = any_of(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
@@ -100,5 +100,5 @@ class ChatTemplate:
     def _stops(self) -> list[str]:
         # A template that cannot be handled fails on the first chat, and must not stop a run on raw text.
         with suppress(RowError):
-            return list(dict.fromkeys(filter(None, [self.turns.ending.stop, self.turns.call_ending.stop])))
+            return list(dict.fromkeys(filter(None, [self.answers.ending.stop, self.answers.call_ending.stop])))
         return []

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
+from lit_llm.data.formats.candidates import Candidate, Rows, column_names, likeliest, readings, slot_for, suited
 from lit_llm.data.formats.cells import fold, quoted
 from lit_llm.data.formats.format import Format
 from lit_llm.data.formats.layouts import ANSWER, PAIRED, PROMPT, SIDES, SUPERVISED, Layout
-from lit_llm.data.formats.readings import Reading, Rows, column_names, likeliest, readings, slot_for, suited
-from lit_llm.data.formats.turns import ROLES
+from lit_llm.data.formats.messages import ROLES
 from lit_llm.errors import UserError
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def choose_format(first_rows: Rows, source: "Source", *, pairs: bool) -> Format:
     return _bind(candidates[0], unused, roles, chosen_only=name == CHOSEN)
 
 
-def _bind(reading: Reading, unused: list[str], roles: Mapping[str, str], *, chosen_only: bool) -> Format:
+def _bind(reading: Candidate, unused: list[str], roles: Mapping[str, str], *, chosen_only: bool) -> Format:
     layout, columns = reading.layout, reading.columns
     taken = set(map(fold, reading.used))
     optional = []
@@ -128,7 +128,7 @@ def _has_sides(found: list[str]) -> bool:
     return all(any(fold(column) in names for column in found) for names in SIDES.values())
 
 
-def _is_half_a_chat(reading: Reading, found: list[str]) -> bool:
+def _is_half_a_chat(reading: Candidate, found: list[str]) -> bool:
     """A text column beside a prompt or an answer is probably its other half, and no document."""
     return reading.layout.name == "text" and any(fold(column) in (*PROMPT, *ANSWER, "target") for column in found)
 
@@ -158,7 +158,7 @@ def _usual(layouts: list[Layout]) -> tuple[str, ...]:
     return ("prompt", "chosen", "rejected") if layouts[0] in PAIRED else ("prompt", "completion")
 
 
-def _as_settings(reading: Reading) -> str:
+def _as_settings(reading: Candidate) -> str:
     columns = ", ".join(f"{slot}: {column}" for slot, column in reading.columns.items())
     return f"format: {reading.layout.name}, columns: {{{columns}}}"
 

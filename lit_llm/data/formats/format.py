@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from lit_llm.data.formats.cells import Cell, fold, quoted
-from lit_llm.data.formats.turns import ROLES, Roles
+from lit_llm.data.formats.messages import ROLES, Roles
 from lit_llm.data.records import Pair, Record
 from lit_llm.errors import RowError
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from lit_llm.data.formats import pairs, supervised
 from lit_llm.data.formats.cells import fold
-from lit_llm.data.formats.turns import Roles, find_messages, role_of
+from lit_llm.data.formats.messages import Roles, find_messages, role_of
 from lit_llm.data.records import Record
 
 Slots = Mapping[str, tuple[str, ...]]

@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from lit_llm.data.formats.cells import ABSENT, Cell, glimpse
+from lit_llm.data.formats.messages import Roles, Turn, read_turns, say
 from lit_llm.data.formats.prompts import answered, ask, conversation, read_history, read_prompt, shared_length
-from lit_llm.data.formats.turns import Roles, Turn, read_turns, say
 from lit_llm.data.records import Pair
 from lit_llm.errors import RowError
 

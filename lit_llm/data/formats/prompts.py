@@ -1,8 +1,8 @@
 """Puts a conversation together from the columns that hold its parts: system, history, prompt and answer."""
 
 from lit_llm.data.formats.cells import Cell, as_structure, glimpse
+from lit_llm.data.formats.messages import Roles, Turn, read_text_or_turns, read_turns, say
 from lit_llm.data.formats.tools import read_schemas
-from lit_llm.data.formats.turns import Roles, Turn, read_text_or_turns, read_turns, say
 from lit_llm.data.records import Conversation
 from lit_llm.errors import RowError
 

@@ -1,8 +1,8 @@
 """The readers of rows for SFT. Each takes its format's required cells in order, and its optional ones by name."""
 
 from lit_llm.data.formats.cells import ABSENT, Cell
+from lit_llm.data.formats.messages import Roles, read_turns, say
 from lit_llm.data.formats.prompts import answered, ask, conversation, read_history, read_prompt
-from lit_llm.data.formats.turns import Roles, read_turns, say
 from lit_llm.data.records import Conversation, Document, SourceTarget
 
 

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 from lit_llm.data.reading.decoding import bounded_lines, open_text
 from lit_llm.data.reading.file import CHUNK, File
-from lit_llm.data.reading.grid import HEAD_RECORDS, Record, filled, grid_rows, header_index
+from lit_llm.data.reading.grid import HEAD_RECORDS, CellRow, filled, grid_rows, header_index
 from lit_llm.data.reading.table import MAX_ROW_CHARS, TOO_LARGE, Note, Row
 
 DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
@@ -51,9 +51,9 @@ def choose_dialect(file: File, head: str, hinted: str | None, note: Note) -> dic
     return dialect
 
 
-def first_records(head: str, delimiter: str) -> list[Record]:
+def first_records(head: str, delimiter: str) -> list[CellRow]:
     reader = csv.reader(io.StringIO(head), delimiter=delimiter)
-    return list(islice(filled(Record(reader.line_num, cells) for cells in reader), HEAD_RECORDS))
+    return list(islice(filled(CellRow(reader.line_num, cells) for cells in reader), HEAD_RECORDS))
 
 
 def fit(head: str, delimiter: str) -> tuple[bool, float]:
@@ -88,12 +88,12 @@ def checked_lines(file: File, text: TextIO, first_line: int = 1) -> Iterable[str
         yield line
 
 
-def file_records(file: File, text: TextIO, dialect: dict[str, Any], first_line: int) -> Iterator[Record]:
+def file_records(file: File, text: TextIO, dialect: dict[str, Any], first_line: int) -> Iterator[CellRow]:
     reader = csv.reader(checked_lines(file, text, first_line), strict=True, **dialect)
     while True:
         line = first_line + reader.line_num
         try:
-            yield Record(line, next(reader))
+            yield CellRow(line, next(reader))
         except StopIteration:
             return
         except csv.Error as error:
@@ -102,4 +102,4 @@ def file_records(file: File, text: TextIO, dialect: dict[str, Any], first_line: 
             # Over several lines, there is no telling how many rows the cell has swallowed.
             if first_line + reader.line_num > line + 1:
                 raise file.fault(OPEN_QUOTE, line) from None
-            yield Record(line, [], OPEN_QUOTE if "end of data" in str(error) else STRAY_QUOTE)
+            yield CellRow(line, [], OPEN_QUOTE if "end of data" in str(error) else STRAY_QUOTE)

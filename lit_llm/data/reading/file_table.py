@@ -12,7 +12,7 @@ from lit_llm.data.reading.arrow import count_parquet, read_arrow, read_parquet
 from lit_llm.data.reading.decoding import open_text, with_encoding
 from lit_llm.data.reading.delimited import read_delimited
 from lit_llm.data.reading.file import CHUNK, GZIP_MAGIC, File, type_suffix
-from lit_llm.data.reading.grid import Record
+from lit_llm.data.reading.grid import CellRow
 from lit_llm.data.reading.json_rows import LINES_SUFFIXES, read_json
 from lit_llm.data.reading.plain_text import read_plain_text
 from lit_llm.data.reading.table import READING_OPTIONS, Note, Row, Table, refuse_options
@@ -137,7 +137,7 @@ def reader_for_text(file: File, note: Note) -> Reader:
         note("holds JSON, and was not read as plain text")
         return read_json
     for delimiter in [file.delimiter] if file.delimiter else "\t,;":
-        header = Record(1, [cell.strip('"') for cell in head.lstrip().partition("\n")[0].split(delimiter)])
+        header = CellRow(1, [cell.strip('"') for cell in head.lstrip().partition("\n")[0].split(delimiter)])
         if header.width > 1 and header.names_usual_columns and all(len(cell.split()) < 4 for cell in header.cells):
             note("holds a table, and was not read as plain text")
             return read_delimited

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lit_llm.data.reading.file import type_suffix
 from lit_llm.data.reading.file_table import READERS, FileTable, files_to_read
-from lit_llm.data.reading.splits import ALIASES, SPLITS, find_split, splits_in
+from lit_llm.data.reading.split_names import ALIASES, SPLITS, find_split, splits_in
 from lit_llm.data.reading.table import Table, listing
 from lit_llm.data.source import Source
 from lit_llm.errors import UserError

@@ -16,7 +16,7 @@ USUAL_COLUMNS = frozenset(
 )
 
 
-class Record(NamedTuple):
+class CellRow(NamedTuple):
     line: int
     cells: list[str]
     error: str | None = None
@@ -35,11 +35,11 @@ class Record(NamedTuple):
         return bool(names) and len(USUAL_COLUMNS.intersection(names)) >= min(2, len(names))
 
 
-def filled(records: Iterable[Record]) -> Iterator[Record]:
+def filled(records: Iterable[CellRow]) -> Iterator[CellRow]:
     return (record for record in records if record.error or record.width)
 
 
-def header_index(head: list[Record]) -> int:
+def header_index(head: list[CellRow]) -> int:
     """Where the header is among a table's first filled records. Titles are narrower than the table."""
     widths = Counter(record.width for record in head)
     usual_width = max(widths, key=lambda width: (widths[width], width))
@@ -51,7 +51,7 @@ def header_index(head: list[Record]) -> int:
     return next(index for index, record in enumerate(head) if record.width >= usual_width)
 
 
-def grid_rows(file: File, records: Iterable[Record], place: str, note: Note) -> Iterator[Row]:
+def grid_rows(file: File, records: Iterable[CellRow], place: str, note: Note) -> Iterator[Row]:
     records = filled(records)
     head = list(islice(records, HEAD_RECORDS))
     if not head:
@@ -74,7 +74,7 @@ def grid_rows(file: File, records: Iterable[Record], place: str, note: Note) -> 
         note(f"passed over the header where it is repeated ({repeats:,} of the {place}s)")
 
 
-def column_names(file: File, header: Record, place: str) -> list[str]:
+def column_names(file: File, header: CellRow, place: str) -> list[str]:
     if header.error:
         raise file.fault(header.error, header.line, place)
     names = [column_name(cell) or f"column {number}" for number, cell in enumerate(header.cells[: header.width], 1)]
@@ -84,12 +84,12 @@ def column_names(file: File, header: Record, place: str) -> list[str]:
     return names
 
 
-def is_repeat(record: Record, header: Record) -> bool:
+def is_repeat(record: CellRow, header: CellRow) -> bool:
     """Joining files repeats their header. With one column, that cannot be told from a cell."""
     return header.width > 1 and list(map(column_name, record.cells)) == list(map(column_name, header.cells))
 
 
-def flaw(record: Record, names: list[str], place: str) -> str | None:
+def flaw(record: CellRow, names: list[str], place: str) -> str | None:
     if sum(map(len, record.cells)) > MAX_ROW_CHARS:
         return TOO_LARGE
     is_sheet = place == "row"  # A sheet stores no empty cells at the end of a row.

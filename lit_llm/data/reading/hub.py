@@ -6,7 +6,7 @@ from pathlib import Path
 from datasets import Dataset, load_dataset, load_from_disk
 
 from lit_llm.data.reading.arrow import DatasetTable
-from lit_llm.data.reading.splits import assign_splits, find_split
+from lit_llm.data.reading.split_names import assign_splits, find_split
 from lit_llm.data.reading.table import READING_OPTIONS, Table, listing, refuse_options
 from lit_llm.data.source import Source
 from lit_llm.errors import UserError

@@ -12,7 +12,7 @@ from openpyxl import load_workbook
 
 from lit_llm.data.reading.cell_text import cell_text
 from lit_llm.data.reading.file import File
-from lit_llm.data.reading.grid import HEAD_RECORDS, Record, filled, grid_rows
+from lit_llm.data.reading.grid import HEAD_RECORDS, CellRow, filled, grid_rows
 from lit_llm.data.reading.table import Note, Row, listing
 from lit_llm.errors import UserError
 
@@ -60,13 +60,13 @@ def likely_sheet(file: File, sheets: dict[str, tuple[Any, Any]], note: Note) -> 
     return likely[0]
 
 
-def sheet_records(values: Any, formulas: Any) -> Iterator[Record]:
+def sheet_records(values: Any, formulas: Any) -> Iterator[CellRow]:
     # Some programs record too small a size for the sheet, and openpyxl would stop there.
     values.reset_dimensions()
     formulas.reset_dimensions()
     for number, (cells, written) in enumerate(zip(values.iter_rows(), formulas.iter_rows(), strict=True), 1):
         error = next(filter(None, map(cell_error, cells, written)), None)
-        yield Record(number, [cell_text(cell.value, cell.number_format or "General") for cell in cells], error)
+        yield CellRow(number, [cell_text(cell.value, cell.number_format or "General") for cell in cells], error)
 
 
 def cell_error(cell: Any, written: Any) -> str | None:

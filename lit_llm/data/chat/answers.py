@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from lit_llm.data.chat.endings import Ending, answer_ending, call_ending
 from lit_llm.data.chat.probes import ANSWER, QUESTION, marker
 from lit_llm.data.chat.rendering import Messages, Renderer, Tools
-from lit_llm.data.loss_mask import shared_length
+from lit_llm.data.token_ids import shared_length
 from lit_llm.errors import RowError
 
 PROMPT_DIFFERS = (
@@ -16,7 +16,7 @@ PROMPT_DIFFERS = (
 _END_OF_CONTEXT = marker("context")
 
 
-class Turn(NamedTuple):
+class Answer(NamedTuple):
     """An answer, `text[start:end]`, in the context that the model has when it writes it."""
 
     text: str
@@ -25,7 +25,7 @@ class Turn(NamedTuple):
     notes: tuple[str, ...]
 
 
-class Turns:
+class AnswerFinder:
     def __init__(self, render: Renderer) -> None:
         self._render = render
 
@@ -40,7 +40,7 @@ class Turns:
     def ending_of(self, answer: Mapping[str, Any]) -> Ending:
         return self.call_ending if answer.get("tool_calls") else self.ending
 
-    def last(self, messages: Messages, tools: Tools) -> Turn:
+    def last(self, messages: Messages, tools: Tools) -> Answer:
         """The turn of the last message, which is the assistant's."""
         ending = self.ending_of(messages[-1])
         prompt, text = self._render(messages[:-1], tools, prompt=True), self._render(messages, tools)
@@ -54,7 +54,7 @@ class Turns:
             if prompt[start:].strip():
                 notes += (PROMPT_DIFFERS,)
         turn = text.removesuffix(ending.trailer) + ending.missing
-        return Turn(turn if ending.missing else text, start, len(turn), notes)
+        return Answer(turn if ending.missing else text, start, len(turn), notes)
 
     @cached_property
     def _prompt_only(self) -> str:

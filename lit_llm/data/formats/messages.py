@@ -127,7 +127,7 @@ def _add_turn(turns: list[Turn], raw: Any, roles: Roles) -> None:
     if is_call and (calls := read_calls(content, "a function call")):
         turn.message["tool_calls"] = calls
         # ShareGPT spreads over several turns what the model writes in one: some words, then each call.
-        if turns and turns[-1].role == "assistant" and turns[-1].scored == turn.loss_mask and len(turn.message) == 3:
+        if turns and turns[-1].role == "assistant" and turns[-1].scored == turn.scored and len(turn.message) == 3:
             turns[-1].message.setdefault("tool_calls", []).extend(calls)
             return
     turns.append(turn)

@@ -7,13 +7,13 @@ from typing import Any
 
 from lit_llm.data.formats.cells import fold
 from lit_llm.data.formats.layouts import Layout
-from lit_llm.data.formats.turns import Roles
+from lit_llm.data.formats.messages import Roles
 
 Rows = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
-class Reading:
+class Candidate:
     """A layout, with the column for each of its slots that has one. `named` are the slots that the user set."""
 
     layout: Layout
@@ -55,7 +55,7 @@ def slot_for(layout: Layout, name: str) -> str | None:
     return name if name in layout.slots else next((slot for slot, names in layout.slots.items() if name in names), None)
 
 
-def readings(layout: Layout, found: list[str], settings: Mapping[str, str]) -> Iterator[Reading]:
+def readings(layout: Layout, found: list[str], settings: Mapping[str, str]) -> Iterator[Candidate]:
     """Every way to fill the layout's slots that uses all of the `columns` setting, where "" leaves a slot empty."""
     named = {slot: column for name, column in settings.items() if (slot := slot_for(layout, name))}
     if len(named) < len(settings):
@@ -71,16 +71,16 @@ def readings(layout: Layout, found: list[str], settings: Mapping[str, str]) -> I
     for choice in product(*map(options, layout.slots)):
         columns = {slot: column for slot, column in zip(layout.slots, choice, strict=True) if column}
         if columns.keys() >= {*layout.required, *layout.together}:
-            yield Reading(layout, columns, frozenset(named))
+            yield Candidate(layout, columns, frozenset(named))
 
 
-def suited(candidates: list[Reading], rows: Rows, roles: Roles) -> list[Reading]:
+def suited(candidates: list[Candidate], rows: Rows, roles: Roles) -> list[Candidate]:
     """The readings that the values bear out. A stray row is an error on its own line, and decides nothing."""
     counts = [sum(reading.layout.suits(values, roles) for values in reading.values(rows)) for reading in candidates]
     return [reading for reading, count in zip(candidates, counts, strict=True) if 2 * count > max(counts)]
 
 
-def likeliest(candidates: list[Reading], settings: Mapping[str, str]) -> list[Reading]:
+def likeliest(candidates: list[Candidate], settings: Mapping[str, str]) -> list[Candidate]:
     """Narrows the readings down by rules that are safe. More than one left is for the user to decide."""
     for is_preferred in (
         lambda reading: reading.named == settings.keys(),
