@@ -7,15 +7,15 @@ import torch
 
 from lit_llm import terminal
 from lit_llm.errors import UserError, first_line, require
-from lit_llm.export.card import Card
-from lit_llm.export.checking import Check
 from lit_llm.export.hub import check_access
+from lit_llm.export.model_card import Card
 from lit_llm.export.options import ExportOptions
 from lit_llm.export.provenance import HistoryState
 from lit_llm.export.quantizing import quantize
+from lit_llm.export.verification import Check
 from lit_llm.export.writing import cast, require_vacant, save_model, save_tokenizer, vacant
 from lit_llm.inference.loading import write_format
-from lit_llm.model.adapters import copy_earlier
+from lit_llm.model.adapter_merge import copy_earlier
 from lit_llm.model.spilling import spilling
 from lit_llm.options import as_options
 from lit_llm.policy import Policy

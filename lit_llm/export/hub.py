@@ -10,7 +10,7 @@ from huggingface_hub.errors import RepositoryNotFoundError
 
 from lit_llm import terminal
 from lit_llm.errors import UserError, require
-from lit_llm.export.card import METRICS, PLOT
+from lit_llm.export.model_card import METRICS, PLOT
 from lit_llm.export.options import ExportOptions
 
 # What an earlier upload may have left, and loaders would take in place of the new files or beside them.

@@ -26,7 +26,7 @@ from transformers import (
 
 from lit_llm import terminal
 from lit_llm.errors import UserError, first_line, require
-from lit_llm.model.adapters import check_adapter, merge_adapters
+from lit_llm.model.adapter_merge import check_adapter, merge_adapters
 from lit_llm.model.config import overridden
 from lit_llm.model.projector import Projector, ProjectorOptions, projector_file, read_projector
 from lit_llm.model.spilling import spill, spill_loaded_weights

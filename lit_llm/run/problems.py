@@ -11,7 +11,7 @@ from lit_llm.data.chat import ChatTemplate
 from lit_llm.data.reading import open_source
 from lit_llm.errors import UserError, require
 from lit_llm.export.exporting import check_ahead
-from lit_llm.model.adapters import check_adapter
+from lit_llm.model.adapter_merge import check_adapter
 from lit_llm.model.loading import MissingWeights, ModelSource
 from lit_llm.run.dry_run import DryRun
 from lit_llm.training import preflight

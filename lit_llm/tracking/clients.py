@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from lit_llm.export.text import fenced
+from lit_llm.export.markdown import fenced
 from lit_llm.tracking.options import TrackingOptions
 
 

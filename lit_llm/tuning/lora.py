@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from lit_llm import terminal
 from lit_llm.errors import UserError, first_line, require
 from lit_llm.extras import require_package
-from lit_llm.model.adapters import merged
+from lit_llm.model.adapter_merge import merged
 from lit_llm.model.layers import Settle, layers_of
 from lit_llm.tuning.active import ActiveSet
 from lit_llm.tuning.base import Tuning

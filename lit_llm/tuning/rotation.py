@@ -19,9 +19,9 @@ from lit_llm.model.layers import Settle, move_buffers
 from lit_llm.terminal import abridged, counted, warn
 from lit_llm.tuning.active import ActiveSet
 from lit_llm.tuning.base import Tuning
-from lit_llm.tuning.groups import Group, groups_of
 from lit_llm.tuning.quantized import Slots, packable, packed
-from lit_llm.tuning.turns import Turns
+from lit_llm.tuning.rotation_groups import Group, groups_of
+from lit_llm.tuning.rotation_schedule import Turns
 
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9}
 

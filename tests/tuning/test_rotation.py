@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from lit_llm import DPOModule, PreferenceData, Rotation, RotationModule, SFTData, SFTModule, UserError
 from lit_llm.tuning.quantized import Packed
-from lit_llm.tuning.turns import Turns
+from lit_llm.tuning.rotation_schedule import Turns
 from tests import plain, tiny
 from tests.running import SGD, assert_same_run, fit
 

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
+from lit_llm.export.markdown import fenced, folder_name, inline, public, table
 from lit_llm.export.options import ExportOptions, is_hub_id
 from lit_llm.export.plot import loss_plot
 from lit_llm.export.provenance import HistoryState
-from lit_llm.export.text import fenced, folder_name, inline, public, table
 from lit_llm.policy import Policy
 from lit_llm.terminal import counted
 
 if TYPE_CHECKING:
-    from lit_llm.export.checking import Check
+    from lit_llm.export.verification import Check
 
 CARD, PLOT, METRICS = "README.md", "loss.svg", "metrics.csv"
 

@@ -12,9 +12,9 @@ from markdown_it import MarkdownIt
 
 from lit_llm import LoRA
 from lit_llm.export.exporting import export_adapter, export_model
+from lit_llm.export.markdown import folder_name, public
 from lit_llm.export.options import ExportOptions
 from lit_llm.export.plot import loss_plot
-from lit_llm.export.text import folder_name, public
 from tests import plain, tiny
 from tests.export.runs import train
 
