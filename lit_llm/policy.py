@@ -22,7 +22,7 @@ from lit_llm.optim import by_decay
 from lit_llm.seeds import seeded
 from lit_llm.tuning import Full, Tuning
 from lit_llm.tuning.parameter_counts import ParameterCounts
-from lit_llm.tuning.quantized import exact, host_copy
+from lit_llm.tuning.quantized import cpu_copy, full_precision
 
 
 @dataclass(frozen=True)
@@ -232,7 +232,7 @@ class Policy:
 
     def to_save(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """Of the model's `weights`, those that a checkpoint holds. A quantised one is saved as its master."""
-        return {name: exact(weight) for name, weight in weights.items() if name not in self.unsaved}
+        return {name: full_precision(weight) for name, weight in weights.items() if name not in self.unsaved}
 
     def accept(self, weights: dict[str, Tensor], saved: dict[str, Any]) -> None:
         """Make sure that a checkpoint's `weights` are this model's, before they are loaded."""
@@ -254,7 +254,7 @@ class Policy:
         plain = copy.copy(self)
         plain.model = without_projector(self.model) if self.projector else self.model
         if self.tuning.quantizes and not self.tuning.freezes_base:
-            plain.model = host_copy(plain.model, may_share=True)
+            plain.model = cpu_copy(plain.model, may_share=True)
         return plain
 
     def save_extras(self, folder: Path) -> None:

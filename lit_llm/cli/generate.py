@@ -16,7 +16,7 @@ from lit_llm.export.options import Dtype
 if TYPE_CHECKING:
     import torch
 
-    from lit_llm.inference.chat import Conversation, Prompter
+    from lit_llm.inference.chat import ChatSession, Prompter
     from lit_llm.model.loading import ModelSource
     from lit_llm.model.projector import Projector
 
@@ -61,12 +61,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _start(given: argparse.Namespace) -> "Conversation":
+def _start(given: argparse.Namespace) -> "ChatSession":
     location, variables = _model_source(given.model), _variables(given.chat_template_kwargs)
 
     import torch
 
-    from lit_llm.inference.chat import Conversation, Prompter
+    from lit_llm.inference.chat import ChatSession, Prompter
     from lit_llm.inference.generation import Sampling
     from lit_llm.inference.loading import load_model, read_format
     from lit_llm.model.config import max_positions
@@ -88,7 +88,7 @@ def _start(given: argparse.Namespace) -> "Conversation":
         torch.seed() if given.seed is None else torch.manual_seed(given.seed % 2**64)
     if projector:
         projector.to(device, model.dtype).attach(model, model.get_input_embeddings())
-    return Conversation(model, prompter, sampling, given.max_new_tokens, max_positions(source.config), projector)
+    return ChatSession(model, prompter, sampling, given.max_new_tokens, max_positions(source.config), projector)
 
 
 def _projector(given: argparse.Namespace, source: "ModelSource", prompter: "Prompter") -> "Projector | None":
@@ -145,7 +145,7 @@ def _device(name: str | None) -> "torch.device":
         raise UserError(f"--device {name} cannot be used: {first_line(error)}") from None
 
 
-def _converse(conversation: "Conversation") -> None:
+def _converse(conversation: "ChatSession") -> None:
     """A chat at a terminal, which outlives an interrupted answer and a prompt that is refused."""
     kind = "/reset starts afresh" if conversation.prompter.template else "Each line is continued on its own"
     terminal.note(f"{kind}. Ctrl-C drops an answer, and Ctrl-D leaves.")
@@ -167,14 +167,14 @@ def _typed_lines() -> Iterator[str]:
     terminal.err.print()
 
 
-def _take(conversation: "Conversation", line: str) -> None:
+def _take(conversation: "ChatSession", line: str) -> None:
     if line.strip() == "/reset":
         conversation.reset()
     elif line.strip():
         _reply(conversation, line)
 
 
-def _reply(conversation: "Conversation", text: str) -> None:
+def _reply(conversation: "ChatSession", text: str) -> None:
     require(text == text.encode(errors="replace").decode(), "the prompt is not valid UTF-8")
     cut = conversation.reply(text, lambda piece: print(terminal.visible(piece), end="", flush=True))
     print(flush=True)

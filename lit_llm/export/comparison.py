@@ -45,7 +45,7 @@ class Difference:
         )
 
 
-class Reference:
+class ReferenceLogits:
     """What the trained model predicts for a few rows. It and the models compared with it compute on `device`."""
 
     def __init__(self, model: PreTrainedModel, rows: Sequence[Sequence[int]], device: torch.device) -> None:

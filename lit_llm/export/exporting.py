@@ -8,11 +8,11 @@ import torch
 from lit_llm import terminal
 from lit_llm.errors import UserError, first_line, require
 from lit_llm.export.hub import check_access
-from lit_llm.export.model_card import Card
+from lit_llm.export.model_card import ModelCard
 from lit_llm.export.options import ExportOptions
 from lit_llm.export.provenance import HistoryState
 from lit_llm.export.quantizing import quantize
-from lit_llm.export.verification import Check
+from lit_llm.export.verification import Verification
 from lit_llm.export.writing import cast, require_vacant, save_model, save_tokenizer, vacant
 from lit_llm.inference.loading import write_format
 from lit_llm.model.adapter_merge import copy_earlier
@@ -40,7 +40,7 @@ def export_model(
     history_state: HistoryState | None = None,
     overwrite: bool = False,
     device: torch.device | None = None,
-) -> Check:
+) -> Verification:
     """Write `policy` for plain transformers, and leave it as it was. `history_state` is a `History`'s.
 
     The files are in place before they are checked, and stay if the check fails: they may be the only copy.
@@ -50,7 +50,7 @@ def export_model(
     history: HistoryState = history_state or {}
     require_vacant(folder, overwrite)
     device = device or policy.model.device
-    check = Check(policy, history.get("rows", []), device)
+    check = Verification(policy, history.get("rows", []), device)
     setback = None
     with seeded(0, "export"), spilling(policy.is_mapped):  # loading and merging draw random numbers
         merged = policy.tuning.merged(policy.model)
@@ -63,7 +63,7 @@ def export_model(
                     quantize(place, options.quantize, dtype, device, policy.source.trust_remote_code)
                 except Exception as error:  # the whole weights are worth keeping, whatever went wrong
                     setback, options = first_line(error), replace(options, quantize=None)
-            card = Card(policy, history, options, name)
+            card = ModelCard(policy, history, options, name)
             _complete(policy, card, place)
         require(not setback, f"quantising failed, so {folder} holds the model in {name}: {setback}")
         if options.compare:
@@ -82,12 +82,12 @@ def export_adapter(
     history_state: HistoryState | None = None,
     overwrite: bool = False,
     device: torch.device | None = None,
-) -> Check:
+) -> Verification:
     """As `export_model`, for the adapter alone. It stays as it was trained: `dtype` and `quantize` are the model's."""
     folder, options = Path(folder).expanduser(), as_options(ExportOptions, options, "export")
     history: HistoryState = history_state or {}
-    check = Check(policy, history.get("rows", []), device or policy.model.device)
-    card = Card(policy, history, options, dtype=None)
+    check = Verification(policy, history.get("rows", []), device or policy.model.device)
+    card = ModelCard(policy, history, options, dtype=None)
     with seeded(0, "export"), spilling(policy.is_mapped):
         with vacant(folder, overwrite) as place:
             policy.tuning.save_adapter(policy.model, place)
@@ -100,19 +100,19 @@ def export_adapter(
     return check
 
 
-def _complete(policy: Policy, card: Card, place: Path) -> None:
+def _complete(policy: Policy, card: ModelCard, place: Path) -> None:
     policy.save_extras(place)
     write_format("chat" if policy.chat else "text", place)
     card.write(place)
 
 
-def _conclude(check: Check, card: Card, folder: Path) -> None:
+def _conclude(check: Verification, card: ModelCard, folder: Path) -> None:
     card.write(folder, check)
     if check.skipped:
         terminal.warn(f"{folder}: {check.summary}")
     elif check.difference:
         terminal.out.print(terminal.visible(f"{folder}: {check.summary}"))
-    if check.doubt:
-        terminal.warn(check.doubt)
-    if check.fault:
-        raise UserError(f"{folder} is written, but it is not the trained model: {check.fault}")
+    if check.warning:
+        terminal.warn(check.warning)
+    if check.error:
+        raise UserError(f"{folder} is written, but it is not the trained model: {check.error}")

@@ -16,7 +16,7 @@ from lit_llm.policy import Policy
 from lit_llm.terminal import counted
 
 if TYPE_CHECKING:
-    from lit_llm.export.verification import Check
+    from lit_llm.export.verification import Verification
 
 CARD, PLOT, METRICS = "README.md", "loss.svg", "metrics.csv"
 
@@ -30,7 +30,7 @@ inputs = tokenizer("The sky is blue because", return_tensors="pt")"""
 
 
 @dataclass(frozen=True)
-class Card:
+class ModelCard:
     """Describes an export of `policy`: a model in `dtype`, or with None its adapter."""
 
     policy: Policy
@@ -38,7 +38,7 @@ class Card:
     options: ExportOptions
     dtype: str | None
 
-    def write(self, folder: Path, check: "Check | None" = None) -> None:
+    def write(self, folder: Path, check: "Verification | None" = None) -> None:
         curves = self.history.get("curves", {})
         if plot := loss_plot(curves):
             (folder / PLOT).write_text(plot, encoding="utf-8")
@@ -162,11 +162,11 @@ class Card:
         return self.history.get("settings", {}) | {"tuning": self.policy.tuning.describe()} | model
 
 
-def _findings(check: "Check | None") -> str:
+def _findings(check: "Verification | None") -> str:
     if check is None:
         return "Not compared with the trained model."
-    fault = check.fault and f"**This is not the trained model:** {inline(check.fault)}"
-    return "\n\n".join(filter(None, [check.summary, check.doubt and f"Warning: {check.doubt}", fault]))
+    fault = check.error and f"**This is not the trained model:** {inline(check.error)}"
+    return "\n\n".join(filter(None, [check.summary, check.warning and f"Warning: {check.warning}", fault]))
 
 
 def _as_yaml(values: dict[str, Any]) -> str:

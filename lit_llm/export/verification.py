@@ -13,7 +13,7 @@ from peft import PeftModel
 from transformers import AutoTokenizer, PreTrainedModel
 
 from lit_llm.errors import first_line, require
-from lit_llm.export.comparison import LIMITS, Difference, Reference, precision_of, probe_rows
+from lit_llm.export.comparison import LIMITS, Difference, ReferenceLogits, precision_of, probe_rows
 from lit_llm.export.options import Quantization
 from lit_llm.inference.loading import load_model, roomy_device, weight_files
 from lit_llm.model.config import listed_ids
@@ -23,7 +23,7 @@ _HEADROOM = 1.5  # a loaded model's memory with its activations and logits, over
 
 
 @dataclass
-class Check:
+class Verification:
     """The comparison of one export with `policy`. Its methods raise nothing, and leave what they find here.
 
     Attributes:
@@ -31,8 +31,8 @@ class Check:
         device: Where the models compute, even if their weights are on the CPU.
         difference: Between the reloaded export and the trained model.
         skipped: Why there is no difference.
-        doubt: Something that may spoil the export.
-        fault: Something that does.
+        warning: Something that may spoil the export.
+        error: Something that does.
     """
 
     policy: Policy = field(repr=False)
@@ -40,8 +40,8 @@ class Check:
     device: torch.device = field(repr=False)
     difference: Difference | None = None
     skipped: str | None = None
-    doubt: str | None = None
-    fault: str | None = None
+    warning: str | None = None
+    error: str | None = None
 
     @property
     def summary(self) -> str:
@@ -50,7 +50,7 @@ class Check:
         return f"Not compared with the trained model: {self.skipped or 'the check failed before that'}."
 
     def merge(self, merged: PreTrainedModel) -> None:
-        """Check a merge before it is rounded, which could hide a fault as large as all that an adapter has learned."""
+        """Verify a merge before it is rounded. Rounding could hide an error as large as the adapter's whole effect."""
         with self._recording():
             difference = self._reference.difference(merged)
             is_sound = difference.error <= LIMITS[self._reference.coarsest(precision_of(merged))]
@@ -80,10 +80,10 @@ class Check:
                 self._judge(PeftModel.from_pretrained(base, folder, torch_device="cpu").to(device), None)
 
     @cached_property
-    def _reference(self) -> Reference:
+    def _reference(self) -> ReferenceLogits:
         source = self.policy.source
         added = [*source.special_tokens.values(), *source.added_tokens]
-        return Reference(self.policy.model, probe_rows(source.tokenizer, self.rows, added), self.device)
+        return ReferenceLogits(self.policy.model, probe_rows(source.tokenizer, self.rows, added), self.device)
 
     def _judge(self, model: PreTrainedModel, quantization: Quantization | None) -> None:
         self.difference = self._reference.difference(model)
@@ -93,7 +93,7 @@ class Check:
         excess = f"its logits differ by {self.difference.error:.1e}, and {precision} explains {LIMITS[precision]:.1e}"
         if self.difference.error > LIMITS[precision]:
             require(quantization, excess)
-            self.doubt = f"the model takes quantising badly: {excess}. Try its answers before you rely on it."
+            self.warning = f"the model takes quantising badly: {excess}. Try its answers before you rely on it."
 
     def _require_tokenizer(self, folder: Path) -> None:
         source, chat = self.policy.source, self.policy.chat
@@ -121,4 +121,4 @@ class Check:
         except (torch.OutOfMemoryError, MemoryError):
             self.skipped = "it is too large, and memory ran out"
         except Exception as error:  # whatever stops the reload here would stop the export's users too
-            self.fault = self.fault or first_line(error)
+            self.error = self.error or first_line(error)

@@ -111,9 +111,9 @@ class MemoryEstimate:
         """Bytes of the weights, gradients and optimizer state, which no micro-batch changes."""
         counts = self.counts
         degrees = self.degrees
-        resting = counts.total - counts.active - counts.packed
+        resting = counts.total - counts.active - counts.quantized
         active_bytes = self._computing_bytes if degrees.masters else self._trained_bytes
-        weights = counts.active * active_bytes + resting * self._resting_bytes + counts.packed * counts.bits / 8
+        weights = counts.active * active_bytes + resting * self._resting_bytes + counts.quantized * counts.bits / 8
         gradients = counts.active * self._trained_bytes
         moments = counts.active * (self._moment_bytes + 4 * degrees.masters)
         # Every stage has the embeddings, and every holder of experts all that is no expert.

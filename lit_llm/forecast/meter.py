@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lit_llm.forecast.costs import Cost, cost_of
-from lit_llm.tuning.quantized import Packed
+from lit_llm.tuning.quantized import QuantizedTensor
 
 aten = torch.ops.aten
 
@@ -41,7 +41,7 @@ class Meter(TorchDispatchMode):
         self._tensor_ranks = tensor_ranks
 
     def __torch_dispatch__(self, operator: OpOverload, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        if Packed in types:
+        if QuantizedTensor in types:
             return NotImplemented  # it unpacks itself, and those operators come back here
         kwargs = kwargs or {}
         if operator.namespace == "prim":  # a question about a tensor, such as its device

@@ -26,7 +26,7 @@ from lit_llm.model.self_check import Attention, expected_forward, on_plain_path
 from lit_llm.model.working_weights import working_weights
 from lit_llm.trainer_settings import DTYPES, TrainerSettings
 from lit_llm.tuning import Rotation, Tuning
-from lit_llm.tuning.quantized import Slots
+from lit_llm.tuning.quantized import ParameterSlots
 
 _CPU = torch.device("cpu")
 _TRACED_AS: dict[Fusing, Fusing] = {"liger": "liger-traced", "compiled": "compiled-traced"}
@@ -86,11 +86,11 @@ class Tracer:
         """With the weights that train at the first step. A rotation's embeddings and head train too: the worst case."""
         with torch.random.fork_rng([]):
             model = self.tuning.apply(self.source.meta_model(self._dtype(trains=not self.tuning.freezes_base)), [])
-        slots = Slots(model)
+        slots = ParameterSlots(model)
         for weight in list(model.parameters()):
             dtype = self._dtype(trains=True) if weight.requires_grad else weight.dtype
             with self._fake_mode:
-                slots.hang(weight, nn.Parameter(torch.empty(weight.shape, dtype=dtype), weight.requires_grad))
+                slots.swap(weight, nn.Parameter(torch.empty(weight.shape, dtype=dtype), weight.requires_grad))
         tuning = replace(self.tuning, masters_folder=None) if isinstance(self.tuning, Rotation) else self.tuning
         active = tuning.active_set(model, seed=0)
         for weight in set(weights_outside(model)) & set(active.trainable.values()):

@@ -71,7 +71,7 @@ class Prompter:
 
 
 @dataclass
-class Conversation:
+class ChatSession:
     """A model and what it has been told. `max_positions` is the most tokens that it takes, if it has a limit."""
 
     model: PreTrainedModel

@@ -34,12 +34,12 @@ def check_adapter(folders: Sequence[str], place: int) -> None:
         raise UserError(f"adapters: {folder} was trained on top of other adapters; list them all: [{listed}]")
 
 
-def merge_adapters(model: PreTrainedModel, folders: Sequence[str]) -> PreTrainedModel:
+def merge_earlier_adapters(model: PreTrainedModel, folders: Sequence[str]) -> PreTrainedModel:
     for folder in folders:
         if (beside := Path(folder) / BESIDE_AN_ADAPTER).is_file():
             _load_others(model, beside)
         try:
-            model = merged(PeftModel.from_pretrained(model, folder, torch_device="cpu"))
+            model = merge_lora(PeftModel.from_pretrained(model, folder, torch_device="cpu"))
         except (RuntimeError, ValueError, KeyError, UnpicklingError, SafetensorError) as error:
             base = json.loads((Path(folder) / _CONFIG).read_bytes()).get("base_model_name_or_path")
             raise UserError(f"adapters: {folder}, made for {base}, does not fit: {first_line(error)}") from error
@@ -57,7 +57,7 @@ def _load_others(model: PreTrainedModel, file: Path) -> None:
     model.load_state_dict(weights, strict=False)
 
 
-def merged(adapted: PeftModel) -> PreTrainedModel:
+def merge_lora(adapted: PeftModel) -> PreTrainedModel:
     """The plain model that computes what `adapted` does, which is used up."""
     model = adapted.get_base_model()
     ends = model.get_input_embeddings(), model.get_output_embeddings()

@@ -26,7 +26,7 @@ from transformers import (
 
 from lit_llm import terminal
 from lit_llm.errors import UserError, first_line, require
-from lit_llm.model.adapter_merge import check_adapter, merge_adapters
+from lit_llm.model.adapter_merge import check_adapter, merge_earlier_adapters
 from lit_llm.model.config import overridden
 from lit_llm.model.projector import Projector, ProjectorOptions, projector_file, read_projector
 from lit_llm.model.spilling import spill, spill_loaded_weights
@@ -124,7 +124,7 @@ class ModelSource:
                     end.to(torch.float32 if self.adapters else dtype)
                 model.resize_token_embeddings(tokens)
                 terminal.note(f"The embeddings grew from {rows:,} to {tokens:,} rows, for the tokenizer's new tokens")
-            model = merge_adapters(model, self.adapters)
+            model = merge_earlier_adapters(model, self.adapters)
         for weight in model.parameters():  # not `model.to`, which would round the rotary frequencies too
             if weight.is_floating_point() and (self.adapters or not isinstance(self.pretrained, str)):
                 weight.data = spill(weight.data.to(dtype))

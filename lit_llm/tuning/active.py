@@ -30,7 +30,7 @@ class ActiveSet:
     def most_active(self) -> int:
         return sum(weight.numel() for weight in self.trainable.values())
 
-    def packing(self) -> tuple[int, int]:
+    def quantization(self) -> tuple[int, int]:
         """How many weights are packed while that many are active, and in how many bits each."""
         return 0, 0
 

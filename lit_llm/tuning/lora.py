@@ -14,12 +14,12 @@ from transformers.pytorch_utils import Conv1D
 from lit_llm import terminal
 from lit_llm.errors import UserError, first_line, require
 from lit_llm.extras import require_package
-from lit_llm.model.adapter_merge import merged
+from lit_llm.model.adapter_merge import merge_lora
 from lit_llm.model.layers import Settle, layers_of
 from lit_llm.tuning.active import ActiveSet
 from lit_llm.tuning.base import Tuning
 from lit_llm.tuning.lora_layer import accumulate_in_place
-from lit_llm.tuning.quantized import Bits, Packed, Slots, host_copy, packable, packed
+from lit_llm.tuning.quantized import Bits, ParameterSlots, QuantizedTensor, cpu_copy, quantizable, quantized_parameter
 
 _BITS: dict[str, Bits] = {"int4": 4, "int8": 8}
 
@@ -99,7 +99,7 @@ class LoRA(Tuning):
         return model.disable_adapter()
 
     def active_set(self, model: PreTrainedModel, seed: int) -> ActiveSet:
-        return _OnPackedBase(model, _BITS[self.quantize]) if self.quantize else ActiveSet(model)
+        return _OnQuantizedBase(model, _BITS[self.quantize]) if self.quantize else ActiveSet(model)
 
     def apply(self, model: PreTrainedModel, new_tokens: list[int]) -> PreTrainedModel:
         self._require_modules(model)
@@ -124,7 +124,7 @@ class LoRA(Tuning):
         return model
 
     def merged(self, model: PreTrainedModel) -> PreTrainedModel:
-        return merged(host_copy(model))  # in fp32, which does not round the adapter's changes away
+        return merge_lora(cpu_copy(model))  # in fp32, which does not round the adapter's changes away
 
     def save_adapter(self, model: PreTrainedModel, folder: Path) -> None:
         model.save_pretrained(folder, save_embedding_layers=False)
@@ -160,25 +160,25 @@ class LoRA(Tuning):
         return dict.fromkeys(frozen[:1] if embeddings.weight is head.weight else frozen, tokens) or None
 
 
-class _OnPackedBase(ActiveSet):
+class _OnQuantizedBase(ActiveSet):
     """Adapters on frozen layers that are packed on their way to the device, a matrix at a time."""
 
     def __init__(self, model: PreTrainedModel, bits: Bits) -> None:
         super().__init__(model)
         self.bits = bits
 
-    def packing(self) -> tuple[int, int]:
+    def quantization(self) -> tuple[int, int]:
         return sum(weight.numel() for weight in self._frozen_matrices()), self.bits
 
     def _frozen_matrices(self) -> list[nn.Parameter]:
-        return [weight for weight in packable(layers_of(self.model)) if not weight.requires_grad]
+        return [weight for weight in quantizable(layers_of(self.model)) if not weight.requires_grad]
 
     def place(self, device: torch.device, settle: Settle) -> None:
-        slots = Slots(self.model)
+        slots = ParameterSlots(self.model)
         for weight in self._frozen_matrices():
-            if not isinstance(weight, Packed):
+            if not isinstance(weight, QuantizedTensor):
                 settle(weight, device)
-                slots.hang(weight, packed(weight, self.bits, device, weight.dtype, keep_master=False))
+                slots.swap(weight, quantized_parameter(weight, self.bits, device, weight.dtype, keep_master=False))
                 weight.data = weight.new_empty(0)
         super().place(device, settle)
 

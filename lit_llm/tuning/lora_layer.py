@@ -19,14 +19,14 @@ class AccumulatingLinear(lora.Linear):
         (name,) = self.active_adapters
         rows = x.flatten(0, -2)
         if not torch.compiler.is_compiling() and self._can_fork(rows, name):
-            rows, low = _Fork.apply(rows, self.lora_A[name].weight)
+            rows, low = _DownProjection.apply(rows, self.lora_A[name].weight)
         else:
             low = self.lora_A[name](self.lora_dropout[name](rows))
         output = self.base_layer(rows)
         up = self.lora_B[name].weight.to(output.dtype)
         if torch.compiler.is_compiling():  # a Function that works in place would break the graph
             return torch.addmm(output, low, up.T, alpha=self.scaling[name]).unflatten(0, x.shape[:-1])
-        return _Join.apply(output, low, up, self.scaling[name]).unflatten(0, x.shape[:-1])
+        return _AddUpProjection.apply(output, low, up, self.scaling[name]).unflatten(0, x.shape[:-1])
 
     def _can_fork(self, rows: Tensor, name: str) -> bool:
         down = self.lora_A[name]
@@ -46,7 +46,7 @@ class AccumulatingLinear(lora.Linear):
         return is_cast and x.ndim > 1 and up.bias is None and not others and not is_divided
 
 
-class _Fork(torch.autograd.Function):
+class _DownProjection(torch.autograd.Function):
     """From `x`, itself for the base layer and `x @ down.T` for the adapter.
 
     Going backward, the adapter's product is added straight into the gradient that the base layer has just made.
@@ -65,7 +65,7 @@ class _Fork(torch.autograd.Function):
         return d_x.addmm_(d_low, down), d_down
 
 
-class _Join(torch.autograd.Function):
+class _AddUpProjection(torch.autograd.Function):
     """Adds `scale * low @ up.T` into the base layer's output.
 
     Its products have the rank as a matrix's first dimension, which is two to three times as fast on a CPU.

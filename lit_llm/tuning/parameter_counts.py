@@ -16,7 +16,7 @@ class ParameterCounts:
 
     Attributes:
         active: The most that train at once.
-        packed: Those that are on the device in `bits` bits while that many train.
+        quantized: Those that are on the device in `bits` bits while that many train.
         layer: Those of the largest layer.
         outside: Those of no layer.
         experts: Those of routed experts.
@@ -25,7 +25,7 @@ class ParameterCounts:
     total: int
     trained: int
     active: int
-    packed: int
+    quantized: int
     bits: int
     layer: int
     outside: int
@@ -38,7 +38,7 @@ class ParameterCounts:
             sum(weight.numel() for weight in model.parameters()),
             sum(weight.numel() for weight in active.trainable.values()),
             active.most_active(),
-            *active.packing(),
+            *active.quantization(),
             max(layers, default=0),
             sum(weight.numel() for weight in weights_outside(model)),
             sum(weight.numel() for name, weight in model.named_parameters() if ".experts." in name),

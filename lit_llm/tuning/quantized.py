@@ -1,7 +1,7 @@
 """Frozen weights in 8 or 4 bits, by bitsandbytes, behind the face of an ordinary tensor.
 
-A `Packed` weight is unpacked for each operation that reads it, and autograd keeps it packed for the backward pass. So
-it serves in any module as that is: linear layers, embeddings, stacked experts and peft's wrappers.
+A `QuantizedTensor` is dequantised for each operation that reads it, and autograd saves only its quantised form. So it
+works in any module, unchanged: linear layers, embeddings, stacked experts and peft's wrappers.
 """
 
 import copy
@@ -21,7 +21,7 @@ View = Callable[[Tensor], Tensor]
 aten = torch.ops.aten
 
 
-class Codes:
+class QuantizedStorage:
     """A weight's codes and scales on the device, and its `master` elsewhere if it has one."""
 
     def __init__(self, weight: Tensor, bits: Bits, device: torch.device, keep_master: bool) -> None:
@@ -34,40 +34,40 @@ class Codes:
 
         rows = weight.detach().to(self.device).flatten(0, -2).contiguous()
         if self.bits == 8:  # the CUDA kernel reads fp16, and every device is to give the same codes
-            self.codes, self.scales, _ = bnb.int8_vectorwise_quant(rows.half())
+            self.values, self.scales, _ = bnb.int8_vectorwise_quant(rows.half())
         else:
-            self.codes, self.scales = bnb.quantize_4bit(rows, quant_type="nf4", compress_statistics=True)
+            self.values, self.scales = bnb.quantize_4bit(rows, quant_type="nf4", compress_statistics=True)
 
     def unpack(self) -> Tensor:
         from bitsandbytes import functional as bnb
 
         unpack = bnb.int8_vectorwise_dequant if self.bits == 8 else bnb.dequantize_4bit
-        return unpack(self.codes, self.scales).reshape(self.shape)
+        return unpack(self.values, self.scales).reshape(self.shape)
 
     def move(self, device: torch.device) -> None:
         # bitsandbytes' 4-bit scales move in place, and return nothing.
         moved = self.scales.to(device)
-        self.device, self.codes, self.scales = device, self.codes.to(device), self.scales if moved is None else moved
+        self.device, self.values, self.scales = device, self.values.to(device), self.scales if moved is None else moved
 
 
-class Packed(Tensor):
+class QuantizedTensor(Tensor):
     """The weight that `codes` stand for, seen through `views` such as a transpose."""
 
-    codes: Codes
+    quantized: QuantizedStorage
     views: tuple[View, ...]
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, codes: Codes, like: Tensor, views: tuple[View, ...] = ()) -> Self:
+    def __new__(cls, codes: QuantizedStorage, like: Tensor, views: tuple[View, ...] = ()) -> Self:
         packed = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=codes.device)
-        packed.codes, packed.views = codes, views
+        packed.quantized, packed.views = codes, views
         return packed
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Packed({self.codes.bits} bits, shape={tuple(self.shape)}, dtype={self.dtype})"
+        return f"QuantizedTensor({self.quantized.bits} bits, shape={tuple(self.shape)}, dtype={self.dtype})"
 
     def unpacked(self) -> Tensor:
-        weight = self.codes.unpack().to(self.dtype)
+        weight = self.quantized.unpack().to(self.dtype)
         for view in self.views:
             weight = view(weight)
         return weight
@@ -75,36 +75,38 @@ class Packed(Tensor):
     @classmethod
     def __torch_dispatch__(cls, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, rest, kwargs = args[0], args[1:], kwargs or {}
-        if isinstance(first, Packed):
+        if isinstance(first, QuantizedTensor):
             like = torch.empty_strided(first.shape, first.stride(), dtype=first.dtype, device="meta")
             if operation is aten._to_copy.default:
-                first.codes.move(kwargs.get("device") or first.codes.device)
-                return cls(first.codes, like.to(kwargs.get("dtype") or first.dtype), first.views)
+                first.quantized.move(kwargs.get("device") or first.quantized.device)
+                return cls(first.quantized, like.to(kwargs.get("dtype") or first.dtype), first.views)
             if operation is aten.copy_.default:
                 return first._replaced_by(rest[0])
             is_lazy = operation.is_view and not torch.is_inference_mode_enabled()
             if is_lazy and isinstance(seen := operation(like, *rest, **kwargs), Tensor):
-                return cls(first.codes, seen, (*first.views, lambda weight: operation(weight, *rest, **kwargs)))
-        args, kwargs = tree_map_only(Packed, Packed.unpacked, (args, kwargs))
+                return cls(first.quantized, seen, (*first.views, lambda weight: operation(weight, *rest, **kwargs)))
+        args, kwargs = tree_map_only(QuantizedTensor, QuantizedTensor.unpacked, (args, kwargs))
         with torch.inference_mode(torch.is_inference_mode_enabled() and not operation.is_view), torch.no_grad():
             return operation(*args, **kwargs)
 
     def _replaced_by(self, weight: Tensor) -> Self:
         """What loading a checkpoint does."""
-        if not (isinstance(weight, Packed) and weight.codes is self.codes):
-            if (master := self.codes.master) is not None:
+        if not (isinstance(weight, QuantizedTensor) and weight.quantized is self.quantized):
+            if (master := self.quantized.master) is not None:
                 has_room = torch.promote_types(master.dtype, weight.dtype) == master.dtype
                 master.data = master.data.copy_(weight) if has_room else weight.to("cpu", copy=True)
-            self.codes.pack(weight)
+            self.quantized.pack(weight)
         return self
 
 
-def packed(weight: nn.Parameter, bits: Bits, device: torch.device, dtype: torch.dtype, keep_master: bool) -> Tensor:
+def quantized_parameter(
+    weight: Tensor, bits: Bits, device: torch.device, dtype: torch.dtype, keep_master: bool
+) -> Tensor:
     like = torch.empty(weight.shape, dtype=dtype, device="meta")
-    return nn.Parameter(Packed(Codes(weight, bits, device, keep_master), like), requires_grad=False)
+    return nn.Parameter(QuantizedTensor(QuantizedStorage(weight, bits, device, keep_master), like), requires_grad=False)
 
 
-def packable(model: nn.Module) -> list[nn.Parameter]:
+def quantizable(model: nn.Module) -> list[nn.Parameter]:
     """The large matrices. Routers and recurrences are small, and rounding them would change much."""
     found = []
     for path, module in model.named_modules():
@@ -116,27 +118,31 @@ def packable(model: nn.Module) -> list[nn.Parameter]:
     return list(dict.fromkeys(found))
 
 
-def exact(weight: Tensor) -> Tensor:
+def full_precision(weight: Tensor) -> Tensor:
     """The best that there is of a weight: itself, its master, or what its codes stand for."""
-    if not isinstance(weight, Packed):
+    if not isinstance(weight, QuantizedTensor):
         return weight.detach()
-    return weight.unpacked() if weight.codes.master is None else weight.codes.master.detach()
+    return weight.unpacked() if weight.quantized.master is None else weight.quantized.master.detach()
 
 
-def host_copy(model: nn.Module, may_share: bool = False) -> Any:
+def cpu_copy(model: nn.Module, may_share: bool = False) -> Any:
     """A copy with plain fp32 weights, which go straight to the CPU. One that is only read `may_share` them.
 
     While `spilling`, it shares the weights in the dtype that they have, and `merged` copies them a layer at a time.
     """
 
     def plain(weight: Tensor) -> Tensor:
-        return exact(weight) if is_spilling() else exact(weight).to("cpu", torch.float32, copy=not may_share)
+        return (
+            full_precision(weight)
+            if is_spilling()
+            else full_precision(weight).to("cpu", torch.float32, copy=not may_share)
+        )
 
     on_host = {id(weight): nn.Parameter(plain(weight), weight.requires_grad) for weight in model.parameters()}
     return copy.deepcopy(model, on_host).cpu()
 
 
-class Slots:
+class ParameterSlots:
     """Where a model's weights hang, so that a stand-in can take one's place. A tied weight hangs in several."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -145,6 +151,6 @@ class Slots:
             for name, weight in module.named_parameters(recurse=False):
                 self._places.setdefault(weight, []).append((module, name))
 
-    def hang(self, weight: Tensor, stand_in: Tensor) -> None:
+    def swap(self, weight: Tensor, stand_in: Tensor) -> None:
         for module, name in self._places[weight]:
             setattr(module, name, stand_in)

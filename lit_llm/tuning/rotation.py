@@ -19,9 +19,9 @@ from lit_llm.model.layers import Settle, move_buffers
 from lit_llm.terminal import abridged, counted, warn
 from lit_llm.tuning.active import ActiveSet
 from lit_llm.tuning.base import Tuning
-from lit_llm.tuning.quantized import Slots, packable, packed
+from lit_llm.tuning.quantized import ParameterSlots, quantizable, quantized_parameter
 from lit_llm.tuning.rotation_groups import Group, groups_of
-from lit_llm.tuning.rotation_schedule import Turns
+from lit_llm.tuning.rotation_schedule import RotationSchedule
 
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9}
 
@@ -69,8 +69,8 @@ class Rotation(Tuning):
             warn(f"the embeddings of {counted(len(new_tokens), 'new token')} stay untrained; set train_non_linear")
         return model
 
-    def active_set(self, model: PreTrainedModel, seed: int) -> "Rotor":
-        return Rotor(model, self, seed)
+    def active_set(self, model: PreTrainedModel, seed: int) -> "RotatingSet":
+        return RotatingSet(model, self, seed)
 
     def budget(self, groups: list[Group]) -> int:
         require(groups, "Rotation finds no weights to train in this model")
@@ -85,15 +85,17 @@ class Rotation(Tuning):
         return budget
 
 
-class Rotor(ActiveSet):
+class RotatingSet(ActiveSet):
     """Exchanges the active set. The optimizer knows every weight, and passes over those that have no gradient."""
 
     def __init__(self, model: PreTrainedModel, settings: Rotation, seed: int) -> None:
         self.settings, self.groups = settings, groups_of(model, settings.train_non_linear)
-        self.turns = Turns([group.size for group in self.groups], settings.budget(self.groups), settings.churn, seed)
+        self.turns = RotationSchedule(
+            [group.size for group in self.groups], settings.budget(self.groups), settings.churn, seed
+        )
         rotating = {weight for group in self.groups for weight in group.weights}
-        self._masters, self._slots = list(model.parameters()), Slots(model)
-        self._packable = set(packable(model) if settings.quantize_inactive else [])
+        self._masters, self._slots = list(model.parameters()), ParameterSlots(model)
+        self._quantizable = set(quantizable(model) if settings.quantize_inactive else [])
         for weight in self._masters:
             weight.requires_grad_(weight in rotating)
         super().__init__(model)
@@ -128,8 +130,8 @@ class Rotor(ActiveSet):
     def most_active(self) -> int:
         return min(self.settings.budget(self.groups), sum(group.size for group in self.groups))
 
-    def packing(self) -> tuple[int, int]:
-        matrices = sum(weight.numel() for weight in self._packable)
+    def quantization(self) -> tuple[int, int]:
+        matrices = sum(weight.numel() for weight in self._quantizable)
         return (max(matrices - self.most_active(), 0), 8) if self.settings.quantize_inactive else (0, 0)
 
     def metrics(self) -> dict[str, float]:
@@ -166,13 +168,13 @@ class Rotor(ActiveSet):
         """Put a weight on the device, or an inactive matrix's codes. No rounded value is ever copied back."""
         if self._device is None:
             return
-        if weight.requires_grad or weight not in self._packable:
+        if weight.requires_grad or weight not in self._quantizable:
             self._settle(weight, self._device)
-            self._slots.hang(weight, weight)
+            self._slots.swap(weight, weight)
             return
         at_home = weight.data
         self._settle(weight, self._device)
-        self._slots.hang(weight, packed(weight, 8, self._device, weight.dtype, keep_master=True))
+        self._slots.swap(weight, quantized_parameter(weight, 8, self._device, weight.dtype, keep_master=True))
         folder = self.settings.masters_folder
         weight.data = at_home.cpu() if folder is None else _mapped(weight.data, Path(folder).expanduser())
 

@@ -8,7 +8,7 @@ import numpy as np
 from lit_llm.seeds import derive
 
 
-class Turns:
+class RotationSchedule:
     """A window that slides round a ring of the groups, so that each is visited once a cycle.
 
     The ring has the groups in order of depth, with a seeded start and direction. Neighbours are thus active together,

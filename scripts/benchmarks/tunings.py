@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from benchmarks.commands import Bench, Run
 from benchmarks.tables import section
 from lit_llm import Rotation, RotationModule, SFTData
-from lit_llm.tuning.quantized import Packed
+from lit_llm.tuning.quantized import QuantizedTensor
 
 _ROTATION = "--model.tuning Rotation --model.tuning.max_active_params 30M --model.tuning.every_n_steps"
 _TUNINGS = {"Full": "", "LoRA": "--model.tuning LoRA", "Rotation": f"{_ROTATION} 1"}
@@ -99,7 +99,8 @@ class _Count(L.Callback):
 
     def on_train_batch_end(self, trainer: L.Trainer, module: L.LightningModule, *_: object) -> None:
         parts = [
-            (one.codes.codes, one.codes.scales) if isinstance(one, Packed) else (one,) for one in module.parameters()
+            (one.quantized.values, one.quantized.scales) if isinstance(one, QuantizedTensor) else (one,)
+            for one in module.parameters()
         ]
         parts += [tuple(filter(torch.is_tensor, state.values())) for state in trainer.optimizers[0].state.values()]
         self.most = max(self.most, self._gradients + sum(one.nbytes for part in parts for one in part))

@@ -47,7 +47,7 @@ def test_a_quantised_export_is_small_and_close_in_plain_transformers(kind, store
     assert (weight.dtype, weight.nbytes) == (stored, 64 * 128 * int(kind[3:]) // 8)
     expected = plain.logits(lora.module.model)
     assert (reloaded_logits("out") - expected).norm() / expected.norm() < most
-    assert check.doubt is None
+    assert check.warning is None
     assert not [path for path in Path("out").iterdir() if path.is_dir()]
 
 
@@ -192,5 +192,5 @@ def test_a_policy_on_a_gpu_is_exported_and_stays_there(settings):
 
     checks = [export_model(run.policy, "out", ExportOptions(**settings)), export_adapter(run.policy, "adapter")]
 
-    assert all(check.difference and not check.doubt for check in checks)
+    assert all(check.difference and not check.warning for check in checks)
     assert all(weight.is_cuda for weight in run.module.parameters())

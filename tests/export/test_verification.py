@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from lit_llm import LoRA, UserError
-from lit_llm.export.comparison import Reference
+from lit_llm.export.comparison import ReferenceLogits
 from lit_llm.export.exporting import export_adapter, export_model
 from lit_llm.export.options import ExportOptions
 from tests import tiny
@@ -139,7 +139,7 @@ def test_a_model_on_the_cpu_computes_on_another_device_a_layer_at_a_time(device)
     hook = last.register_forward_pre_hook(lambda layer, _: computed_from.append(layer.weight.data_ptr()))
 
     with Allocated() as allocated, hook:
-        reference = Reference(model, [[1, 2, 3]], torch.device(device))
+        reference = ReferenceLogits(model, [[1, 2, 3]], torch.device(device))
 
     assert computed_from[0] not in addresses
     assert allocated.peak < sum(weight.nbytes for weight in model.parameters()) / 6
@@ -179,4 +179,4 @@ def test_sound_exports_of_every_family_pass(family, settings):
     check = export_model(run.policy, "out", ExportOptions(**settings), run.history)
 
     assert check.difference
-    assert not check.doubt
+    assert not check.warning

@@ -4,7 +4,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from lit_llm import Full, LoRA, Rotation, SFTData, SFTModule
-from lit_llm.tuning.quantized import Packed, packed
+from lit_llm.tuning.quantized import QuantizedTensor, quantized_parameter
 from tests import plain, tiny
 from tests.running import fit, trainer
 
@@ -21,7 +21,7 @@ def rounded(weight, kind):
 def test_the_backward_pass_keeps_no_unpacked_weight(bits):
     weight = torch.nn.Parameter(torch.randn(64, 128))
     stand_in, inputs, kept = (
-        packed(weight, bits, weight.device, weight.dtype, False),
+        quantized_parameter(weight, bits, weight.device, weight.dtype, False),
         torch.randn(3, 128).requires_grad_(),
         [],
     )
@@ -30,7 +30,7 @@ def test_the_backward_pass_keeps_no_unpacked_weight(bits):
         output = torch.nn.functional.linear(inputs, stand_in)
     output.sum().backward()
 
-    assert kept == ["Packed"]
+    assert kept == ["QuantizedTensor"]
     torch.testing.assert_close(inputs.grad, rounded(weight.data, f"int{bits}").sum(0).expand(3, -1))
 
 
@@ -89,7 +89,7 @@ def test_a_bf16_file_trains_quantised_under_mixed_precision(device, tuning, rows
 def test_experts_are_packed_but_not_their_routers_or_biases(tuning, rows):
     fit(module := SFTModule(tiny.saved("model", "gpt_oss"), tuning=tuning), SFTData("chats.jsonl"))
 
-    names = [name for name, weight in module.named_parameters() if isinstance(weight, Packed)]
+    names = [name for name, weight in module.named_parameters() if isinstance(weight, QuantizedTensor)]
     assert any(name.endswith("gate_up_proj") for name in names)
     assert not any("router" in name or "bias" in name for name in names)
 
@@ -104,7 +104,11 @@ def test_masters_of_a_bf16_file_stay_in_their_folder_after_a_resume(rows):
     tiny.model().bfloat16().save_pretrained("model")
     run(max_steps=3).trainer.save_checkpoint("last.ckpt")
 
-    masters = [one.codes.master for one in run(max_steps=3, ckpt_path="last.ckpt").parameters() if type(one) is Packed]
+    masters = [
+        one.quantized.master
+        for one in run(max_steps=3, ckpt_path="last.ckpt").parameters()
+        if type(one) is QuantizedTensor
+    ]
 
     assert masters and all(master.untyped_storage().filename for master in masters)
 

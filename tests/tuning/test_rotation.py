@@ -10,8 +10,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from transformers import AutoModelForCausalLM
 
 from lit_llm import DPOModule, PreferenceData, Rotation, RotationModule, SFTData, SFTModule, UserError
-from lit_llm.tuning.quantized import Packed
-from lit_llm.tuning.rotation_schedule import Turns
+from lit_llm.tuning.quantized import QuantizedTensor
+from lit_llm.tuning.rotation_schedule import RotationSchedule
 from tests import plain, tiny
 from tests.running import SGD, assert_same_run, fit
 
@@ -41,7 +41,7 @@ def test_turns_keep_the_budget_and_visit_every_group_once_a_cycle(seed):
     draw = random.Random(seed)
     sizes = [draw.randint(1, 30) for _ in range(draw.randint(2, 20))]
     budget, churn = draw.randint(max(sizes), sum(sizes) - 1), draw.choice([0.01, 0.3, 0.5, 1.0])
-    turns = Turns(sizes, budget, churn, seed)
+    turns = RotationSchedule(sizes, budget, churn, seed)
     active = [turns.active(turn) for turn in range(3 * len(sizes))]
 
     assert all(0 < sum(sizes[group] for group in groups) <= budget for groups in active)
@@ -53,9 +53,9 @@ def test_turns_keep_the_budget_and_visit_every_group_once_a_cycle(seed):
 
 
 def test_the_seed_decides_the_order_and_churn_how_much_stays():
-    assert len({frozenset(Turns([1] * 50, 10, 1.0, seed).active(0)) for seed in range(5)}) > 2
+    assert len({frozenset(RotationSchedule([1] * 50, 10, 1.0, seed).active(0)) for seed in range(5)}) > 2
     for churn, staying in ((0, 10), (0.25, 7), (0.5, 5), (1, 0)):
-        turns = Turns([1] * 50, 10, churn, 0)
+        turns = RotationSchedule([1] * 50, 10, churn, 0)
         assert len(turns.active(3) & turns.active(4)) == staying
 
 
@@ -118,7 +118,7 @@ def test_rounding_never_reaches_a_master(folder, llama, rows):
     saved = {name.removeprefix("model."): one for name, one in torch.load("last.ckpt")["state_dict"].items()}
     for found in (saved, AutoModelForCausalLM.from_pretrained("out").state_dict()):
         torch.testing.assert_close(found, original, rtol=0, atol=0)
-    assert all(isinstance(one, Packed) != one.requires_grad for one in module.parameters() if one.ndim > 1)
+    assert all(isinstance(one, QuantizedTensor) != one.requires_grad for one in module.parameters() if one.ndim > 1)
     exact = plain.sft_loss(AutoModelForCausalLM.from_pretrained(llama), rows).item()
     assert all(1e-7 < abs(loss - exact) < 0.01 for loss in curves["train/loss"])
 
