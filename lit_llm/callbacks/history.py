@@ -3,40 +3,17 @@
 import json
 import math
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import lightning as L
 
+from lit_llm.checkpoint.history import Curve, RunHistory, UsedSource
 from lit_llm.data.prepared import Prepared
 from lit_llm.data.reading.sources import is_hub_name
-from lit_llm.export.provenance import HistoryState
 
-MOST_POINTS = 500  # in one curve; even, so that they pair up
 _ROWS, _HEAD_TOKENS, _TAIL_TOKENS = 3, 32, 128
-
-
-@dataclass
-class Curve:
-    """A metric over any number of steps. Each point is the mean of `span` values, at the step of the last of them."""
-
-    steps: list[int] = field(default_factory=list)
-    means: list[float] = field(default_factory=list)
-    span: int = 1
-    count: int = 0
-
-    def add(self, step: int, value: float) -> None:
-        if self.count == MOST_POINTS * self.span:
-            self.means = [(one + other) / 2 for one, other in zip(self.means[::2], self.means[1::2], strict=True)]
-            self.steps, self.span = self.steps[1::2], 2 * self.span
-        if taken := self.count % self.span:
-            self.steps[-1] = step
-            self.means[-1] += (value - self.means[-1]) / (taken + 1)
-        else:
-            self.steps.append(step)
-            self.means.append(value)
-        self.count += 1
 
 
 class History(L.Callback):
@@ -46,9 +23,9 @@ class History(L.Callback):
         self.load_state_dict({})
 
     @staticmethod
-    def saved_in(checkpoint: dict[str, Any]) -> HistoryState:
+    def saved_in(checkpoint: dict[str, Any]) -> RunHistory:
         """The state in `checkpoint`, which is empty if its run had no such callback."""
-        return checkpoint.get("callbacks", {}).get(History.__qualname__, {})
+        return RunHistory.from_stored(checkpoint.get("callbacks", {}).get(History.__qualname__, {}))
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         if stage == "fit" and trainer.global_step == 0:  # a checkpoint is restored after this
@@ -56,14 +33,14 @@ class History(L.Callback):
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: Any) -> None:
         self._is_current = False
-        if "step" not in self._facts:
+        if self.state.step is None:
             self._describe(trainer, pl_module)
 
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any) -> None:
         # A resumed run's settings have a part in the model only once it has taken a step with them.
         if not self._is_current:
             self._describe(trainer, pl_module)
-        self._facts["step"] = trainer.global_step
+        self.state.step = trainer.global_step
         self._record(trainer, "train/")
 
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -71,40 +48,31 @@ class History(L.Callback):
         if trainer.state.fn == "fit" and is_whole:
             self._record(trainer, "val/")
 
-    @property
-    def state(self) -> HistoryState:
-        return cast(HistoryState, self.state_dict())
-
     def state_dict(self) -> dict[str, Any]:
-        curves = {tag: asdict(curve) for tag, curve in self._curves.items()}
-        return self._facts | {"curves": curves, "last": dict(self._last)}
+        return self.state.to_stored()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._is_current = False  # a sharding strategy restores a checkpoint after `on_fit_start`
-        self._facts = dict(state_dict)
-        self._curves = {tag: Curve(**curve) for tag, curve in self._facts.pop("curves", {}).items()}
-        self._last: dict[str, tuple[int, float]] = dict(self._facts.pop("last", {}))
+        self.state = RunHistory.from_stored(state_dict)
 
     def _describe(self, trainer: L.Trainer, module: Any) -> None:
         prepared = module.data.prepared
         paths = [source["path"] for source in module.data.sources["train"] if isinstance(source["path"], str)]
-        facts = {
-            "settings": _settings(trainer, module),
-            "data": _parts(prepared),
-            "hub_datasets": sorted({path for path in paths if is_hub_name(path) and not Path(path).exists()}),
-            "dropped": prepared.row_counts.dropped,
-            "rows": _sample_rows(prepared),
-        }
-        self._facts |= json.loads(json.dumps(facts, default=str))  # settings can hold any object
+        # Settings can hold any object.
+        self.state.settings = json.loads(json.dumps(_settings(trainer, module), default=str))
+        self.state.data = _parts(prepared)
+        self.state.hub_datasets = sorted({path for path in paths if is_hub_name(path) and not Path(path).exists()})
+        self.state.dropped = dict(prepared.row_counts.dropped)
+        self.state.rows = _sample_rows(prepared)
         self._is_current = True
 
     def _record(self, trainer: L.Trainer, prefix: str) -> None:
         for logged_as, logged in trainer.callback_metrics.items():
             # fp16 skips steps whose gradient norm is infinite, and one of those would spoil a mean for good.
             if logged_as.startswith(prefix) and math.isfinite(value := float(logged)):
-                tag = _without_folders(logged_as, self._facts["data"])
-                self._curves.setdefault(tag, Curve()).add(trainer.global_step, value)
-                self._last[tag] = trainer.global_step, value
+                tag = _without_folders(logged_as, self.state.data)
+                self.state.curves.setdefault(tag, Curve()).add(trainer.global_step, value)
+                self.state.last[tag] = trainer.global_step, value
 
 
 def _settings(trainer: L.Trainer, module: Any) -> dict[str, Any]:
@@ -129,15 +97,15 @@ def _settings(trainer: L.Trainer, module: Any) -> dict[str, Any]:
     }
 
 
-def _parts(prepared: Prepared) -> list[dict[str, Any]]:
+def _parts(prepared: Prepared) -> list[UsedSource]:
     return [
-        {
-            "name": part.name,
-            "split": use,
-            "format": part.corpus.summary.format,
-            "rows": len(set(part.column("row").tolist())),
-            "weight": part.weight,
-        }
+        UsedSource(
+            name=part.name,
+            split=use,
+            format=part.corpus.summary.format,
+            rows=len(set(part.column("row").tolist())),
+            weight=float(part.weight),
+        )
         for use, split in prepared.splits.items()
         for part in split.parts
     ]
@@ -151,11 +119,11 @@ def _sample_rows(prepared: Prepared) -> list[list[int]]:
     return [ids[:_HEAD_TOKENS] + ids[_HEAD_TOKENS:][-_TAIL_TOKENS:] for ids in rows]
 
 
-def _without_folders(tag: str, parts: list[dict[str, Any]]) -> str:
+def _without_folders(tag: str, parts: list[UsedSource]) -> str:
     """The tag of one source's loss spells its whole path. This gives its number and its file's name instead."""
     if not tag.startswith("val/loss/"):
         return tag
-    names = [part["name"] for part in parts if part["split"] == "validation"]
+    names = [part.name for part in parts if part.split == "validation"]
     for number, name in enumerate(names, start=1):
         if _words(name) == _words(tag.removeprefix("val/loss/")):
             return f"val/loss/{number}-{'_'.join(_words(Path(name).name))}"

@@ -47,6 +47,8 @@ OLD_NAMES = {
     "export.comparison.Reference": "export.comparison.ReferenceLogits",
     "export.conversation": "inference.chat",
     "export.conversation.Conversation": "inference.chat.ChatSession",
+    "export.provenance": "checkpoint.history",
+    "export.provenance.HistoryState": "checkpoint.history.RunHistory",
     "export.reading": "inference.loading",
     "export.text": "export.markdown",
     "export.verification.Verification.doubt": "export.verification.Verification.warning",

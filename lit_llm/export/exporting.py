@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 
 from lit_llm import terminal
+from lit_llm.checkpoint.history import RunHistory
 from lit_llm.errors import UserError, first_line, require
 from lit_llm.export.hub import check_access
 from lit_llm.export.model_card import ModelCard
 from lit_llm.export.options import ExportOptions
-from lit_llm.export.provenance import HistoryState
 from lit_llm.export.quantizing import quantize
 from lit_llm.export.verification import Verification
 from lit_llm.export.writing import cast, require_vacant, save_model, save_tokenizer, vacant
@@ -37,20 +37,20 @@ def export_model(
     policy: Policy,
     folder: str | Path,
     options: ExportOptions | None = None,
-    history_state: HistoryState | None = None,
+    history: RunHistory | None = None,
     overwrite: bool = False,
     device: torch.device | None = None,
 ) -> Verification:
-    """Write `policy` for plain transformers, and leave it as it was. `history_state` is a `History`'s.
+    """Write `policy` for plain transformers, and leave it as it was.
 
     The files are in place before they are checked, and stay if the check fails: they may be the only copy.
     The check computes on `device`, by default the model's own.
     """
     folder, options = Path(folder).expanduser(), as_options(ExportOptions, options, "export")
-    history: HistoryState = history_state or {}
+    history = history or RunHistory()
     require_vacant(folder, overwrite)
     device = device or policy.model.device
-    check = Verification(policy, history.get("rows", []), device)
+    check = Verification(policy, history.rows, device)
     setback = None
     with seeded(0, "export"), spilling(policy.is_mapped):  # loading and merging draw random numbers
         merged = policy.tuning.merged(policy.model)
@@ -79,14 +79,14 @@ def export_adapter(
     policy: Policy,
     folder: str | Path,
     options: ExportOptions | None = None,
-    history_state: HistoryState | None = None,
+    history: RunHistory | None = None,
     overwrite: bool = False,
     device: torch.device | None = None,
 ) -> Verification:
     """As `export_model`, for the adapter alone. It stays as it was trained: `dtype` and `quantize` are the model's."""
     folder, options = Path(folder).expanduser(), as_options(ExportOptions, options, "export")
-    history: HistoryState = history_state or {}
-    check = Verification(policy, history.get("rows", []), device or policy.model.device)
+    history = history or RunHistory()
+    check = Verification(policy, history.rows, device or policy.model.device)
     card = ModelCard(policy, history, options, dtype=None)
     with seeded(0, "export"), spilling(policy.is_mapped):
         with vacant(folder, overwrite) as place:

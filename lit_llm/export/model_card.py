@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
+from lit_llm.checkpoint.history import Curve, RunHistory
 from lit_llm.export.markdown import fenced, folder_name, inline, public, table
 from lit_llm.export.options import ExportOptions, is_hub_id
 from lit_llm.export.plot import loss_plot
-from lit_llm.export.provenance import HistoryState
 from lit_llm.policy import Policy
 from lit_llm.terminal import counted
 
@@ -34,12 +34,12 @@ class ModelCard:
     """Describes an export of `policy`: a model in `dtype`, or with None its adapter."""
 
     policy: Policy
-    history: HistoryState
+    history: RunHistory
     options: ExportOptions
     dtype: str | None
 
     def write(self, folder: Path, check: "Verification | None" = None) -> None:
-        curves = self.history.get("curves", {})
+        curves = self.history.curves
         if plot := loss_plot(curves):
             (folder / PLOT).write_text(plot, encoding="utf-8")
         if curves:
@@ -67,7 +67,7 @@ class ModelCard:
         return name if self._base_is_on_hub else public(folder_name(name))
 
     def _metadata(self) -> dict[str, Any]:
-        objective = self.history.get("settings", {}).get("module", "").removesuffix("Module")
+        objective = self.history.settings.get("module", "").removesuffix("Module")
         methods = [name.lower() for name in (objective, type(self.policy.tuning).__name__) if name not in ("", "Full")]
         descends = self._base_is_on_hub and not self.policy.source.random_init
         return {
@@ -76,7 +76,7 @@ class ModelCard:
             "license": self.options.license,
             "base_model": self._base if descends else None,
             "base_model_relation": ("finetune" if self.dtype else "adapter") if descends else None,
-            "datasets": self.history.get("hub_datasets"),
+            "datasets": self.history.hub_datasets,
             "tags": ["lit-llm", *dict.fromkeys(methods)],
         }
 
@@ -85,7 +85,7 @@ class ModelCard:
         if self._base_is_on_hub:
             base = f"[{base}](https://huggingface.co/{self._base})"
         start = f"random weights in the shape of {base}" if source.random_init else base
-        length = f" for {counted(self.history['step'], 'step')}" if "step" in self.history else ""
+        length = f" for {counted(self.history.step, 'step')}" if self.history.step is not None else ""
         if self.dtype is None:
             files = "This is the adapter alone, for peft."
         elif self.options.quantize:
@@ -134,7 +134,7 @@ class ModelCard:
         return [*lines, "model = PeftModel.from_pretrained(model, name)"]
 
     def _results(self, has_plot: bool) -> str:
-        last = sorted(self.history.get("last", {}).items(), key=lambda entry: not entry[0].startswith("val/"))
+        last = sorted(self.history.last.items(), key=lambda entry: not entry[0].startswith("val/"))
         rows = [
             [tag, f"{value:.4g}", f"{step:,}"]
             for tag, (step, value) in last
@@ -147,10 +147,9 @@ class ModelCard:
 
     def _data(self) -> str:
         rows = [
-            [part["name"], part["split"], part["format"], f"{part['rows']:,}", f"{part['weight']:g}"]
-            for part in self.history.get("data", [])
+            [part.name, part.split, part.format, f"{part.rows:,}", f"{part.weight:g}"] for part in self.history.data
         ]
-        dropped = ", ".join(f"{count:,} ({reason})" for reason, count in self.history.get("dropped", {}).items())
+        dropped = ", ".join(f"{count:,} ({reason})" for reason, count in self.history.dropped.items())
         parts = [table(["source", "split", "format", "rows", "weight"], rows)] if rows else []
         return "\n\n".join([*parts, f"Rows left out: {inline(dropped)}."] if dropped else parts)
 
@@ -159,7 +158,7 @@ class ModelCard:
         names = ("revision", "config_overrides", "special_tokens", "added_tokens")
         model = {name: getattr(source, name) for name in names}
         model["adapters"] = list(map(folder_name, source.adapters))
-        return self.history.get("settings", {}) | {"tuning": self.policy.tuning.describe()} | model
+        return self.history.settings | {"tuning": self.policy.tuning.describe()} | model
 
 
 def _findings(check: "Verification | None") -> str:
@@ -173,9 +172,9 @@ def _as_yaml(values: dict[str, Any]) -> str:
     return yaml.safe_dump(public(values), sort_keys=False, allow_unicode=True, width=100)
 
 
-def _write_metrics(curves: dict[str, dict[str, Any]], path: Path) -> None:
+def _write_metrics(curves: dict[str, Curve], path: Path) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["metric", "step", "value"])
         for tag, curve in curves.items():
-            writer.writerows([tag, *point] for point in zip(curve["steps"], curve["means"], strict=True))
+            writer.writerows([tag, *point] for point in zip(curve.steps, curve.means, strict=True))

@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
+
+from lit_llm.checkpoint.history import Curve
 
 _WIDTH, _HEIGHT = 720, 360
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 672, 44, 308
@@ -31,13 +33,13 @@ class _Axis:
         return f"{self.start + share * (self.end - self.start):.1f}"
 
 
-def loss_plot(curves: dict[str, dict[str, Any]]) -> str | None:
+def loss_plot(curves: dict[str, Curve]) -> str | None:
     """The picture of a `History`'s `curves`, if they have a loss. It holds numbers and fixed words only."""
     shown = {tag: curves[tag] for tag in _LINES if tag in curves}
     if not shown:
         return None
-    x = _Axis.around([0, *(step for curve in shown.values() for step in curve["steps"])], _LEFT, _RIGHT, least_gap=1)
-    y = _Axis.around([mean for curve in shown.values() for mean in curve["means"]], _BOTTOM, _TOP)
+    x = _Axis.around([0, *(step for curve in shown.values() for step in curve.steps)], _LEFT, _RIGHT, least_gap=1)
+    y = _Axis.around([mean for curve in shown.values() for mean in curve.means], _BOTTOM, _TOP)
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{_HEIGHT}" viewBox="0 0 {_WIDTH} {_HEIGHT}"'
         ' font-family="sans-serif" font-size="13" fill="#333">',
@@ -47,12 +49,12 @@ def loss_plot(curves: dict[str, dict[str, Any]]) -> str | None:
     ]
     for number, (tag, curve) in enumerate(shown.items()):
         name, colour = _LINES[tag]
-        points = [(x(step), y(mean)) for step, mean in zip(curve["steps"], curve["means"], strict=True)]
+        points = [(x(step), y(mean)) for step, mean in zip(curve.steps, curve.means, strict=True)]
         path = " ".join(map(",".join, points))
         parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.5"/>')
         if len(points) <= _MOST_DOTS:
             parts += [f'<circle cx="{across}" cy="{down}" r="3" fill="{colour}"/>' for across, down in points]
-        left, label = _LEFT + 110 + 260 * number, name + (f" (means of {curve['span']:,})" if curve["span"] > 1 else "")
+        left, label = _LEFT + 110 + 260 * number, name + (f" (means of {curve.span:,})" if curve.span > 1 else "")
         parts.append(f'<path d="M{left} 20h20" stroke="{colour}" stroke-width="3"/>')
         parts.append(f'<text x="{left + 26}" y="24">{label}</text>')
     return "\n".join([*parts, "</svg>\n"])

@@ -8,12 +8,12 @@ import torch
 from lit_llm import terminal
 from lit_llm.callbacks.history import History
 from lit_llm.checkpoint import format as checkpoints
+from lit_llm.checkpoint.history import RunHistory
 from lit_llm.checkpoint.resume import weights_in
 from lit_llm.errors import require
 from lit_llm.export.exporting import export_adapter, export_model
 from lit_llm.export.hub import publish
 from lit_llm.export.options import ExportOptions
-from lit_llm.export.provenance import HistoryState
 from lit_llm.objectives.sft import SFTModule
 from lit_llm.policy import Policy
 from lit_llm.run.folder import RunFolder
@@ -28,7 +28,7 @@ def policy_in(checkpoint: Path, **source: Any) -> Policy:
     return SFTModule.load_from_checkpoint(checkpoint, optimizer=None, schedule=None, **source).policy.unpacked()
 
 
-def best_of(folder: RunFolder, trust_remote_code: bool) -> tuple[Policy, HistoryState]:
+def best_of(folder: RunFolder, trust_remote_code: bool) -> tuple[Policy, RunHistory]:
     """The policy with the lowest validation loss, and its history."""
     require(folder.best.exists(), "export.checkpoint is best, but no validation gave a finite loss")
     checkpoint = checkpoints.read(folder.best, verify=True)
@@ -37,7 +37,7 @@ def best_of(folder: RunFolder, trust_remote_code: bool) -> tuple[Policy, History
 
 
 def write_results(
-    policy: Policy, history: HistoryState, folder: RunFolder, options: ExportOptions, device: torch.device | None = None
+    policy: Policy, history: RunHistory, folder: RunFolder, options: ExportOptions, device: torch.device | None = None
 ) -> None:
     if policy.tuning.freezes_base:
         export_adapter(policy, folder.adapter, options, history, overwrite=True, device=device)

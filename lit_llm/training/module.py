@@ -101,7 +101,7 @@ class PostTrainingModule(ConfiguredModule):
         module._adopt(policy)
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(checkpoint["state_dict"])
-        module.history.load_state_dict(dict(History.saved_in(checkpoint)))
+        module.history.state = History.saved_in(checkpoint)
         return module.eval()
 
     # What the data needs to know.

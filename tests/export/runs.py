@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from lit_llm import SFTData, SFTModule
 from lit_llm.callbacks.history import History
+from lit_llm.checkpoint.history import RunHistory
 from tests import plain, tiny
 from tests.running import trainer
 
@@ -15,7 +16,7 @@ WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}  # 4-bit ke
 @dataclass
 class Run:
     module: SFTModule
-    history: dict
+    history: RunHistory
     logged: dict
 
     @property
@@ -31,7 +32,7 @@ def train(pretrained, sources=None, *, data=None, settings=None, checkpoint=None
     stock.fit(module, datamodule=SFTData(sources, **{"global_batch_size": 4} | (data or {})))
     if checkpoint:
         stock.save_checkpoint(checkpoint)
-    return Run(module, history.state_dict(), stock.logger.points)
+    return Run(module, history.state, stock.logger.points)
 
 
 def reloaded_logits(folder):

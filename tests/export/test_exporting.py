@@ -21,7 +21,7 @@ from tests.export.runs import WIDE, reloaded_logits, train
 def test_plain_transformers_gives_the_trained_logits(tuning, request, capsys):
     run = request.getfixturevalue(tuning)
 
-    check = export_model(run.policy, "out", history_state=run.history)
+    check = export_model(run.policy, "out", history=run.history)
 
     torch.testing.assert_close(reloaded_logits("out"), plain.logits(run.module.model), rtol=0, atol=1e-5)
     assert check.difference.rows == 2
@@ -73,7 +73,7 @@ def test_a_failure_to_quantise_keeps_the_whole_weights(full, monkeypatch):
 
 
 def test_peft_gives_the_trained_logits_from_the_adapter(lora):
-    check = export_adapter(lora.policy, "out", history_state=lora.history)
+    check = export_adapter(lora.policy, "out", history=lora.history)
 
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(lora.policy.source.name), "out")
     assert plain.logits(adapted).equal(plain.logits(lora.module.model))

@@ -1,6 +1,7 @@
 import copy
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -11,6 +12,7 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 from lit_llm import LoRA
+from lit_llm.checkpoint.history import Curve
 from lit_llm.export.exporting import export_adapter, export_model
 from lit_llm.export.markdown import folder_name, public
 from lit_llm.export.options import ExportOptions
@@ -63,7 +65,7 @@ def test_a_base_and_data_from_the_hub_are_in_the_metadata(full):
     policy.source = copy.copy(policy.source)
     policy.source.pretrained = "some-one/base_1"
 
-    export_model(policy, "out", UNCHECKED, full.history | {"hub_datasets": ["some-one/chats"]})
+    export_model(policy, "out", UNCHECKED, replace(full.history, hub_datasets=["some-one/chats"]))
 
     data = ModelCard.load("out/README.md").data
     assert (data.base_model, data.datasets) == ("some-one/base_1", ["some-one/chats"])
@@ -156,7 +158,7 @@ def test_a_card_hides_every_kind_of_credential_that_a_saved_config_does(monkeypa
 def test_the_code_in_the_card_loads_the_trained_model(export, llama):
     export_adapter(train(llama, tuning=LoRA()).policy, "first", UNCHECKED)
     run = train(llama, tuning=LoRA(), adapters="first", added_tokens=[f"<{number}>" for number in range(6)])
-    export(run.policy, "out", history_state=run.history)
+    export(run.policy, "out", history=run.history)
     program, names = code(parsed(), "python").replace(repr(Path(llama).name), repr(llama)), {}
 
     os.chdir("out")
@@ -169,7 +171,7 @@ def test_the_code_in_the_card_loads_the_trained_model(export, llama):
 def test_each_point_of_the_plot_lies_where_the_axis_labels_say(means):
     steps = [1000 * number + 1 for number in range(len(means))]
 
-    picture = ElementTree.fromstring(loss_plot({"train/loss": {"steps": steps, "means": means, "span": 1}}))
+    picture = ElementTree.fromstring(loss_plot({"train/loss": Curve(steps, means)}))
 
     labels = [(float(one.text), float(one.get("y"))) for one in picture.findall(f"{SVG}text[@dy]")]
     (low, bottom), (high, top) = labels[0], labels[-1]

@@ -48,8 +48,7 @@ def test_the_figures_are_those_of_plain_transformers(full):
     with torch.no_grad():
         models = full.module.model.eval(), AutoModelForCausalLM.from_pretrained("out")
         trained, exported = (
-            torch.cat([model(torch.tensor([row])).logits[0].float() for row in full.history["rows"]])
-            for model in models
+            torch.cat([model(torch.tensor([row])).logits[0].float() for row in full.history.rows]) for model in models
         )
     divergence = F.kl_div(exported.log_softmax(-1), trained.log_softmax(-1), log_target=True, reduction="batchmean")
     assert difference.divergence == pytest.approx(divergence.item(), rel=1e-3)
@@ -75,7 +74,7 @@ def test_a_fault_is_an_error_and_the_files_stay_with_a_card_that_says_so(change,
     spoil(full, change)
 
     with pytest.raises(UserError, match=f"out is written, but it is not the trained model: .*{message}"):
-        export_model(full.policy, "out", history_state=full.history)
+        export_model(full.policy, "out", history=full.history)
 
     assert Path("out/model.safetensors").exists()
     assert "**This is not the trained model:**" in Path("out/README.md").read_text()

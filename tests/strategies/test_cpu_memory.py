@@ -85,7 +85,7 @@ def test_a_rank_receives_only_what_it_writes_and_every_group_has_the_timeout(nam
 
 def exports_in_little_memory(folder, tuning, most):
     module, _ = fitted(lit_llm.FSDP(), folder, tuning=tuning)
-    module.history.state["rows"] = [[1, 2, 3]]
+    module.history.state.rows = [[1, 2, 3]]
 
     with Allocated() as allocated:
         module.export("exported", dtype="bfloat16")
