@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 
+from lit_llm.compat import torch_ops
+from lit_llm.compat.torch_ops import OpOverload, named_arguments, tensors_in
 from lit_llm.forecast.gpus import Gpu, Unit
 
 aten = torch.ops.aten
@@ -21,7 +20,7 @@ _FREE = {
     aten.empty_strided,
     aten.new_empty,
     aten.new_empty_strided,
-    aten._unsafe_view,
+    torch_ops.UNSAFE_VIEW,
     aten.lift_fresh,
 }
 # They read nothing of their first argument.
@@ -41,13 +40,13 @@ _GATHERING = {aten.embedding, aten.index_select, aten.gather, aten.index}
 # They touch only as much of their first argument as their source has.
 _SCATTERING = {aten.index_add_, aten.index_copy_, aten.index_put_, aten.scatter_, aten.scatter_add_}
 
-_PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.addmm_, aten.baddbmm, aten.baddbmm_, aten._grouped_mm}
+_PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.addmm_, aten.baddbmm, aten.baddbmm_, torch_ops.GROUPED_MM}
 # Forward there are two products for each pair. Backward there are five, since the scores are computed again.
 _ATTENTION_PRODUCTS = {
-    aten._flash_attention_forward: 2,
-    aten._flash_attention_backward: 5,
-    aten._scaled_dot_product_flash_attention_for_cpu: 2,
-    aten._scaled_dot_product_flash_attention_for_cpu_backward: 5,
+    torch_ops.CUDA_FLASH_FORWARD: 2,
+    torch_ops.CUDA_FLASH_BACKWARD: 5,
+    torch_ops.CPU_FLASH_FORWARD: 2,
+    torch_ops.CPU_FLASH_BACKWARD: 5,
 }
 
 
@@ -72,13 +71,13 @@ def cost_of(operator: OpOverload, args: tuple, kwargs: dict[str, Any], result: A
         return None
     moved = _bytes_moved(packet, args, kwargs, result)
     if packet in _PRODUCTS:
-        named = _by_name(operator, args, kwargs)
+        named = named_arguments(operator, args, kwargs)
         right = named["mat2"] if "mat2" in named else named["batch2"]
         left = named.get("mat1", named.get("batch1", named["self"]))
         flops = 2 * left.numel() * right.shape[-1]
         return Cost(packet.__name__, moved, flops, "fp32" if left.dtype == torch.float32 else "half")
     if packet in _ATTENTION_PRODUCTS:
-        flops = _ATTENTION_PRODUCTS[packet] * _score_flops(_by_name(operator, args, kwargs))
+        flops = _ATTENTION_PRODUCTS[packet] * _score_flops(named_arguments(operator, args, kwargs))
         return Cost(packet.__name__, moved, flops, "flash")
     return Cost(packet.__name__, moved)
 
@@ -97,16 +96,10 @@ def _bytes_moved(packet: Any, args: tuple, kwargs: dict[str, Any], result: Any) 
 def _bytes(values: Any) -> int:
     """Of the tensors among `values`. A broadcast dimension is read once."""
     total = 0
-    for tensor in tree_leaves(values):
-        if isinstance(tensor, Tensor):
-            sizes = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
-            total += math.prod(sizes) * tensor.element_size()
+    for tensor in tensors_in(values):
+        sizes = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
+        total += math.prod(sizes) * tensor.element_size()
     return total
-
-
-def _by_name(operator: OpOverload, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
-    names = (argument.name for argument in operator._schema.arguments)
-    return dict(zip(names, args, strict=False)) | kwargs
 
 
 def _score_flops(named: dict[str, Any]) -> int:

@@ -5,11 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from lit_llm.compat.torch_ops import FakeTensorMode, OpOverload, TorchDispatchMode, tensors_in
 from lit_llm.forecast.costs import Cost, cost_of
 from lit_llm.tuning.quantized import QuantizedTensor
 
@@ -56,7 +53,7 @@ class Meter(TorchDispatchMode):
         if len(self.costs) > _MOST_KERNELS:
             raise RuntimeError(f"a micro-batch launches more than {_MOST_KERNELS:,} kernels")
         if not operator.is_view:
-            self._count_new(_tensors(result), _tensors((args, kwargs)))
+            self._count_new(tensors_in(result), tensors_in((args, kwargs)))
         return result
 
     def _count_new(self, outputs: list[Tensor], inputs: list[Tensor]) -> None:
@@ -74,7 +71,3 @@ class Meter(TorchDispatchMode):
 
     def _free(self, size: int) -> None:
         self.live -= size
-
-
-def _tensors(values: Any) -> list[Tensor]:
-    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]

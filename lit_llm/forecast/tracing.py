@@ -7,10 +7,10 @@ from functools import cached_property
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers import PreTrainedModel
 
 from lit_llm.batch import Batch
+from lit_llm.compat.torch_ops import FakeTensorMode
 from lit_llm.errors import UserError, first_line
 from lit_llm.forecast.costs import Cost
 from lit_llm.forecast.cuda_autocast import CudaAutocast

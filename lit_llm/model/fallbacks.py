@@ -14,7 +14,7 @@ from lit_llm.model.tree import AttentionSpec, Kernel
 def known_obstacle(model: PreTrainedModel, longest: int) -> str | None:
     """What rules out tree attention for sequences of up to `longest` tokens. The weights may be on the meta device."""
     config = model.config.get_text_config()
-    if getattr(model, "_is_stateful", False) or any(isinstance(module, nn.Conv1d) for module in model.modules()):
+    if any(isinstance(module, nn.Conv1d) for module in model.modules()):
         return "it has recurrent or convolutional layers"
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     if kinds:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from lit_llm.batch import Batch
+from lit_llm.compat.transformers import attention_implementation
 from lit_llm.model.attention import TREE_ATTENTION, Unsupported
 from lit_llm.model.dropout import without_dropout
 from lit_llm.model.kernels.fusing import Fusing, fused
@@ -52,13 +53,13 @@ class Forward:
         Outside it the model is an ordinary one, and can generate.
         """
         model = self.model
-        own_attention = model.config._attn_implementation
+        own_attention = attention_implementation(model)
         with ExitStack() as stack:
             stack.enter_context(fused(model, self.fusing))
             if self.kernel and own_attention != TREE_ATTENTION:
                 stack.callback(model.set_attn_implementation, own_attention)
                 model.set_attn_implementation(TREE_ATTENTION)
-                if model.config._attn_implementation != TREE_ATTENTION:
+                if attention_implementation(model) != TREE_ATTENTION:
                     raise Unsupported("its attention cannot be exchanged")
             if not self.with_dropout:
                 stack.enter_context(without_dropout(model))

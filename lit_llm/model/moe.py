@@ -34,7 +34,7 @@ class Routers:
     def of(cls, model: PreTrainedModel) -> Self | None:
         """By the model's own account of where its router logits come from."""
         config = model.config.get_text_config()
-        accounts = (getattr(part, "_can_record_outputs", None) or {} for part in model.modules())
+        accounts = (part.can_record_outputs for part in model.modules() if isinstance(part, PreTrainedModel))
         spec = next((account["router_logits"] for account in accounts if "router_logits" in account), None)
         kind, index = getattr(spec, "target_class", spec), getattr(spec, "index", 1)
         if (

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from lit_llm.batch import Batch
+from lit_llm.compat.torch_modules import without_child
 from lit_llm.errors import UserError, require
 
 NAME = "mm_projector"  # as in the files of LLaVA and VTimeLLM
@@ -121,6 +122,4 @@ def read_projector(file: Path, width: int) -> Projector:
 
 def without_projector(model: nn.Module) -> Any:
     """The same model and weights, as plain transformers or peft know them."""
-    plain = object.__new__(type(model))
-    vars(plain).update(vars(model), _modules={name: one for name, one in model._modules.items() if name != NAME})
-    return plain
+    return without_child(model, NAME)

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lit_llm.compat.transformers import fp32_module_patterns
+
 
 @contextmanager
 def working_weights(model: nn.Module, with_frozen_linears: bool = True) -> Iterator[None]:
@@ -34,8 +36,7 @@ def working_weights(model: nn.Module, with_frozen_linears: bool = True) -> Itera
 
 def _places(model: nn.Module, with_frozen_linears: bool) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
     """Each (module, name, master) that gets a working weight. A tied weight has several places."""
-    # The weights that transformers keeps in fp32 even in a bf16 model.
-    kept_in_fp32 = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    kept_in_fp32 = fp32_module_patterns(model)
     for path, module in model.named_modules():
         for name, master in module.named_parameters(recurse=False):
             has_copy = name in vars(module)

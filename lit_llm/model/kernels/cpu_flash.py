@@ -11,12 +11,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from lit_llm.compat.torch_ops import CPU_FLASH_BACKWARD, CPU_FLASH_FORWARD
 from lit_llm.model.kernels.blockwise import Block, blocks
 from lit_llm.model.tree import TokenIndex, Tree
-
-# SDPA's own kernels. Only under these names do they give and take the LSE.
-_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 # They skip the hidden half of a triangle only in blocks of 512 keys, so a shorter segment is worth cutting up.
 _RUN_KEYS = 192
@@ -33,13 +30,14 @@ class CpuCall:
     block: Block | None = None
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        output, lse = _forward(*map(_by_head, (query, key, value)), scale=scale, **self._masking())
+        output, lse = CPU_FLASH_FORWARD.default(*map(_by_head, (query, key, value)), scale=scale, **self._masking())
         return _by_token(output), _by_token(lse)
 
     def backward(
         self, d_output: Tensor, inputs: Sequence[Tensor], output: Tensor, lse: Tensor, scale: float
     ) -> Sequence[Tensor]:
-        gradients = _backward(*map(_by_head, (d_output, *inputs, output, lse)), scale=scale, **self._masking())
+        tensors = map(_by_head, (d_output, *inputs, output, lse))
+        gradients = CPU_FLASH_BACKWARD.default(*tensors, scale=scale, **self._masking())
         return [_by_token(gradient) for gradient in gradients]
 
     def _masking(self) -> dict:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lit_llm.compat.torch_ops import onednn_linear
+
 # For a smaller product, oneDNN takes longer to generate a kernel for the shape than it saves.
 _LEAST_MULTIPLY_ADDS = 2**22
 _LEAST_INNER = 64
@@ -43,7 +45,7 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
         _limit_kernel_caches()
         left = left[None].contiguous()[0]  # in two dimensions, torch transposes on one thread
         bias = None if bias is None else bias.contiguous()
-        return torch.ops.mkldnn._linear_pointwise.default(left, right.T, bias, "none", [], "")
+        return onednn_linear(left, right.T, bias)
     return left @ right if bias is None else torch.addmm(bias, left, right)
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lit_llm.compat.torch_ops import CUDA_FLASH_BACKWARD, CUDA_FLASH_FORWARD
 from lit_llm.model.tree import TokenIndex, Tree
 
 WIDEST_HEAD = 256
@@ -46,7 +47,7 @@ class FlashCall:
         return self.is_causal
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        output, lse, *_ = torch.ops.aten._flash_attention_forward.default(
+        output, lse, *_ = CUDA_FLASH_FORWARD.default(
             query, key, value, return_debug_mask=False, scale=scale, **self._layout()
         )
         return output, lse.T
@@ -55,7 +56,7 @@ class FlashCall:
         self, d_output: Tensor, inputs: Sequence[Tensor], output: Tensor, lse: Tensor, scale: float
     ) -> Sequence[Tensor]:
         no_random_state = output.new_empty(2, dtype=torch.uint64)  # read only with dropout
-        return torch.ops.aten._flash_attention_backward.default(
+        return CUDA_FLASH_BACKWARD.default(
             d_output,
             *inputs,
             out=output,

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from lit_llm.compat.torch_modules import forward_hooks
 from lit_llm.errors import UserError, first_line
 from lit_llm.extras import require_package
 from lit_llm.model.kernels import cpu_matmul, liger
@@ -129,7 +130,7 @@ def _is_watched_mlp(part: nn.Module) -> bool:
     The hooks that shard a layer do neither.
     """
     inner = [child for name, child in part.named_children() if name in ("gate_proj", "up_proj", "act_fn")]
-    hooks = [hook for child in inner for hook in child._forward_hooks.values()]
+    hooks = [hook for child in inner for hook in forward_hooks(child).values()]
     return any(not str(hook.__module__).startswith(_SHARDING_PACKAGES) for hook in hooks)
 
 

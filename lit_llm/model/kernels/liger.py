@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
+from lit_llm.compat.torch_ops import is_async_collective
 from lit_llm.model.kernels.matching import NormFormula, gate_activation, has_llama_rope, norm_formula, with_rope
 
 _WIDEST_ROW = 65536  # a kernel holds a whole row in one block
@@ -29,7 +29,7 @@ def forward_for(part: Any, ops: ModuleType) -> Callable | None:
 
 
 def _norm(self: nn.Module, x: Tensor, function: Any, formula: NormFormula) -> Tensor:
-    if isinstance(x, AsyncCollectiveTensor):
+    if is_async_collective(x):
         # Tensor parallelism's all-reduce is still running. Only torch's own operators know to wait for it.
         x = x.clone()
     casting = "gemma" if formula.weighs_in_fp32 else "llama"

@@ -15,6 +15,8 @@ from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama import modeling_llama as llama
 from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 
+from lit_llm.compat.transformers import gemma_norm_method
+
 Activation = Literal["silu", "gelu_tanh"]
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -46,7 +48,8 @@ def norm_formula(part: Any) -> NormFormula | None:
         return NormFormula(part.variance_epsilon, offset=0.0, weighs_in_fp32=False)
     if _is_copy(kind.forward, Olmo2RMSNorm.forward):
         return NormFormula(part.variance_epsilon, offset=0.0, weighs_in_fp32=True)
-    if _is_copy(kind.forward, GemmaRMSNorm.forward) and _is_copy(kind._norm, GemmaRMSNorm._norm):
+    has_gemma_forward = _is_copy(kind.forward, GemmaRMSNorm.forward)
+    if has_gemma_forward and _is_copy(gemma_norm_method(kind), gemma_norm_method(GemmaRMSNorm)):
         return NormFormula(part.eps, offset=1.0, weighs_in_fp32=True)
     return None
 

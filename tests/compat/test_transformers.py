@@ -1,0 +1,33 @@
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+
+from lit_llm.compat.transformers import attention_implementation, fp32_module_patterns, gemma_norm_method
+from tests import tiny
+
+
+def test_the_attention_implementation_is_the_one_that_was_last_set():
+    model = tiny.model()
+
+    for name in ("eager", "sdpa"):
+        model.set_attn_implementation(name)
+        assert attention_implementation(model) == name
+
+
+def test_the_fp32_patterns_are_those_that_the_loader_applies(tmp_path, monkeypatch):
+    model = tiny.model()
+    assert not fp32_module_patterns(model)
+    model.save_pretrained(tmp_path)
+    monkeypatch.setattr(type(model), "_keep_in_fp32_modules_strict", ["input_layernorm"])
+
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+
+    assert set(fp32_module_patterns(loaded)) == {"input_layernorm"}
+    assert loaded.model.layers[0].input_layernorm.weight.dtype == torch.float32
+
+
+def test_gemmas_norm_method_holds_the_formula():
+    norm = GemmaRMSNorm(4)
+    x = torch.tensor([1.0, 2.0, 3.0, 4.0])
+
+    assert gemma_norm_method(GemmaRMSNorm)(norm, x).equal(norm(x))
