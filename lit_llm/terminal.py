@@ -4,7 +4,7 @@ import os
 import re
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from lit_llm.secrets import scrub_text
 
@@ -41,9 +41,10 @@ def fail(text: str) -> None:
     err.print(f"Error: {visible(scrub_text(text))}", style="red")
 
 
-def progress() -> Progress:
+def progress(in_percent: bool = False) -> Progress:
     """A bar for work before training, which vanishes when that is done."""
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    amount = TaskProgressColumn() if in_percent else MofNCompleteColumn()
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), amount, TimeRemainingColumn()
     # Without a refreshing thread, it is safe to fork while the bar shows.
     shown = err.is_terminal and is_first_rank()
     return Progress(*columns, console=err, transient=True, auto_refresh=False, disable=not shown)

@@ -84,6 +84,8 @@ class Prepared:
             account = RowCounts.of([corpus])
             for guess in corpus.summary.guesses:
                 terminal.note(guess)
+            for warning in corpus.summary.warnings:
+                terminal.warn(warning)
             unasked = account.truncated or account.dropped.keys() - {EXCLUDED, TOO_CLOSE, NOT_SAMPLED}
             (terminal.warn if unasked else terminal.note)(f"{corpus.name}: format {corpus.summary.format}; {account}")
             for note, rows in corpus.summary.notes.items():

@@ -20,7 +20,7 @@ from lit_llm.batch import Example
 from lit_llm.data.formats import Format, choose_format, has_column, is_excluded
 from lit_llm.data.formats.score_gap import SCORE_COLUMNS, score_gap
 from lit_llm.data.placeholder import NO_FEATURES, Placeholder, with_times
-from lit_llm.data.reading import Note, Row, Table
+from lit_llm.data.reading import ReadingLog, Row, Table
 from lit_llm.data.records import Record
 from lit_llm.data.source import Source
 from lit_llm.data.store import ENTRIES, SCHEMA, Corpus, RowStatus, Summary, to_arrow
@@ -30,13 +30,17 @@ from lit_llm.errors import RowError, UserError, require
 from lit_llm.seeds import permutation
 from lit_llm.storage import atomically, cache_folder, remove
 
-EXCLUDED, TOO_CLOSE, NOT_SAMPLED, BAD_ROW = "excluded", "scores too close", "not sampled", "bad row"
+EXCLUDED = "excluded"
+TOO_CLOSE = "scores too close"
+NOT_SAMPLED = "not sampled"
+BAD_ROW = "bad row"
 
 _ROWS_TO_DETECT_BY = 100
-_CHUNK_ROWS, _CHUNK_CHARACTERS = 500, 2_000_000
+_CHUNK_ROWS = 500
+_CHUNK_CHARACTERS = 2_000_000
 
-# A row's number, the row, and the reason to leave it out, if there is one.
-_Chunk = list[tuple[int, Row, str | None]]
+_Selection = Iterator[tuple[Row, str | None]]  # each row, with the reason to drop it if there is one
+_Chunk = list[tuple[int, Row, str | None]]  # the same, after the row's number
 
 
 def tokenised(name: str, table: Table, source: Source, encoder: Encoder, pairs: bool) -> Corpus:
@@ -72,27 +76,27 @@ def _code_fingerprint() -> list[str]:
     """The code that makes the ids is part of the key, so that an upgrade never meets stale tokens."""
     files = sorted(Path(__file__).parent.rglob("*.py"))
     ours = xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
-    return [ours, *map(version, ("transformers", "tokenizers", "jinja2", "charset-normalizer", "openpyxl"))]
+    return [ours, *map(version, ("transformers", "tokenizers", "jinja2", "chardet", "openpyxl"))]
 
 
 def build(folder: Path, name: str, table: Table, source: Source, encoder: Encoder, pairs: bool) -> None:
-    summary = Summary()
-    rows = table.rows(summary.guesses.append)
+    log = ReadingLog()
+    rows = table.rows(log)
     first = list(islice(rows, _ROWS_TO_DETECT_BY))
-    work = _Work(
-        _format_of(name, first, source, pairs, encoder.placeholder), encoder, source.get("skip_bad_rows", False)
-    )
-    chunks = _chunks(_selected(name, chain(first, rows), table, source, summary.guesses.append))
+    format_ = _format_of(name, first, source, pairs, encoder.placeholder)
+    tokenize_chunk = _ChunkTokenizer(format_, encoder, source.get("skip_bad_rows", False))
+    selected = _filtered(name, chain(first, rows), source)
+    if "sample" in source:
+        selected = _sampled(name, selected, table, source, log)
     notes: Counter[str] = Counter()
-    with terminal.progress() as bar, pa.ipc.new_file(str(folder / ENTRIES), SCHEMA) as writer:
-        task = bar.add_task(f"Tokenising {terminal.visible(name)}", total=table.size_hint())
-        for entries, size, noted in map_in_order(work, chunks):
+    with terminal.progress(in_percent=True) as bar, pa.ipc.new_file(str(folder / ENTRIES), SCHEMA) as writer:
+        task = bar.add_task(f"Tokenising {terminal.visible(name)}", total=1)
+        for entries, chunk_notes in map_in_order(tokenize_chunk, _chunks(selected)):
             writer.write_batch(entries)
-            notes += noted
-            bar.update(task, advance=size, refresh=True)
-    summary.format, summary.notes = work.format.describe(), dict(notes)
-    summary.uses_template = work.format.name not in ("text", "source_target")
-    summary.save(folder)
+            notes += chunk_notes
+            bar.update(task, completed=log.share_read, refresh=True)
+    uses_template = format_.name not in ("text", "source_target")
+    Summary(format_.describe(), uses_template, log.notes, log.warnings, dict(notes)).save(folder)
 
 
 def _format_of(name: str, first: list[Row], source: Source, pairs: bool, placeholder: Placeholder | None) -> Format:
@@ -110,43 +114,37 @@ def _format_of(name: str, first: list[Row], source: Source, pairs: bool, placeho
         raise UserError(f"{name}: {error}") from error
 
 
-def _selected(
-    name: str, rows: Iterator[Row], table: Table, source: Source, note: Note
-) -> Iterator[tuple[Row, str | None]]:
-    """Each row with the reason to leave it out, if any: first `exclude_if`, then `sample`."""
-    screened = _screened(name, rows, source)
-    if "sample" not in source:
-        yield from screened
-        return
-    eligible = sum(not (reason or row.error) for row, reason in _screened(name, table.rows(lambda _: None), source))
-    if source["sample"] > eligible:
-        note(f"{name}: sample is {source['sample']:,}, but there are only {eligible:,} rows to draw from")
-    drawn = np.zeros(eligible, bool)
-    drawn[permutation(eligible, source["seed"], "sample")[: source["sample"]]] = True
-    draws = iter(drawn)
-    for row, reason in screened:
-        yield row, reason if reason or row.error or next(draws) else NOT_SAMPLED
-
-
-def _screened(name: str, rows: Iterator[Row], source: Source) -> Iterator[tuple[Row, str | None]]:
+def _filtered(name: str, rows: Iterator[Row], source: Source) -> _Selection:
+    """Applies `exclude_if` and `min_score_gap`."""
     column = source.get("exclude_if")
     found = column is None
     for row in rows:
+        found = found or has_column(row.fields, column or "")
         try:
-            found = found or has_column(row.fields, column or "")
             if column and is_excluded(row.fields, column):
                 yield row, EXCLUDED
+            elif "min_score_gap" in source and not row.error and score_gap(row.fields) < source["min_score_gap"]:
+                yield row, TOO_CLOSE
             else:
-                is_close = (
-                    "min_score_gap" in source and not row.error and score_gap(row.fields) < source["min_score_gap"]
-                )
-                yield row, TOO_CLOSE if is_close else None
+                yield row, None
         except RowError as error:
             yield row._replace(fields={}, error=str(error)), None
     require(found, f'{name}: exclude_if names the column "{column}", which no row has')
 
 
-def _chunks(rows: Iterator[tuple[Row, str | None]]) -> Iterator[_Chunk]:
+def _sampled(name: str, rows: _Selection, table: Table, source: Source, log: ReadingLog) -> _Selection:
+    """Applies `sample`, after reading the table once more to count its rows."""
+    eligible = sum(not (reason or row.error) for row, reason in _filtered(name, table.rows(ReadingLog()), source))
+    if source["sample"] > eligible:
+        log.notes.append(f"{name}: sample is {source['sample']:,}, but there are only {eligible:,} rows to draw from")
+    drawn = np.zeros(eligible, bool)
+    drawn[permutation(eligible, source["seed"], "sample")[: source["sample"]]] = True
+    draws = iter(drawn)
+    for row, reason in rows:
+        yield row, reason if reason or row.error or next(draws) else NOT_SAMPLED
+
+
+def _chunks(rows: _Selection) -> Iterator[_Chunk]:
     chunk: _Chunk = []
     characters = 0
     for number, (row, reason) in enumerate(rows):
@@ -154,20 +152,21 @@ def _chunks(rows: Iterator[tuple[Row, str | None]]) -> Iterator[_Chunk]:
         characters += sum(len(value) for value in row.fields.values() if isinstance(value, str))
         if len(chunk) == _CHUNK_ROWS or characters > _CHUNK_CHARACTERS:
             yield chunk
-            chunk, characters = [], 0
+            chunk = []
+            characters = 0
     if chunk:
         yield chunk
 
 
 @dataclass(frozen=True)
-class _Work:
-    """What a worker does with a chunk: it gives the entries, the number of rows, and the notes on them."""
+class _ChunkTokenizer:
+    """Runs in a worker. It turns a chunk of rows into the store's entries, and counts the notes on them."""
 
     format: Format
     encoder: Encoder
     skip_bad_rows: bool
 
-    def __call__(self, chunk: _Chunk) -> tuple[pa.RecordBatch, int, Counter[str]]:
+    def __call__(self, chunk: _Chunk) -> tuple[pa.RecordBatch, Counter[str]]:
         parsed = [self._parse(row, reason) for _, row, reason in chunk]
         sound = [(one, id_) for one, id_ in parsed if not isinstance(one, Encoded)]
         encoded = iter(self.encoder.encode([one for one, _ in sound], [id_ for _, id_ in sound]))
@@ -183,7 +182,7 @@ class _Work:
                 raise UserError(f"{status.where}: {result.error}\n{advice}")
             entries += [(status, example) for example in result.examples] or [(status, None)]
             notes.update(result.notes)
-        return to_arrow(entries), len(chunk), notes
+        return to_arrow(entries), notes
 
     def _parse(self, row: Row, reason: str | None) -> tuple[Record | Encoded, str | None]:
         """The row's record, or its status if that is clear already; and the id of its features."""

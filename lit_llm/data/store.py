@@ -3,7 +3,7 @@
 import json
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -65,10 +65,11 @@ class RowStatus(NamedTuple):
 class Summary:
     """What reading found out, kept so that a start from the cache reports the same as the first."""
 
-    format: str = ""
-    uses_template: bool = True
-    guesses: list[str] = field(default_factory=list)
-    notes: dict[str, int] = field(default_factory=dict)  # with the number of rows that each is about
+    format: str
+    uses_template: bool
+    guesses: list[str]
+    warnings: list[str]
+    notes: dict[str, int]  # with the number of rows that each is about
 
     def save(self, folder: Path) -> None:
         (folder / SUMMARY).write_text(json.dumps(asdict(self)), encoding="utf-8")

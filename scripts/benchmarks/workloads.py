@@ -7,7 +7,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from lit_llm.data.formats import choose_format
-from lit_llm.data.reading import open_source
+from lit_llm.data.reading import ReadingLog, open_source
 from lit_llm.data.records import Conversation, Message, Pair, Record
 from lit_llm.errors import UserError
 
@@ -76,7 +76,7 @@ WORKLOADS = {
 
 def read_rows(path: str, *, pairs: bool) -> list[Row]:
     """The source's rows that both trainers score alike: plain chats, of which the last answer is scored."""
-    fields = [row.fields for row in islice(open_source({"path": path})["train"].rows(lambda guess: None), MOST_ROWS)]
+    fields = [row.fields for row in islice(open_source({"path": path})["train"].rows(ReadingLog()), MOST_ROWS)]
     format = choose_format(fields[:100], {"path": path}, pairs=pairs)
     if rows := [row for one in fields if (row := _as_row(format.parse(one)))]:
         return rows

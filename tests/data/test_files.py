@@ -52,6 +52,14 @@ def test_a_file_as_people_save_it_gives_the_tokens_of_a_clean_one(name):
     assert texts(prepare(name)) == [f"<|user|>{one}<|end|>\n<|assistant|>{other}<|end|>\n" for one, other in PAIRS]
 
 
+def test_a_guessed_code_page_is_a_warning_from_the_cache_too(capsys):
+    Path("excel.csv").write_bytes(SAVED["excel.csv"])
+
+    for _ in range(2):
+        prepare("excel.csv")
+        assert "Warning: excel.csv: read as Windows-1252, which is a guess" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("arguments_as", [dict, json.dumps], ids=["objects", "strings"])
 @pytest.mark.parametrize("name", ["calls.jsonl", "calls.parquet"])
 def test_tool_schemas_and_arguments_render_as_they_were_written(name, arguments_as):

@@ -1,6 +1,6 @@
-"""From a source to its rows, as they were written. What the rows mean is the formats' business."""
+"""From a source to its rows, as they were written. `formats` decides what the rows mean."""
 
 from lit_llm.data.reading.sources import open_source
-from lit_llm.data.reading.table import Note, Row, Table
+from lit_llm.data.reading.table import ReadingLog, Row, Table
 
-__all__ = ["Note", "Row", "Table", "open_source"]
+__all__ = ["ReadingLog", "Row", "Table", "open_source"]

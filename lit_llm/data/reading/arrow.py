@@ -1,7 +1,7 @@
 """Rows from Arrow data: Parquet and Arrow files, and `datasets.Dataset`."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,17 @@ import xxhash
 from datasets import Dataset
 
 from lit_llm.data.reading.file import File
-from lit_llm.data.reading.table import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Note, Row, Table, is_too_deep, named_row
+from lit_llm.data.reading.table import (
+    MAX_ROW_CHARS,
+    TOO_DEEP,
+    TOO_LARGE,
+    Note,
+    ReadingLog,
+    Row,
+    Table,
+    is_too_deep,
+    named_row,
+)
 from lit_llm.errors import RowError, UserError
 
 BATCH_ROWS = 1000
@@ -36,24 +46,17 @@ class DatasetTable(Table):
             digest.update(sink.getvalue())
         return digest.hexdigest()
 
-    def rows(self, note: Note) -> Iterator[Row]:
-        for guess in self._notes:
-            note(f"{self.name}: {guess}")
-        yield from batch_rows(self.name, self._dataset.iter(BATCH_ROWS))
-
-    def size_hint(self) -> int:
-        return len(self._dataset)
+    def rows(self, log: ReadingLog) -> Iterator[Row]:
+        log.notes += [f"{self.name}: {note}" for note in self._notes]
+        for row in batch_rows(self.name, self._dataset.iter(BATCH_ROWS)):
+            log.share_read = row.line / len(self._dataset)
+            yield row
 
 
 def read_parquet(file: File, note: Note) -> Iterator[Row]:
     with refusing_damage(file, "Parquet"), file.seekable_content() as stream:
         parquet = pq.ParquetFile(stream, arrow_extensions_enabled=True, pre_buffer=False)
         yield from batch_rows(file.name, parquet.iter_batches(BATCH_ROWS))
-
-
-def count_parquet(file: File) -> int:
-    with refusing_damage(file, "Parquet"), file.seekable_content() as stream:
-        return pq.read_metadata(stream).num_rows
 
 
 def read_arrow(file: File, note: Note) -> Iterator[Row]:
@@ -72,50 +75,45 @@ def refusing_damage(file: File, kind: str) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise file.fault(f"not a readable {kind} file ({error})") from None
+        raise file.error(f"not a readable {kind} file ({error})") from None
 
 
 def batch_rows(name: str, batches: Iterable[pa.Table | pa.RecordBatch]) -> Iterator[Row]:
     number = 0
     for batch in batches:
         columns = batch.schema.names
-        if repeated := [column for column in columns if columns.count(column) > 1]:
+        repeated = [column for column in columns if columns.count(column) > 1]
+        if repeated:
             raise UserError(f'{name}: several columns are named "{repeated[0]}"; rename or remove one')
-        restorers = {field.name: restore for field in batch.schema if (restore := restorer(field.type))}
+        types = batch.schema.types
         may_be_too_large = batch.nbytes > MAX_ROW_CHARS
         for fields in batch.to_pylist():
             number += 1
             try:
                 if may_be_too_large and characters_in(fields) > MAX_ROW_CHARS:
                     raise RowError(TOO_LARGE)
-                for column, restore in restorers.items():
-                    if fields[column] is not None:
-                        fields[column] = restore(fields[column])
-                yield named_row(name, number, "row", fields)
+                restored = {column: restore(fields[column], kind) for column, kind in zip(columns, types, strict=True)}
+                yield named_row(name, number, "row", restored)
             except RowError as error:
                 yield Row(name, number, "row", {}, str(error))
 
 
-def restorer(kind: pa.DataType) -> Callable[[Any], Any] | None:
-    """What turns a value of this type back into what was written, or None if it is that already.
+def restore(value: Any, kind: pa.DataType) -> Any:
+    """The value as it was written.
 
     Arrow gives every struct of a column the keys of all of them, filled with nulls, which a chat template
     would render into a tool's schema. A null inside a JSON value was written, and stays.
     """
+    if value is None:
+        return None
     if isinstance(kind, pa.JsonType):
-        return decode_json
+        return decode_json(value)
     if isinstance(kind, pa.StructType):
-        inner = {field.name: restorer(field.type) or unchanged for field in kind}
-        return lambda struct: {key: inner[key](value) for key, value in struct.items() if value is not None}
+        return {key: restore(item, kind.field(key).type) for key, item in value.items() if item is not None}
     if isinstance(kind, pa.MapType):
-        restore_item = restorer(kind.item_type) or unchanged
-        return lambda pairs: {key: None if item is None else restore_item(item) for key, item in pairs}
-    if isinstance(kind, LISTS) and (restore := restorer(kind.value_type)):
-        return lambda items: [None if item is None else restore(item) for item in items]
-    return None
-
-
-def unchanged(value: Any) -> Any:
+        return {key: restore(item, kind.item_type) for key, item in value}
+    if isinstance(kind, LISTS) and not pa.types.is_primitive(kind.value_type):
+        return [restore(item, kind.value_type) for item in value]
     return value
 
 
@@ -126,7 +124,7 @@ def decode_json(text: str) -> Any:
         raise RowError(TOO_DEEP) from None
     except ValueError:
         return text  # `datasets` can leave a bare string in such a column, and reads it back as one.
-    if is_too_deep(value):
+    if is_too_deep(value, text):
         raise RowError(TOO_DEEP)
     return value
 

@@ -4,94 +4,69 @@ import codecs
 import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import filterfalse
 from typing import TextIO
 
-from charset_normalizer import from_bytes
+import chardet
 
 from lit_llm.data.reading.file import CHUNK, File
 from lit_llm.data.reading.table import MAX_ROW_CHARS, Note
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-MARKS = {
-    codecs.BOM_UTF32_LE: "UTF-32",
-    codecs.BOM_UTF32_BE: "UTF-32",
-    codecs.BOM_UTF16_LE: "UTF-16",
-    codecs.BOM_UTF16_BE: "UTF-16",
-    codecs.BOM_UTF8: "UTF-8",
-}
-# What Windows saves in where the script is not Latin. Offered every code page, a detector picks freaks.
-OTHER_SCRIPTS = ["cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "gb18030", "cp949", "cp950"]
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0e-\x19]")
-SAMPLE_BYTES = 1 << 16
+# Unicode, and only the code pages that Windows saves in. Offered all, a detector picks rare ones for short files.
+ENCODINGS = [
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp874", "cp932", "cp949", "cp950", "cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256"),
+    "gb18030",
+]
+# Factors on chardet's confidence. A few Western accents fit other code pages by chance, and those are far rarer.
+PRIORS: dict[str | None, float] = {"cp1252": 3.0, "cp1250": 1.5, "cp1254": 1.5}
+# chardet reports cp950 as big5hkscs, which has other characters for some punctuation.
+NAMES = {"ascii": "UTF-8", "utf-8-sig": "UTF-8", "cp1252": "Windows-1252", "big5hkscs": "cp950"}
 
 
-def with_encoding(file: File, note: Note) -> File:
-    """`file` with its encoding settled: by the user, by a byte-order mark, or by a guess."""
-    head = file.head(SAMPLE_BYTES)
-    marked = next((encoding for mark, encoding in MARKS.items() if head.startswith(mark)), None)
-    if file.encoding:
-        if marked and not codecs.lookup(file.encoding).name.startswith(marked.lower()):
-            raise file.fault(f"its byte-order mark says {marked}, but `encoding` is {file.encoding}; remove `encoding`")
-        return file
-    encoding = marked or unmarked_utf16(head)
-    sample = head.decode(encoding or "latin-1", "ignore")
-    if len(CONTROL_CHARACTERS.findall(sample)) > max(2, len(sample) / 50):
-        raise file.fault("this is not a text file; save it as JSON Lines, CSV, xlsx, Parquet or plain text")
-    encoding = encoding or guess_encoding(file)
-    if encoding != "UTF-8":
-        note(f"read as {encoding}")
-    return replace(file, encoding=encoding)
+def set_encoding(file: File, note: Note, warn: Note) -> None:
+    """Guesses `file.encoding`, or checks the user's against the file's byte-order mark."""
+    if not file.encoding:
+        file.encoding = _guess_encoding(file)
+        if not file.encoding.startswith("UTF"):
+            warn(f"read as {file.encoding}, which is a guess; if letters look wrong in `preview`, set `encoding`")
+        elif file.encoding != "UTF-8":
+            note(f"read as {file.encoding}")
+    elif file.head(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        marked = _detect(file, file.head(4))
+        if not codecs.lookup(file.encoding).name.startswith(marked.lower()):
+            raise file.error(f"its byte-order mark says {marked}, but `encoding` is {file.encoding}; remove `encoding`")
 
 
-def unmarked_utf16(head: bytes) -> str | None:
-    """In UTF-16, every space, digit and line end has a zero byte, always on the same side."""
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) < max(2, len(head) / 100) or min(even, odd) * 4 > max(even, odd):
-        return None
-    return "UTF-16-LE" if odd > even else "UTF-16-BE"
-
-
-def guess_encoding(file: File) -> str:
-    if undecodable(file, "UTF-8") is None:
+def _guess_encoding(file: File) -> str:
+    sample = _sample(file)
+    non_ascii = re.sub(r"[\x00-\x7f]+", "", sample.decode("utf-8", "surrogateescape"))
+    valid = len(non_ascii.encode("utf-8", "ignore").decode())
+    # Mostly UTF-8 is damaged UTF-8, and reading will say where. A code page would garble the valid part.
+    if 2 * valid >= len(non_ascii) and b"\0" not in sample:
         return "UTF-8"
-    sample = non_ascii_lines(file)
-    text = sample.decode("utf-8", "surrogateescape")
-    invalid = len(re.findall("[\udc80-\udcff]", text))
-    valid = len(re.findall("[^\x00-\x7f]", text)) - invalid
-    if valid >= invalid:
-        return "UTF-8"  # Damaged, and reading will say where. Any other choice would garble the sound part.
-    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", sample)]
-    # Western text has accents among plain letters. Other scripts have whole words of high bytes.
-    if sum(run for run in runs if run > 3) < sum(runs) / 3:
-        return "UTF-8" if valid * 10 >= invalid else "Windows-1252"
-    match = from_bytes(sample, cp_isolation=OTHER_SCRIPTS).best()
-    return match.encoding if match else "UTF-8"
+    return _detect(file, sample)
 
 
-def non_ascii_lines(file: File) -> bytes:
-    """The first lines that say anything about the encoding."""
-    sample = bytearray()
+def _detect(file: File, sample: bytes) -> str:
+    guesses = chardet.detect_all(sample, ignore_threshold=True, include_encodings=ENCODINGS, compat_names=False)
+    best = max(guesses, key=lambda guess: guess["confidence"] * PRIORS.get(guess["encoding"], 1))["encoding"]
+    if best is None:
+        raise file.error("this is not a text file; save it as JSON Lines, CSV, xlsx, Parquet or plain text")
+    return NAMES.get(best, best.upper() if best.startswith("utf") else best)
+
+
+def _sample(file: File) -> bytes:
+    """The start of the file, and then its first lines that are not ASCII, however far in they are."""
     with file.content() as stream:
-        while len(sample) < CHUNK and (line := stream.readline(CHUNK)):
-            if not line.isascii():
-                sample += line
-    return bytes(sample)
-
-
-def undecodable(file: File, encoding: str) -> tuple[int, int] | None:
-    """The line and the value of the first byte that is not valid in `encoding`."""
-    decoder = codecs.getincrementaldecoder(encoding)()
-    line = 1
-    try:
-        for chunk in file.chunks():
-            line += decoder.decode(chunk).count("\n")
-        decoder.decode(b"", final=True)
-    except UnicodeDecodeError as error:
-        before = error.object[: error.start].decode(error.encoding if "utf" in error.encoding else encoding, "ignore")
-        return line + before.count("\n"), error.object[error.start]
-    return None
+        sample = bytearray(stream.read(1024) + stream.readline(CHUNK))
+        for line in filterfalse(bytes.isascii, iter(partial(stream.readline, CHUNK), b"")):
+            sample += line
+            if len(sample) > CHUNK:
+                break
+    return bytes(sample).removesuffix(b"\x1a")  # Old Windows programs end a file with Ctrl-Z.
 
 
 @contextmanager
@@ -103,12 +78,20 @@ def open_text(file: File) -> Iterator[TextIO]:
             if text.read(1) != "\ufeff":
                 text.seek(0)
             yield text
-        except UnicodeDecodeError:
-            line, byte = undecodable(file, encoding) or (1, 0)
-            cause = f"the byte 0x{byte:02X} is not valid {encoding}; mend it, or set `encoding` to the file's own"
-            raise file.fault(cause, line) from None
+        except UnicodeDecodeError as error:
+            cause = f"the byte 0x{error.object[error.start]:02X} is not valid {encoding}"
+            advice = "fix it, or set `encoding` to the file's own"
+            raise file.error(f"{cause}; {advice}", _first_undecodable_line(file, encoding)) from None
         except UnicodeError as error:
-            raise file.fault(f"is not {encoding} ({error}); set `encoding` to the file's own") from None
+            raise file.error(f"is not {encoding} ({error}); set `encoding` to the file's own") from None
+
+
+def _first_undecodable_line(file: File, encoding: str) -> int:
+    line = 1
+    with file.content() as stream, suppress(UnicodeDecodeError):
+        for text in codecs.iterdecode(stream, encoding):
+            line += text.count("\n")
+    return line
 
 
 def bounded_lines(text: TextIO) -> Iterator[str | None]:

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any, TextIO
 
@@ -13,6 +14,7 @@ from lit_llm.data.reading.grid import HEAD_RECORDS, CellRow, filled, grid_rows, 
 from lit_llm.data.reading.table import MAX_ROW_CHARS, TOO_LARGE, Note, Row
 
 DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
+MAX_TITLE_LINES = 5
 EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 STRAY_QUOTE = 'a quoted cell goes on after its closing quote; write a quote inside a cell as ""'
 OPEN_QUOTE = "a quote opens a cell here and is not closed where the cell ends"
@@ -34,9 +36,9 @@ def read_delimited(file: File, note: Note) -> Iterator[Row]:
 
 def choose_dialect(file: File, head: str, hinted: str | None, note: Note) -> dict[str, Any]:
     if file.delimiter and (len(file.delimiter) > 1 or file.delimiter in '"\n\r'):
-        raise file.fault(f"a table's `delimiter` is one character, such as ; or \\t, and not {file.delimiter!r}")
+        raise file.error(f"a table's `delimiter` is one character, such as ; or \\t, and not {file.delimiter!r}")
     usual = "\t" if file.suffix in (".tsv", ".tab") else ","
-    delimiter = file.delimiter or hinted or max([usual, *DELIMITERS], key=lambda delimiter: fit(head, delimiter))
+    delimiter = file.delimiter or hinted or guess_delimiter(head, usual)
     if not file.delimiter and delimiter != usual:
         note(f"read with {DELIMITERS.get(delimiter, repr(delimiter))} between the cells")
     dialect: dict[str, Any] = {"delimiter": delimiter}
@@ -56,16 +58,21 @@ def first_records(head: str, delimiter: str) -> list[CellRow]:
     return list(islice(filled(CellRow(reader.line_num, cells) for cells in reader), HEAD_RECORDS))
 
 
-def fit(head: str, delimiter: str) -> tuple[bool, float]:
-    """How well `delimiter` makes a table. `csv.Sniffer` counts characters, so the commas of prose mislead it."""
-    records = first_records(head, delimiter)
-    if not records:
-        return False, 0
-    header, *body = records[header_index(records) :]
-    if len(header.cells) < 2:
-        return header.names_usual_columns, 0
-    even = sum(record.width <= header.width <= len(record.cells) for record in body)
-    return header.names_usual_columns, (1 + even) / len(records)
+def guess_delimiter(head: str, usual: str) -> str:
+    """The delimiter that gives a header of familiar names, or else the one that `csv.Sniffer` finds."""
+    for delimiter in (usual, *DELIMITERS):
+        records = first_records(head, delimiter)
+        if records and records[header_index(records)].names_usual_columns:
+            return delimiter
+    # The sniffer counts characters a line, so it must see neither quoted text, nor padding, nor a title.
+    lines = [line for line in re.sub(r'"[^"]*"|[\'"]', "x", head).split("\n") if line.strip(",;|\t ")][:HEAD_RECORDS]
+    below_titles = [lines[start:] for start in range(min(MAX_TITLE_LINES + 1, len(lines) - 1))]
+    sniffer = csv.Sniffer()
+    sniffer.preferred = ["\t", ";", "|", ","]  # In a tie, the commas are decimal commas or prose.
+    for sample in [*below_titles, lines[:1]]:
+        with suppress(csv.Error):
+            return sniffer.sniff("\n".join(sample), "".join(DELIMITERS)).delimiter
+    return usual
 
 
 def has_literal_quotes(file: File) -> bool:
@@ -84,7 +91,7 @@ def has_literal_quotes(file: File) -> bool:
 def checked_lines(file: File, text: TextIO, first_line: int = 1) -> Iterable[str]:
     for number, line in enumerate(bounded_lines(text), first_line):
         if line is None:
-            raise file.fault(TOO_LARGE, number)
+            raise file.error(TOO_LARGE, number)
         yield line
 
 
@@ -98,8 +105,8 @@ def file_records(file: File, text: TextIO, dialect: dict[str, Any], first_line: 
             return
         except csv.Error as error:
             if "field limit" in str(error):
-                raise file.fault(f"{TOO_LARGE}; is a quote not closed?", line) from None
+                raise file.error(f"{TOO_LARGE}; is a quote not closed?", line) from None
             # Over several lines, there is no telling how many rows the cell has swallowed.
             if first_line + reader.line_num > line + 1:
-                raise file.fault(OPEN_QUOTE, line) from None
+                raise file.error(OPEN_QUOTE, line) from None
             yield CellRow(line, [], OPEN_QUOTE if "end of data" in str(error) else STRAY_QUOTE)

@@ -4,7 +4,7 @@ import gzip
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,19 +21,22 @@ def type_suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-@dataclass(frozen=True)
+@dataclass
 class File:
+    """`share_read` tells how far reading has come, from 0 to 1: by default, in the bytes on disk."""
+
     path: Path
     name: str
     encoding: str | None = None
     delimiter: str | None = None
     sheet: str | None = None
+    share_read: Callable[[], float] = lambda: 0
 
     @property
     def suffix(self) -> str:
         return type_suffix(self.path)
 
-    def fault(self, cause: str, line: int | None = None, place: str = "line") -> UserError:
+    def error(self, cause: str, line: int | None = None, place: str = "line") -> UserError:
         return UserError(f"{self.name}, {place} {line}: {cause}" if line else f"{self.name}: {cause}")
 
     @contextmanager
@@ -42,13 +45,15 @@ class File:
         try:
             stream = self.path.open("rb")
         except OSError as error:
-            raise self.fault(f"cannot be read: {error.strerror}") from None
+            raise self.error(f"cannot be read: {error.strerror}") from None
+        size = self.path.stat().st_size
+        self.share_read = lambda: 1 if stream.closed else stream.tell() / size
         with stream:
             yield stream
 
     @contextmanager
     def content(self) -> Iterator[BinaryIO]:
-        """The bytes, unzipped. Browsers unzip downloads and keep the name, so the name is not asked."""
+        """The bytes, unzipped. Browsers unzip downloads and keep the name, so the content decides."""
         with self.stored() as stream:
             is_zipped = stream.read(2) == GZIP_MAGIC
             stream.seek(0)
@@ -59,11 +64,11 @@ class File:
                 with gzip.open(stream) as unzipped:
                     yield cast(BinaryIO, unzipped)
             except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-                raise self.fault(f"the gzip file is damaged or cut short ({error}); fetch it again") from None
+                raise self.error(f"the gzip file is damaged or cut short ({error}); fetch it again") from None
 
     @contextmanager
     def seekable_content(self) -> Iterator[BinaryIO]:
-        """The content, for formats that jump about: gzip starts again at each step backwards."""
+        """The content, for formats that seek. Seeking backwards in a gzip file would unzip it again from the start."""
         with self.content() as stream:
             if not isinstance(stream, gzip.GzipFile):
                 yield stream
@@ -76,8 +81,3 @@ class File:
     def head(self, size: int) -> bytes:
         with self.content() as stream:
             return stream.read(size)
-
-    def chunks(self) -> Iterator[bytes]:
-        with self.content() as stream:
-            while chunk := stream.read(CHUNK):
-                yield chunk

@@ -3,19 +3,20 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from functools import partial
 from pathlib import Path
 
 import xxhash
 
-from lit_llm.data.reading.arrow import count_parquet, read_arrow, read_parquet
-from lit_llm.data.reading.decoding import open_text, with_encoding
+from lit_llm.data.reading.arrow import read_arrow, read_parquet
+from lit_llm.data.reading.decoding import open_text, set_encoding
 from lit_llm.data.reading.delimited import read_delimited
-from lit_llm.data.reading.file import CHUNK, GZIP_MAGIC, File, type_suffix
+from lit_llm.data.reading.file import CHUNK, File, type_suffix
 from lit_llm.data.reading.grid import CellRow
-from lit_llm.data.reading.json_rows import LINES_SUFFIXES, read_json
+from lit_llm.data.reading.json_rows import read_json
 from lit_llm.data.reading.plain_text import read_plain_text
-from lit_llm.data.reading.table import READING_OPTIONS, Note, Row, Table, refuse_options
+from lit_llm.data.reading.table import READING_OPTIONS, Note, ReadingLog, Row, Table, refuse_options
 from lit_llm.data.reading.workbook import read_workbook
 from lit_llm.data.source import Source
 from lit_llm.errors import UserError
@@ -52,20 +53,22 @@ def reader_for(path: Path) -> Reader:
 
 
 def files_to_read(name: str, paths: dict[Path, str], source: Source) -> dict[Path, File]:
-    """Gives the files, which `paths` maps to their names, the source's options, after checking those."""
+    """Checks the source's reading options, and gives them to each file. `paths` maps a file to its name in reports."""
     for path, file_name in paths.items():
-        if mend := UNREADABLE.get(suffix := type_suffix(path)):
-            raise UserError(f"{file_name}: {suffix} files cannot be read; {mend}")
+        suffix = type_suffix(path)
+        if suffix in UNREADABLE:
+            raise UserError(f"{file_name}: {suffix} files cannot be read; {UNREADABLE[suffix]}")
     usable = {option for path in paths for option in OPTIONS[reader_for(path)]}
     unusable = sorted(set(READING_OPTIONS) - usable)
     suffixes = " or ".join(sorted({type_suffix(path) or "text" for path in paths}))
     refuse_options(source, unusable, name, f"local {suffixes} files")
-    encoding, delimiter = source.get("encoding"), source.get("delimiter")
+    encoding = source.get("encoding")
     if encoding is not None:
         try:
             "a".encode(encoding)
         except LookupError:
             raise UserError(f'{name}: "{encoding}" is not an encoding; try utf-8, utf-16 or cp1252') from None
+    delimiter = source.get("delimiter")
     if delimiter == "":
         raise UserError(f"{name}: `delimiter` is empty; remove it to have it guessed")
     if delimiter:  # Shells and unquoted YAML pass these escapes on as two characters.
@@ -88,37 +91,36 @@ class FileTable(Table):
                 digest.update(ascii((stream.tell(), file.name, file.encoding, file.delimiter, file.sheet)).encode())
         return digest.hexdigest()
 
-    def rows(self, note: Note) -> Iterator[Row]:
-        for guess in self._notes:
-            note(f"{self.name}: {guess}")
-        guesses: Counter[str] = Counter()
+    def rows(self, log: ReadingLog) -> Iterator[Row]:
+        log.notes += [f"{self.name}: {note}" for note in self._notes]
+        counts: Counter[str] = Counter()
+        lists: dict[str, list[str]] = {}
 
-        def note_guess(file: File, guess: str) -> None:
-            guesses[guess] += 1
-            if guesses[guess] <= FILES_NAMED_PER_GUESS:  # A folder may hold thousands of files that are alike.
-                note(f"{file.name}: {guess}")
+        def report(messages: list[str], file: File, guess: str) -> None:
+            counts[guess] += 1
+            lists[guess] = messages
+            if counts[guess] <= FILES_NAMED_PER_GUESS:  # A folder may hold thousands of files that are alike.
+                messages.append(f"{file.name}: {guess}")
 
-        for file in self._files:
-            yield from read_file(file, partial(note_guess, file))
-        for guess, count in guesses.items():
+        sizes = [file.path.stat().st_size for file in self._files]
+        total = sum(sizes)
+        done = 0
+        for file, size in zip(map(copy, self._files), sizes, strict=True):
+            for row in read_file(file, partial(report, log.notes, file), partial(report, log.warnings, file)):
+                log.share_read = (done + size * file.share_read()) / total
+                yield row
+            done += size
+        for guess, count in counts.items():
             if count > FILES_NAMED_PER_GUESS:
-                note(f"{self.name}, {count - FILES_NAMED_PER_GUESS:,} more of its files: {guess}")
-
-    def size_hint(self) -> int | None:
-        total = 0
-        for file in self._files:
-            if (estimate := estimate_rows(file)) is None:
-                return None
-            total += estimate
-        return total
+                lists[guess].append(f"{self.name}, {count - FILES_NAMED_PER_GUESS:,} more of its files: {guess}")
 
 
-def read_file(file: File, note: Note) -> Iterator[Row]:
+def read_file(file: File, note: Note, warn: Note) -> Iterator[Row]:
     if file.head(40).startswith(b"version https://git-lfs.github.com/spec"):
-        raise file.fault("is a Git LFS pointer, and not the data; run `git lfs pull`")
+        raise file.error("is a Git LFS pointer, and not the data; run `git lfs pull`")
     reader = reader_for(file.path)
     if "encoding" in OPTIONS[reader]:
-        file = with_encoding(file, note)
+        set_encoding(file, note, warn)
     if file.suffix in ("", ".txt"):
         reader = reader_for_text(file, note)
     is_empty = True
@@ -142,23 +144,3 @@ def reader_for_text(file: File, note: Note) -> Reader:
             note("holds a table, and was not read as plain text")
             return read_delimited
     return read_plain_text
-
-
-def estimate_rows(file: File) -> int | None:
-    """Scales up the number of rows that the start of the file seems to hold."""
-    with file.stored() as stream:
-        head = stream.read(CHUNK)
-    reader = reader_for(file.path)
-    if not head or head.startswith(GZIP_MAGIC):
-        return None if head else 0
-    if reader is read_parquet:
-        return count_parquet(file)
-    if reader is read_delimited:
-        count = len(re.sub(rb'"[^"]*"', b"-", head).split(b"\n", 1)[-1].splitlines())
-    elif reader is read_json and (first_key := re.match(rb'[^{]*\[\s*\{\s*("[^"]*")', head)):
-        count = len(re.findall(rb"\{\s*" + re.escape(first_key[1]), head))
-    elif file.suffix in LINES_SUFFIXES:
-        count = sum(1 for line in head.splitlines() if line.strip())
-    else:
-        return None
-    return round(count * file.path.stat().st_size / len(head))

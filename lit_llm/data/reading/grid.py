@@ -76,11 +76,11 @@ def grid_rows(file: File, records: Iterable[CellRow], place: str, note: Note) ->
 
 def column_names(file: File, header: CellRow, place: str) -> list[str]:
     if header.error:
-        raise file.fault(header.error, header.line, place)
+        raise file.error(header.error, header.line, place)
     names = [column_name(cell) or f"column {number}" for number, cell in enumerate(header.cells[: header.width], 1)]
     [(name, count)] = Counter(names).most_common(1)
     if count > 1:
-        raise file.fault(f'the header has {count} columns named "{name}"; rename or remove one', header.line, place)
+        raise file.error(f'the header has {count} columns named "{name}"; rename or remove one', header.line, place)
     return names
 
 

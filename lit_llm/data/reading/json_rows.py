@@ -1,170 +1,218 @@
-"""Rows from JSON in any layout: one a line, in a list, in a wrapped list, or one after another."""
+"""Rows from JSON: one a line, in a list, in a wrapped list, in parallel lists, or one after another."""
 
 import json
+import re
+from collections import Counter
 from collections.abc import Iterator
-from itertools import islice, pairwise
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from lit_llm.data.reading.decoding import bounded_lines, open_text
-from lit_llm.data.reading.file import CHUNK, File
-from lit_llm.data.reading.json_stream import LONG_NUMBER, Decoded, Decoder, JsonStream, syntax_cause
-from lit_llm.data.reading.table import TOO_DEEP, TOO_LARGE, Note, Row, listing, named_row
+from lit_llm.data.reading.file import File
+from lit_llm.data.reading.table import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Note, Row, is_too_deep, listing, named_row
+from lit_llm.errors import UserError
 
 LINES_SUFFIXES = {".jsonl", ".ndjson"}
-PADDING = " \t\n\ufeff\xa0\x1a"  # Old Windows programs end a file with Ctrl-Z.
 JSON_TYPES = {list: "a list", str: "a string", bool: "true or false", type(None): "null"}
-TURN_LISTS = {"messages", "conversation", "conversations", "prompt", "completion", "chosen", "rejected"}
+MESSAGE_COLUMNS = {"messages", "conversation", "conversations", "prompt", "completion", "chosen", "rejected"}
+PADDING = " \t\n\ufeff\xa0\x1a"  # Joining files leaves byte-order marks, and old Windows programs end with Ctrl-Z.
+SEPARATOR = re.compile(f"[{PADDING}]*[,:]?[{PADDING}]*")
+OPENS_LONGER_VALUE = re.compile(r"\[.*|\{|.*(,|:\s*[\[{])")
+SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+class JsonValue(NamedTuple):
+    """The value at `text[start:end]`. `error` says why it cannot be a row, though it is valid JSON."""
+
+    value: Any
+    start: int
+    end: int
+    error: str | None
+
+
+class Decoder(json.JSONDecoder):
+    """Python's decoder, which also finds the repeated keys and half characters that it would let through."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            strict=False,  # People type real tabs and line breaks into strings.
+            object_pairs_hook=self._object,
+            parse_constant=lambda word: None if word == "NaN" else float(word),  # NaN is pandas' null.
+        )
+        self._repeated_key: str | None = None
+
+    def value_at(self, text: str, start: int) -> JsonValue:
+        self._repeated_key = None
+        value, end = self.raw_decode(text, start)
+        return JsonValue(value, start, end, self._error(value, text[start:end]))
+
+    def members(self, text: str, start: int) -> Iterator[JsonValue]:
+        """The items of the list that opens at `start`, or an object's keys and values in turn."""
+        closing = "]" if text[start] == "[" else "}"
+        position = _skip(text, start + 1)
+        while not text.startswith(closing, position):
+            member = self.value_at(text, position)
+            yield member
+            position = _skip(text, member.end)
+            if not text[member.end : position].strip(PADDING) and not text.startswith(closing, position):
+                raise json.JSONDecodeError(f"Expecting `,` or `{closing}`", text, position)
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        fields = dict(pairs)
+        if len(fields) < len(pairs):
+            [(self._repeated_key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        return fields
+
+    def _error(self, value: Any, written: str) -> str | None:
+        # Each walk over the value comes after a cheap test of the text, which nearly every row passes.
+        if len(written) > MAX_ROW_CHARS:
+            return TOO_LARGE
+        if is_too_deep(value, written):
+            return TOO_DEEP
+        if self._repeated_key is not None:
+            return f'the key "{self._repeated_key}" occurs twice in one object; keep one'
+        half = SURROGATE_ESCAPE.search(written) and re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False))
+        if half:
+            return f"\\u{ord(half[0]):04x} is half of a character, probably of an emoji that was cut; remove it"
+        return None
 
 
 def read_json(file: File, note: Note) -> Iterator[Row]:
-    if has_a_row_a_line(file):
-        if file.suffix not in LINES_SUFFIXES:
-            note("read as JSON Lines")
-        yield from line_rows(file)
-        return
-    first_items = first_items_of(file)
-    if "vid" in first_items:
-        note("read parallel lists as rows")
-        yield from parallel_rows(file)
-        return
-    wrapper = wrapping_key(file, first_items)
+    if not _is_json_lines(file):
+        return JsonDocument(file, note).rows()
+    if file.suffix not in LINES_SUFFIXES:
+        note("read as JSON Lines")
+    return _line_rows(file)
+
+
+def _is_json_lines(file: File) -> bool:
+    """Whether more follows a first line that is a whole value. If that line is broken, the suffix decides."""
     with open_text(file) as text:
-        stream = JsonStream(file, text)
-        if wrapper is not None:
-            note(f'read the rows under "{wrapper}"')
-            yield from wrapped_rows(file, stream, wrapper)
-            return
-        if stream.peek() == "[" and file.suffix != ".json":
-            note("read as one JSON list")
-        while opening := stream.peek():
-            yield from listed_rows(file, stream) if opening == "[" else [next_row(file, stream)]
-            stream.accept(",")
+        lines = filter(None, (line.strip(PADDING) for line in iter(partial(text.readline, MAX_ROW_CHARS), "")))
+        first = next(lines, "")
+        try:
+            json.loads(first.removesuffix(","), strict=False)
+        except (ValueError, RecursionError):
+            return file.suffix in LINES_SUFFIXES and not OPENS_LONGER_VALUE.fullmatch(first)
+        return any(lines)
 
 
-def has_a_row_a_line(file: File) -> bool:
-    """Tells JSON Lines by its first lines, even if some of them are broken."""
-    with open_text(file) as text:
-        head = text.read(CHUNK)
-    lines = list(islice(filter(None, (line.strip(PADDING) for line in head.split("\n"))), 20))
-    if len(lines) < 2:
-        is_cut = len(head) == CHUNK
-        return file.suffix in LINES_SUFFIXES and head.lstrip().startswith("{") and (is_cut or not is_whole(head))
-    if "{" in lines:  # Only pretty-printing leaves a brace alone on a line.
-        return False
-    if is_whole(lines[0].removesuffix(",")):
-        return True
-    # Inside one JSON value, neither another object nor the end can follow an object without a comma.
-    return not lines[0].startswith("[") and any(
-        line.startswith("{") and following.startswith("{") and is_whole(line)
-        for line, following in pairwise([*lines, "{" if len(lines) < 20 else ""])
-    )
-
-
-def is_whole(line: str) -> bool:
-    try:
-        json.loads(line, strict=False)
-    except (ValueError, RecursionError):
-        return False
-    return True
-
-
-def line_rows(file: File) -> Iterator[Row]:
+def _line_rows(file: File) -> Iterator[Row]:
     decoder = Decoder()
     with open_text(file) as text:
         for number, line in enumerate(bounded_lines(text), 1):
             if line is None:
                 yield Row(file.name, number, "line", {}, TOO_LARGE)
-            elif line := line.strip(PADDING):
-                for decoded in values_in(line, decoder):
-                    yield as_row(file, number, decoded)
-
-
-def values_in(line: str, decoder: Decoder) -> list[Decoded]:
-    """Nearly always one. Joining files that lack a last line end puts two on a line."""
-    values: list[Decoded] = []
-    start = 0
-    try:
-        while start < len(line):
-            if values and line[start] != "{":
-                raise json.JSONDecodeError("Extra text", line, start)
-            values.append(decoder.decode(line, start))
-            start = values[-1].end
-            while start < len(line) and line[start] in PADDING + ",":
-                start += 1
-    except json.JSONDecodeError as error:
-        return [Decoded(None, 0, syntax_cause(error))]
-    except (RecursionError, ValueError) as error:
-        return [Decoded(None, 0, TOO_DEEP if isinstance(error, RecursionError) else LONG_NUMBER)]
-    return values
-
-
-def parallel_rows(file: File) -> Iterator[Row]:
-    """VidChain's preference file: one object with a list for each column."""
-    with open_text(file) as text:
-        columns = {key: values for key, values in json.load(text, strict=False).items() if isinstance(values, list)}
-    if len(set(map(len, columns.values()))) > 1:
-        raise file.fault(f"its lists differ in length: {listing(f'{key} {len(one)}' for key, one in columns.items())}")
-    for number, values in enumerate(zip(*columns.values(), strict=True), start=1):
-        yield named_row(file.name, number, "row", dict(zip(columns, values, strict=True)))
-
-
-def first_items_of(file: File) -> dict[str, Any]:
-    """If the file is one object, the first item of each list in it."""
-    first_items: dict[str, Any] = {}
-    with open_text(file) as text:
-        stream = JsonStream(file, text)
-        if stream.peek() != "{":
-            return {}
-        for key in stream.object_keys():
-            if stream.peek() != "[":
-                stream.value()
                 continue
-            for _ in stream.members("[", "]"):
-                first_items.setdefault(key, stream.value().value)
-        return {} if stream.peek() else first_items
+            try:
+                # Nearly always one value. Joining files that lack a last line end puts two on a line.
+                yield from [_as_row(file, number, value) for value in _values(decoder, line.strip(PADDING))]
+            except (ValueError, RecursionError) as error:
+                yield Row(file.name, number, "line", {}, _cause(error))
 
 
-def wrapping_key(file: File, first_items: dict[str, Any]) -> str | None:
-    """The key that holds the rows, if the file is one object such as `{"version": 2, "data": [...]}`."""
-    lists = {key: item for key, item in first_items.items() if isinstance(item, dict)}
-    if any(is_turn(key, item) for key, item in lists.items()):
-        return None
-    if len(lists) > 1:
-        raise file.fault(f"holds several lists of rows ({listing(lists)}); save each as a file of its own")
-    return next(iter(lists), None)
+def _values(decoder: Decoder, line: str) -> Iterator[JsonValue]:
+    position = 0
+    while position < len(line):
+        if position and line[position] != "{":
+            raise json.JSONDecodeError("Extra text", line, position)
+        value = decoder.value_at(line, position)
+        yield value
+        position = _skip(line, value.end)
 
 
-def is_turn(key: str, item: dict[str, Any]) -> bool:
+class JsonDocument:
+    """Any JSON other than JSON Lines. Its text is held in memory, and a list's rows are decoded one at a time."""
+
+    def __init__(self, file: File, note: Note) -> None:
+        with open_text(file) as stream:
+            self._text = stream.read()
+        self._file = file
+        self._note = note
+        self._decoder = Decoder()
+        self._position = 0  # of the latest row
+        self._line = 1
+        file.share_read = lambda: self._position / len(self._text)
+
+    def rows(self) -> Iterator[Row]:
+        try:
+            yield from self._top_level_rows()
+        except UserError:
+            raise
+        except (ValueError, RecursionError) as error:
+            raise self._file.error(_cause(error), getattr(error, "lineno", self._line)) from None
+
+    def _top_level_rows(self) -> Iterator[Row]:
+        text = self._text
+        first = position = _skip(text, 0)
+        if text.startswith("[", first) and self._file.suffix != ".json":
+            self._note("read as one JSON list")
+        while position < len(text):
+            if text[position] == "[":
+                end = position + 1
+                for item in self._decoder.members(text, position):
+                    yield self._row(item)
+                    end = item.end
+                position = _skip(text, _skip(text, end) + 1)
+                continue
+            value = self._decoder.value_at(text, position)
+            position = _skip(text, value.end)
+            is_only_object = value.start == first and position == len(text) and isinstance(value.value, dict)
+            yield from self._object_rows(value) if is_only_object else [self._row(value)]
+
+    def _object_rows(self, whole: JsonValue) -> Iterator[Row]:
+        """A file of one object holds parallel lists, a wrapped list such as `{"data": [...]}`, or a single row."""
+        file = self._file
+        lists = {key: items for key, items in whole.value.items() if isinstance(items, list) and items}
+        of_objects = [key for key, items in lists.items() if isinstance(items[0], dict)]
+        if MESSAGE_COLUMNS & (lists.keys() - of_objects):  # No single row has a list of texts or of chats there.
+            self._note("read parallel lists as rows")
+            if len(set(map(len, lists.values()))) > 1:
+                raise file.error(f"its lists differ in length: {listing(f'{key} {len(lists[key])}' for key in lists)}")
+            for number, values in enumerate(zip(*lists.values(), strict=True), start=1):
+                yield named_row(file.name, number, "row", dict(zip(lists, values, strict=True)))
+        elif not of_objects or any(_is_message(key, lists[key][0]) for key in of_objects):
+            yield self._row(whole)
+        elif len(of_objects) > 1:
+            raise file.error(f"holds several lists of rows ({listing(of_objects)}); save each as a file of its own")
+        else:
+            self._note(f'read the rows under "{of_objects[0]}"')
+            members = self._decoder.members(self._text, whole.start)
+            starts = {key.value: value.start for key, value in zip(members, members, strict=True)}
+            yield from map(self._row, self._decoder.members(self._text, starts[of_objects[0]]))
+
+    def _row(self, value: JsonValue) -> Row:
+        self._line += self._text.count("\n", self._position, value.start)
+        self._position = value.start
+        return _as_row(self._file, self._line, value)
+
+
+def _is_message(key: str, item: dict[str, Any]) -> bool:
     """A file of one conversation is also an object around a list of objects."""
     names = {name.strip().lower() for name in item}
-    if key.strip().lower() not in TURN_LISTS:
+    if key.strip().lower() not in MESSAGE_COLUMNS:
         return {"role", "content"} <= names or {"from", "value"} <= names
     return bool(names & {"role", "from"}) or not any(isinstance(value, list) for value in item.values())
 
 
-def wrapped_rows(file: File, stream: JsonStream, wrapper: str) -> Iterator[Row]:
-    for key in stream.object_keys():
-        if key == wrapper:
-            yield from listed_rows(file, stream)
-        else:
-            stream.value()
+def _skip(text: str, position: int) -> int:
+    separator = SEPARATOR.match(text, position)
+    return separator.end() if separator else position
 
 
-def listed_rows(file: File, stream: JsonStream) -> Iterator[Row]:
-    for _ in stream.members("[", "]"):
-        yield next_row(file, stream)
-
-
-def next_row(file: File, stream: JsonStream) -> Row:
-    stream.peek()
-    line = stream.line
-    return as_row(file, line, stream.value())
-
-
-def as_row(file: File, line: int, decoded: Decoded) -> Row:
-    if decoded.flaw:
-        return Row(file.name, line, "line", {}, decoded.flaw)
+def _as_row(file: File, line: int, decoded: JsonValue) -> Row:
+    if decoded.error:
+        return Row(file.name, line, "line", {}, decoded.error)
     if not isinstance(decoded.value, dict):
         found = JSON_TYPES.get(type(decoded.value), "a number")
         return Row(file.name, line, "line", {}, f"the row is {found}, but must be an object with named columns")
     return named_row(file.name, line, "line", decoded.value)
+
+
+def _cause(error: Exception) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return TOO_DEEP if isinstance(error, RecursionError) else "a number has thousands of digits; put it in quotes"
+    expected = error.msg.removesuffix(" at").removesuffix(" starting")
+    found = error.doc[error.pos : error.pos + 30].partition("\n")[0]
+    where = f"at `{found}`" if found else "at the end; it may have been cut short"
+    return f"not valid JSON: {expected[0].lower()}{expected[1:]} {where}"

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lit_llm.errors import UserError
@@ -35,6 +36,15 @@ class Row(NamedTuple):
     error: str | None = None
 
 
+@dataclass
+class ReadingLog:
+    """What a table reports while its rows are read: its guesses, and its progress from 0 to 1."""
+
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    share_read: float = 0
+
+
 class Table(ABC):
     """One split of one source."""
 
@@ -45,12 +55,8 @@ class Table(ABC):
         """A hash of the content, of the options that it is read with, and of the notes on what was left out."""
 
     @abstractmethod
-    def rows(self, note: Note) -> Iterator[Row]:
-        """Streams the rows from the start, broken ones included, and tells `note` of each guess."""
-
-    @abstractmethod
-    def size_hint(self) -> int | None:
-        """A cheap estimate of the number of rows, if there is one."""
+    def rows(self, log: ReadingLog) -> Iterator[Row]:
+        """Streams the rows from the start, broken ones included."""
 
 
 def column_name(written: str) -> str:
@@ -65,20 +71,14 @@ def named_row(file: str, line: int, place: str, fields: dict[str, Any]) -> Row:
     return Row(file, line, place, named)
 
 
-def is_too_deep(value: Any) -> bool:
-    level = [value]
+def is_too_deep(value: Any, json_text: str) -> bool:
+    if json_text.count("{") + json_text.count("[") <= MAX_DEPTH:
+        return False
+    level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_DEPTH):
-        children = (child for item in level for child in children_of(item))
+        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
         level = [child for child in children if isinstance(child, dict | list)]
-        if not level:
-            return False
-    return True
-
-
-def children_of(value: Any) -> Iterable[Any]:
-    if isinstance(value, dict):
-        return value.values()
-    return value if isinstance(value, list) else ()
+    return bool(level)
 
 
 def refuse_options(source: Mapping[str, Any], options: Iterable[str], name: str, what: str) -> None:

@@ -37,14 +37,14 @@ def opened(file: File, data_only: bool) -> Iterator[Any]:
         except UserError:
             raise
         except (BadZipFile, KeyError, OSError, SyntaxError, ValueError, zlib.error) as error:
-            raise file.fault(f"not a readable workbook ({error}); save it again as .xlsx, with no password") from None
+            raise file.error(f"not a readable workbook ({error}); save it again as .xlsx, with no password") from None
 
 
 def named_sheet(file: File, titles: list[str]) -> str:
     for title in titles:
         if title.strip().casefold() == str(file.sheet).strip().casefold():
             return title
-    raise file.fault(f'has no sheet "{file.sheet}"; set `subset` to one of: {listing(titles)}')
+    raise file.error(f'has no sheet "{file.sheet}"; set `subset` to one of: {listing(titles)}')
 
 
 def likely_sheet(file: File, sheets: dict[str, tuple[Any, Any]], note: Note) -> str:
@@ -54,7 +54,7 @@ def likely_sheet(file: File, sheets: dict[str, tuple[Any, Any]], note: Note) -> 
     visible = [title for title in used if sheets[title][0].sheet_state == "visible"] or used or list(sheets)[:1]
     likely = [title for title in visible if any(record.names_usual_columns for record in heads[title])] or visible
     if len(likely) != 1:
-        raise file.fault(f"has several sheets; set `subset` to one of: {listing(visible)}")
+        raise file.error(f"has several sheets; set `subset` to one of: {listing(visible)}")
     if len(used) > 1:
         note(f'read the sheet "{likely[0]}", and not {listing(title for title in used if title not in likely)}')
     return likely[0]

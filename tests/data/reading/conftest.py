@@ -3,13 +3,14 @@ from pathlib import Path
 
 import pytest
 
-from lit_llm.data.reading import Row, open_source
+from lit_llm.data.reading import ReadingLog, Row, open_source
 
 
 @dataclass
 class Reading:
     rows: list[Row]
     notes: list[str]
+    warnings: list[str]
 
     @property
     def fields(self):
@@ -40,8 +41,8 @@ def read(write):
     def read(path, content=None, **options):
         if content is not None:
             write(path, content)
-        notes = []
+        log = ReadingLog()
         table = open_source({"path": path, **options}, cache_dir="downloads")["train"]
-        return Reading(list(table.rows(notes.append)), notes)
+        return Reading(list(table.rows(log)), log.notes, log.warnings)
 
     return read

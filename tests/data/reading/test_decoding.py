@@ -1,4 +1,5 @@
 import gzip
+import random
 
 import pytest
 
@@ -17,7 +18,7 @@ ROWS = [{"prompt": "Café\nau lait?", "completion": "It’s 3 €"}]
         ("utf-16-le", ["a.csv: read as UTF-16-LE"]),
         ("utf-16-be", ["a.csv: read as UTF-16-BE"]),
         ("utf-32", ["a.csv: read as UTF-32"]),
-        ("cp1252", ["a.csv: read as Windows-1252"]),
+        ("cp1252", []),
     ],
 )
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
@@ -33,14 +34,32 @@ def test_an_accent_far_into_the_file_decides_the_encoding(read):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("Сегодня хорошая погода, и мы пойдём гулять в парк после обеда.", "cp1251"),
+        ("Сегодня хорошая погода и мы пойдём гулять в парк после обеда.", "cp1251"),
         ("今日は天気がいいので、午後は公園へ散歩に行きましょう。", "cp932"),
+        ("今天天氣很好～我們下午去公園散步吧。", "cp950"),
+        ("Dziękuję za pomoc. Czy mogę zwrócić książkę?", "cp1250"),
+        ("Děkuji mnohokrát. Objednávka byla odeslána včera.", "cp1250"),
+        ("Teşekkür ederim. Siparişiniz yarın gönderilecek.", "cp1254"),
     ],
 )
-def test_other_scripts_are_not_taken_for_western_text(read, text, encoding):
-    reading = read("a.csv", f"text\n{text}\n".replace(",", "").encode(encoding))
-    assert reading.fields == [{"text": text.replace(",", "")}]
-    assert reading.notes == [f"a.csv: read as {encoding}"]
+def test_a_code_page_is_guessed_with_a_warning_that_names_the_setting(read, text, encoding):
+    reading = read("a.csv", f"text\n{text}\n".encode(encoding))
+    assert reading.fields == [{"text": text}]
+    [warning] = reading.warnings
+    assert warning.startswith(f"a.csv: read as {encoding}, which is a guess") and "set `encoding`" in warning
+
+
+WESTERN = """It’s 3 €|Café au lait?|£5|Wait… what?|“Yes”|naïve|Müller in Zürich|Señor García|20 °C|crème brûlée|2019–2020
+Acme™|© 2024|½ cup|São Paulo|Où est la gare ?|Die Straße ist groß|¿Dónde está?|Perché è così?|La città è bella|déjà vu
+På øen|Hyvää päivää|l’œuvre|10 µm|«Bonjour»|lunedì|é|Paris|Thank you|How much is it?|42""".replace("\n", "|").split("|")
+
+
+def test_short_western_files_from_excel_are_read_as_windows_1252(read):
+    draw = random.Random(0)
+    for _ in range(200):
+        rows = [draw.choices(WESTERN, k=2) for _ in range(draw.randint(1, 4))]
+        content = "".join(";".join(row) + "\r\n" for row in [["prompt", "completion"], *rows])
+        assert [list(row.values()) for row in read("a.csv", content.encode("cp1252")).fields] == rows
 
 
 def test_a_bad_byte_in_utf8_is_an_error_with_its_line(read):
@@ -50,7 +69,7 @@ def test_a_bad_byte_in_utf8_is_an_error_with_its_line(read):
 
 def test_a_given_encoding_is_used_without_a_note(read):
     reading = read("a.csv", "text\nŁódź\n".encode("cp1250"), encoding="cp1250")
-    assert (reading.fields, reading.notes) == ([{"text": "Łódź"}], [])
+    assert (reading.fields, reading.notes, reading.warnings) == ([{"text": "Łódź"}], [], [])
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,4 @@
 import json
-from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
@@ -48,6 +47,19 @@ def test_a_file_of_one_conversation_is_one_row(read):
     assert read("a.json", json.dumps(row, indent=2)).fields == [row]
 
 
+def test_parallel_lists_are_rows(read):
+    question = {"from": "human", "value": "Hi"}
+    columns = {"clip": ["a", "b"], "prompt": [question] * 2, "chosen": [["x"], ["y"]], "version": 2}
+    assert read("a.json", json.dumps(columns)).fields == [
+        {"clip": "a", "prompt": question, "chosen": ["x"]},
+        {"clip": "b", "prompt": question, "chosen": ["y"]},
+    ]
+
+
+def test_a_wrapped_list_is_not_confused_with_a_deeper_one_of_its_name(read):
+    assert read("a.json", '{"meta": {"data": [{"a": 0}]}, "data": [{"a": 1}]}').fields == [{"a": 1}]
+
+
 def test_mixed_types_load_and_tool_schemas_stay_as_written(read):
     rows = [{"id": 1, "tools": [{"a": {"default": None}}]}, {"id": "x", "tools": [{"b": 1}]}]
     assert read("a.json", json.dumps(rows)).fields == rows
@@ -87,14 +99,14 @@ def test_a_line_over_the_limit_is_one_broken_row(read):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('[\n{"a": 1}\n{"a": 2}\n]', "a.json, line 3: not valid JSON: expecting `,` or `]`, but found `{`"),
+        ('[\n{"a": 1}\n{"a": 2}\n]', "a.json, line 3: not valid JSON: expecting `,` or `]` at `{"),
         ('[\n{"a": 1},\n{"a":\n oops}]', "a.json, line 4: not valid JSON: expecting value at `oops}]`"),
-        ('[\n{"a": 1},\n', "a.json, line 3: not valid JSON: expecting a value, but the file ends"),
+        ('[\n{"a": 1},\n', "a.json, line 3: not valid JSON: expecting value at the end; it may have been cut short"),
         ('{"train": [{"a": 1}], "test": [{"a": 2}]}', "a.json: holds several lists of rows (train, test)"),
         ("[" * 100_000, f"a.json, line 1: {DEEP}"),
-        ('[\n"' + "x" * 34_000_000, "a.json, line 2: the row is larger than the limit"),
+        ('{"prompt": ["a"], "completion": ["b", "c"]}', "a.json: its lists differ in length: prompt 1, completion 2"),
     ],
-    ids=["comma", "value", "cut", "two lists", "deep", "large"],
+    ids=["comma", "value", "cut", "two lists", "deep", "uneven"],
 )
 def test_a_list_that_cannot_be_followed_is_refused_at_the_fault(read, content, message):
     with pytest.raises(UserError) as raised:
@@ -110,17 +122,14 @@ VALUES = st.recursive(
 )
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=60)
+@settings(derandomize=True, deadline=None, database=None, max_examples=30)
 @given(
     rows=st.lists(st.dictionaries(KEYS, VALUES, max_size=3), min_size=2, max_size=4),
     layout=st.sampled_from([("[", ",\n", "]"), ('{"n": 1e-07, "data": [\n', ",\n", "\n]}"), ("", "\n", "")]),
     indent=st.sampled_from([None, 2]),
     escape=st.booleans(),
-    chunk=st.integers(1, 40),
 )
-@pytest.mark.slow
-def test_rows_come_back_as_written_wherever_the_reads_end(read, rows, layout, indent, escape, chunk):
+def test_rows_come_back_as_written(read, rows, layout, indent, escape):
     start, between, end = layout
     content = start + between.join(json.dumps(row, indent=indent, ensure_ascii=escape) for row in rows) + end
-    with patch("lit_llm.data.reading.json_stream.CHUNK", chunk):
-        assert read("a.json", content).fields == rows
+    assert read("a.json", content).fields == rows

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from datasets import Dataset, DatasetDict
 
-from lit_llm.data.reading import Row, open_source
+from lit_llm.data.reading import ReadingLog, Row, open_source
 from lit_llm.errors import UserError
 
 CARD = """---
@@ -56,7 +56,7 @@ def hub(monkeypatch):
 
 def texts(path, **options):
     tables = open_source({"path": path, **options}, cache_dir="downloads")
-    return {split: [row.fields["text"] for row in table.rows(print)] for split, table in tables.items()}
+    return {split: [row.fields["text"] for row in table.rows(ReadingLog())] for split, table in tables.items()}
 
 
 @pytest.mark.parametrize(
@@ -207,16 +207,16 @@ def test_a_fingerprint_follows_content_and_options_but_not_time(write):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "size"),
-    [
-        ("a.jsonl", '{"a": 1}\n\n{"a": 2}', 2),
-        ("a.json", '[{"a": 1}, {"a": {"b": 2}}]', 2),
-        ("a.csv", 'a\n"1\n1"\n2\n', 2),
-        ("a.txt", "one\ntwo", None),
-    ],
+    ("name", "start", "row", "end"),
+    [("a.jsonl", "", '{"a": "%s"}\n', ""), ("a.json", "[", '{"a": "%s"},', "]"), ("a.csv", "a\n", "%s\n", "")],
 )
-def test_a_table_estimates_its_size_and_can_be_read_again(write, name, content, size):
-    write(name, content)
-    table = open_source({"path": name})["train"]
-    assert table.size_hint() == size
-    assert list(table.rows(print)) == list(table.rows(print))
+def test_progress_follows_the_bytes_of_all_files_and_a_table_can_be_read_again(write, name, start, row, end):
+    write(f"data/1{name}", start + row % ("x" * 1000) * 100 + end)
+    write(f"data/2{name}", start + row % ("x" * 1000) * 300 + end)
+    table = open_source({"path": "data"})["train"]
+    log = ReadingLog()
+
+    shares = [log.share_read for _ in table.rows(log)]
+
+    assert shares == pytest.approx([number / 400 for number in range(400)], abs=0.15)
+    assert list(table.rows(log)) == list(table.rows(log))
