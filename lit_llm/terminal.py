@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -52,6 +53,12 @@ def progress(in_percent: bool = False) -> Progress:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listing(names: Iterable[object], most: int = 8) -> str:
+    """Names for a message, cut short where there are many."""
+    shown = [str(name) for name in names]
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")
 
 
 def abridged(number: float) -> str:

@@ -31,7 +31,8 @@ def log_prob(model, projector, frames, messages, after=0):
     ids, labels = plain.encode(messages)
     labels[: len(plain.encode(messages[:after])[0]) if after else 0] = -100
     start = len(plain.TOKENIZER.encode("<|user|>" + messages[0]["content"].partition("<video>")[0]))
-    end, embed = start + len("<video>"), model.get_input_embeddings()
+    end = start + len("<video>")
+    embed = model.get_input_embeddings()
     embeddings = torch.cat([embed(ids[:start]), projector(frames), embed(ids[end:])])
     labels = torch.cat([labels[:start], torch.full([len(frames)], -100), labels[end:]])
     logits = model(inputs_embeds=embeddings[None], use_cache=False).logits[0, :-1]
@@ -39,7 +40,8 @@ def log_prob(model, projector, frames, messages, after=0):
 
 
 def with_projector(folder):
-    model, projector = AutoModelForCausalLM.from_pretrained(folder), torch.nn.Linear(video.WIDTH, 32)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    projector = torch.nn.Linear(video.WIDTH, 32)
     projector.load_state_dict({name.rpartition(".")[2]: one for name, one in torch.load("projector.bin").items()})
     model.mm_projector = projector
     return model
@@ -58,10 +60,8 @@ def test_sft_equals_a_plain_loop_over_inputs_embeds(family, tokens, clips):
         return -sum(one for one, _ in scores) / sum(count for _, count in scores)
 
     folder = tiny.saved("model", family)
-    module, expected = (
-        SFTModule(folder, projector={"path": "projector.bin", "trainable": True}, **SGD),
-        with_projector(folder),
-    )
+    module = SFTModule(folder, projector={"path": "projector.bin", "trainable": True}, **SGD)
+    expected = with_projector(folder)
 
     curves = fit(module, SFTData("chats.jsonl", micro_batch_tokens=tokens, **IN_ORDER))
 
@@ -80,7 +80,8 @@ def test_dpo_scores_every_turn_of_a_chain_and_its_reference_sees_the_features(ll
         return sum(-F.logsigmoid(0.1 * (own[0] - ref[0] - own[1] + ref[1])) for own, ref in both) / len(rows)
 
     module = DPOModule(llama, projector={"path": "projector.bin", "trainable": True}, **SGD)
-    expected, reference = with_projector(llama), with_projector(llama)
+    expected = with_projector(llama)
+    reference = with_projector(llama)
 
     curves = fit(module, PreferenceData("chains.json", **IN_ORDER))
 
@@ -95,7 +96,8 @@ def test_other_features_or_another_projector_give_another_loss_and_a_new_referen
         assert losses[0] == pytest.approx(math.log(2), abs=1e-6)
         return round(losses[1], 5), "Computing the reference" in capsys.readouterr().err
 
-    first, again = run(), run()
+    first = run()
+    again = run()
     torch.save({name: -frames for name, frames in clips.items()}, "clips.pth")
     other_features = run()
     torch.save({name: 2 * one for name, one in torch.load("projector.bin").items()}, "projector.bin")
@@ -140,7 +142,7 @@ def test_a_file_of_either_kind_and_a_folder_give_one_run(llama, clips):
     assert runs[0] == runs[1] == runs[2]
 
 
-def test_time_tokens_become_two_digits_and_frames_are_never_scored_or_cut(llama, clips, capsys):
+def test_time_tokens_become_two_digits_and_frames_are_never_targets_or_cut(llama, clips, capsys):
     turns = [{"from": "human", "value": "when?"}, {"from": "gpt", "value": "<s0> to <e0>"}]
     turns += [{"from": "human", "value": "<video>"}, {"from": "gpt", "value": "<s1>"}]
     meta = {"duration": 200.0, "token": {"<s0>": 13.2, "<e0>": 200.0, "<s1>": 0}}
@@ -262,7 +264,8 @@ def events(count, draw):
 
 
 def accuracy(folder, videos, answers):
-    model, projector = AutoModelForCausalLM.from_pretrained(folder), load_file(f"{folder}/projector.safetensors")
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    projector = load_file(f"{folder}/projector.safetensors")
     frames = F.linear(torch.stack(videos), projector["mm_projector.weight"], projector["mm_projector.bias"])
     texts = ("<|user|>", "<|end|>\n<|assistant|>")
     before, after = (

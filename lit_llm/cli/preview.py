@@ -1,7 +1,6 @@
 """`lit-llm preview`."""
 
 import json
-from collections.abc import Iterator
 from functools import partial
 from itertools import groupby, islice
 
@@ -20,8 +19,11 @@ from lit_llm.terminal import counted, out, visible
 
 _FRAME = -200  # what a frame is in JSON, as in LLaVA
 _SIDES = ("chosen", "rejected")
-_EXAMPLES_A_SOURCE, _DROPPED_A_SOURCE = 3, 50
-_SCORED, _CONTEXT, _MARK = "bold green", "dim", "magenta"
+_EXAMPLES_PER_SOURCE = 3
+_DROPPED_PER_SOURCE = 50
+_TARGET_STYLE = "bold green"
+_CONTEXT_STYLE = "dim"
+_LABEL_STYLE = "magenta"
 
 
 def _add_options(parser: LightningArgumentParser) -> None:
@@ -38,34 +40,32 @@ def preview(arguments: list[str]) -> None:
     prepared = data.prepare(module.tokenizer, module.max_positions)
     if not options.dropped:
         prepared.require_rows()
-    few = _DROPPED_A_SOURCE if options.dropped else _EXAMPLES_A_SOURCE
+    few = _DROPPED_PER_SOURCE if options.dropped else _EXAMPLES_PER_SOURCE
     each = None if options.json or options.limit is not None else few
-    shown = islice(_entries(prepared, options.dropped, each), options.limit)
-    if options.json:
-        for corpus, entry in shown:
-            print(json.dumps(_as_object(corpus, entry, data.pairs)))
-        return
+    entries = ((corpus, entry) for corpus in prepared.corpora for entry in _listed(corpus, options.dropped)[:each])
     count = 0
-    for count, (corpus, entry) in enumerate(shown, start=1):  # noqa: B007
-        if options.dropped:
+    for corpus, entry in islice(entries, options.limit):
+        count += 1
+        if options.json:
+            print(json.dumps(_as_object(corpus, entry, data.pairs)))
+        elif options.dropped:
             status = corpus.status(entry)
             out.print(visible(f"{status.where}: {status.dropped}" + (f" ({status.detail})" if status.detail else "")))
         else:
-            _print_example(prepared, corpus, entry, module.tokenizer, data.pairs)
-    total = sum(len(_listed(corpus, options.dropped)) for corpus in prepared.corpora)
-    more = "; --limit N shows more" if count < total else ""
-    legend = Text.assemble(" Scored tokens look ", _highlighted("like this"), ".") if not options.dropped else ""
-    out.print(
-        Text.assemble(f"{count:,} of {counted(total, 'dropped row' if options.dropped else 'example')}{more}.", legend)
-    )
+            _print_example(prepared, corpus, entry, data.pairs)
+    if not options.json:
+        _print_total(prepared, count, options.dropped)
+
+
+def _print_total(prepared: Prepared, shown: int, dropped: bool) -> None:
+    total = sum(len(_listed(corpus, dropped)) for corpus in prepared.corpora)
+    more = "; --limit N shows more" if shown < total else ""
+    legend = "" if dropped else Text.assemble(" Target tokens look ", _highlighted("like this"), ".")
+    out.print(Text.assemble(f"{shown:,} of {counted(total, 'dropped row' if dropped else 'example')}{more}.", legend))
 
 
 def _listed(corpus: Corpus, dropped: bool) -> np.ndarray:
     return np.flatnonzero(~corpus.column("kept")) if dropped else corpus.kept
-
-
-def _entries(prepared: Prepared, dropped: bool, each: int | None) -> Iterator[tuple[Corpus, int]]:
-    return ((corpus, entry) for corpus in prepared.corpora for entry in _listed(corpus, dropped)[:each])
 
 
 def _as_object(corpus: Corpus, entry: int, pairs: bool) -> dict[str, object]:
@@ -81,22 +81,23 @@ def _as_object(corpus: Corpus, entry: int, pairs: bool) -> dict[str, object]:
     return {"source": corpus.name, "row": status.row, "sequences": sequences} | features
 
 
-def _print_example(
-    prepared: Prepared, corpus: Corpus, entry: int, tokenizer: PreTrainedTokenizerBase, pairs: bool
-) -> None:
-    status, sequences = corpus.status(entry), corpus.sequences(entry)
+def _print_example(prepared: Prepared, corpus: Corpus, entry: int, pairs: bool) -> None:
+    tokenizer = prepared.encoder.template.tokenizer
+    status = corpus.status(entry)
+    sequences = corpus.sequences(entry)
     split = next(name for name, split in prepared.splits.items() if split.holds(corpus, entry))
-    tokens, scored = sum(len(one.ids) for one in sequences), sum(one.loss_mask.sum() for one in sequences)
-    size = f"{counted(tokens, 'token')}, {scored:,} scored"
+    size = f"{counted(corpus.column('length')[entry], 'token')}, {counted(corpus.column('targets')[entry], 'target')}"
     size += f', with the features of "{status.feature_id}"' if status.feature_id else ""
     out.print(visible(f"── {status.where} ({split}): {size}{', truncated' if status.truncated else ''}"), style="bold")
     shared = min(common_start(sequences[0].ids, one.ids) for one in sequences) if pairs else 0
     if shared:
-        out.print(f"· shared, and computed once: {counted(shared, 'token')}", style=_MARK)
+        out.print(f"· shared, and computed once: {counted(shared, 'token')}", style=_LABEL_STYLE)
         out.print(_coloured(sequences[0], tokenizer, 0, shared))
     for number, one in enumerate(sequences, start=1):
         if len(sequences) > 1:
-            out.print(f"· {_SIDES[one.side]}" if pairs else f"· sequence {number} of {len(sequences)}", style=_MARK)
+            out.print(
+                f"· {_SIDES[one.side]}" if pairs else f"· sequence {number} of {len(sequences)}", style=_LABEL_STYLE
+            )
         out.print(_coloured(one, tokenizer, shared, len(one.ids)))
     out.print()
 
@@ -109,13 +110,13 @@ def _coloured(sequence: Tokens, tokenizer: PreTrainedTokenizerBase, start: int, 
         return "".join(f"⟨{counted(len(run), 'frame')}⟩" if run[0] < 0 else plain(run) for run in runs).rstrip("\ufffd")
 
     text = Text()
-    for scored, run in groupby(sequence.loss_mask[start:end]):
+    for is_target, run in groupby(sequence.loss_mask[start:end]):
         stop = start + len(list(run))
         piece = visible(decoded(stop)[len(decoded(start)) :])
-        text.append(_highlighted(piece) if scored else Text(piece, _CONTEXT))
+        text.append(_highlighted(piece) if is_target else Text(piece, _CONTEXT_STYLE))
         start = stop
     return text
 
 
 def _highlighted(piece: str) -> Text:
-    return Text(piece, _SCORED) if out.color_system and not out.no_color else Text(f"⟦{piece}⟧")
+    return Text(piece, _TARGET_STYLE) if out.color_system and not out.no_color else Text(f"⟦{piece}⟧")

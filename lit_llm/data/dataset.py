@@ -30,7 +30,7 @@ class Part:
 
 
 class Split:
-    """The examples of several parts, numbered through."""
+    """The examples of several parts, with one index across all of them."""
 
     def __init__(self, parts: Sequence[Part], features: Features | None = None) -> None:
         self.features = features
@@ -43,7 +43,8 @@ class Split:
     def __getitem__(self, index: int) -> Example:
         part, entry = self.locate(index)
         id_ = part.corpus.status(entry).feature_id if self.features else None
-        return Example(part.corpus.sequences(entry), int(index), self.features[id_] if self.features and id_ else None)
+        frames = self.features[id_] if self.features and id_ else None
+        return Example(part.corpus.sequences(entry), int(index), frames)
 
     def locate(self, index: int) -> tuple[Part, int]:
         number = bisect_right(self.bounds, index) - 1
@@ -69,7 +70,7 @@ class Split:
         return xxhash.xxh3_128_hexdigest(self.column("digest").tobytes())
 
     def rows_also_in(self, other: "Split") -> int:
-        """A document goes by its first window, since the last may hold no more than a full stop."""
+        """Counts duplicates. A document is compared by its first window, since the last may be just a full stop."""
         firsts = [part.column("digest")[np.unique(part.column("row"), return_index=True)[1]] for part in self.parts]
         return int(np.isin(np.concatenate(firsts), other.column("digest")).sum()) if firsts else 0
 
@@ -77,7 +78,7 @@ class Split:
 def hold_out(parts: Sequence[Part], amounts: dict[str, float], seed: int) -> tuple[list[Part], list[list[Part]]]:
     """Take rows out of `parts` for each of `amounts`: a share of all rows, or a count. Returns the rest first.
 
-    Each part gives in proportion to its size, and a document's windows stay together.
+    Each part contributes in proportion to its size, and a document's windows stay together.
     """
     queues = [_in_drawing_order(part, seed) for part in parts]
     total = sum(map(len, queues))
@@ -93,7 +94,7 @@ def hold_out(parts: Sequence[Part], amounts: dict[str, float], seed: int) -> tup
 
 
 def _in_drawing_order(part: Part, seed: int) -> np.ndarray:
-    # Dropped rows draw a place too, so that another max_length or tokenizer holds out nearly the same rows.
+    # Dropped rows are shuffled too, so that another max_length or tokenizer holds out nearly the same rows.
     order = permutation(int(part.corpus.column("row")[-1]) + 1, seed, "holdout")
     return order[np.isin(order, part.column("row"))]
 

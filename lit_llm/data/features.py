@@ -3,7 +3,8 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from lit_llm.errors import RowError, UserError, first_line, require
 
-_TO_JUDGE_THE_WIDTH_BY = 25
+_WIDTH_SAMPLE_SIZE = 25
 
 
 class Features:
@@ -49,21 +50,20 @@ class Features:
     @cached_property
     def width(self) -> int:
         widths: Counter[int] = Counter()
-        for id_ in islice(self._readers, _TO_JUDGE_THE_WIDTH_BY):
-            try:
+        for id_ in islice(self._readers, _WIDTH_SAMPLE_SIZE):
+            with suppress(RowError):  # The row that needs these features reports the error.
                 widths[self._read(id_).shape[1]] += 1
-            except RowError:
-                continue  # the row that needs it will say so
         require(widths, f"{self.name} holds no features: tensors of [frames, width], by id")
         return widths.most_common(1)[0][0]
 
     def fingerprint(self) -> str:
         """Changes with the files, without reading them."""
-        files = sorted(self.path.glob("*.npy")) if self.path.is_dir() else [self.path]
-        facts = [
-            (os.fsencode(file), (stat := file.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file in files
-        ]
+        stats = {os.fsencode(file): file.stat() for file in self._files()}
+        facts = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()]
         return xxhash.xxh3_128_hexdigest(repr(facts).encode())
+
+    def _files(self) -> list[Path]:
+        return sorted(self.path.glob("*.npy")) if self.path.is_dir() else [self.path]
 
     def _read(self, id_: str) -> Tensor:
         try:
@@ -80,12 +80,11 @@ class Features:
         path = self.path
         require(path.exists(), f"there is no feature file or folder {self.name}")
         if path.is_dir() or path.suffix == ".npy":
-            files = sorted(path.glob("*.npy")) if path.is_dir() else [path]
-            return {file.stem: lambda file=file: np.load(file, "r", allow_pickle=False) for file in files}
+            return {file.stem: partial(np.load, file, "r", allow_pickle=False) for file in self._files()}
         try:
             if path.suffix == ".safetensors":
                 file = safe_open(path, "pt")
-                return {id_: lambda id_=id_: file.get_tensor(id_) for id_ in file.keys()}  # noqa: SIM118
+                return {id_: partial(file.get_tensor, id_) for id_ in file.keys()}  # noqa: SIM118
             # Files in the format from before torch 1.6 cannot be mapped.
             tensors = torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path))
         except Exception as error:  # a damaged file fails in many ways

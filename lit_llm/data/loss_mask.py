@@ -1,4 +1,4 @@
-"""Text to ids, and spans of text to masks."""
+"""The loss mask: which characters of a rendered chat are targets, and from there, which tokens."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -24,14 +24,14 @@ Score = Literal["assistant", "last", "all"]
 
 ALPACA_FALLBACK = "the model has no chat template, so the alpaca template is used"
 SPELLS_SPECIAL_TOKEN = "a message spells a special token, and the model reads it as that token"
-ANSWER_LOST = "the template leaves nothing of an answer, so that turn is not scored"
-NO_PROMPT = "an answer comes before any question, and is not scored"
+ANSWER_LOST = "the template leaves nothing of an answer, so that turn is not trained on"
+NO_PROMPT = "an answer comes before any question, and is not trained on"
 THINKING_CUT = "the template cuts the <think> part out of an answer"
-_CHARACTERS_A_TOKEN = 6  # generous, so that a prompt is seldom measured in vain
+_CHARACTERS_A_TOKEN = 6  # a high estimate, so that prompts which fit are seldom tokenised just to check
 
 
 class Passage(NamedTuple):
-    """A text, and the spans of characters in it that are scored."""
+    """A text, and the spans of characters in it that are targets."""
 
     text: str
     spans: list[Span]
@@ -47,40 +47,42 @@ class MaskedTexts:
 
 
 def mask_chat(template: ChatTemplate, chat: Conversation, score: Score, max_length: int) -> MaskedTexts:
-    messages, tools = template.messages_of(chat), chat.tools or None
+    messages = template.messages_of(chat)
+    tools = chat.tools or None
     wanted = [i for i, message in enumerate(messages) if message["role"] == "assistant" and i not in chat.unscored]
-    layout = MaskedTexts()
+    texts = MaskedTexts()
     if template.is_fallback and chat.instruction is None:
-        layout.notes.append(ALPACA_FALLBACK)
+        texts.notes.append(ALPACA_FALLBACK)
     if template.spells_special_token(messages):
-        layout.notes.append(SPELLS_SPECIAL_TOKEN)
+        texts.notes.append(SPELLS_SPECIAL_TOKEN)
 
     turns: dict[int, Answer] = {}
     measure_at = _CHARACTERS_A_TOKEN * max_length
     for index in wanted[-1:] if score == "last" else wanted:
-        if not (turn := _scorable(template, messages[: index + 1], tools, layout.notes)):
+        turn = _target_turn(template, messages[: index + 1], tools, texts.notes)
+        if not turn:
             continue
         turns[index] = turn
         # Each turn costs a render of all before it, so stop where no later one can fit. Prompts shrink when a
-        # template drops old reasoning, but the one that follows a user's message has shed all that it will.
+        # template drops old reasoning, but a prompt that ends with a user's message shrinks no further.
         if turn.start > measure_at and index != wanted[-1] and messages[index - 1]["role"] == "user":
             measure_at *= 2
             if len(plain_ids(template.tokenizer, turn.text[: turn.start])) > max_length:
-                layout.cut = True
+                texts.cut = True
                 break
     if not turns:
-        return layout
+        return texts
 
-    layout.notes += template.omissions.of_context(messages[: max(turns)], tools)
+    texts.notes += template.omissions.of_context(messages[: max(turns)], tools)
     if score == "all":
-        layout.passages = [_whole(template, messages[: max(turns) + 1] if layout.cut else messages, tools, turns)]
+        texts.passages = [_whole(template, messages[: max(turns) + 1] if texts.cut else messages, tools, turns)]
     else:
-        layout.passages = _merged(list(turns.values()))
-    return layout
+        texts.passages = _merged(list(turns.values()))
+    return texts
 
 
-def _scorable(template: ChatTemplate, messages: Messages, tools: Tools, notes: list[str]) -> Answer | None:
-    """The last message's turn, unless it has nothing to teach. Adds to `notes`."""
+def _target_turn(template: ChatTemplate, messages: Messages, tools: Tools, notes: list[str]) -> Answer | None:
+    """The last message's turn, unless it has no target text. Adds to `notes`."""
     answer = messages[-1]
     if not parts(answer):
         return None
@@ -113,30 +115,32 @@ def _turn(template: ChatTemplate, messages: Messages, tools: Tools) -> Answer | 
 
 
 def _merged(turns: list[Answer]) -> list[Passage]:
-    """A turn is scored inside a later one's text if that begins with it, and otherwise in a text of its own."""
+    """A turn shares a later turn's text if that text begins with the turn. Otherwise it gets its own text."""
     passages: list[Passage] = []
     for turn in reversed(turns):
         through_answer = turn.text[: turn.end]
-        host = next((passage for passage in passages if passage.text.startswith(through_answer)), None)
-        if host is None:
-            host = Passage(turn.text, [])
-            passages.append(host)
-        host.spans.insert(0, (turn.start, turn.end))
+        shared = next((passage for passage in passages if passage.text.startswith(through_answer)), None)
+        if shared is None:
+            shared = Passage(turn.text, [])
+            passages.append(shared)
+        shared.spans.insert(0, (turn.start, turn.end))
     return passages[::-1]
 
 
 def _whole(template: ChatTemplate, messages: Messages, tools: Tools, turns: dict[int, Answer]) -> Passage:
-    """The conversation as one text, all of it scored but for the answers that are not among `turns`."""
+    """The conversation as one text, all of it a target except the answers that are not among `turns`."""
     last = turns.get(len(messages) - 1)
     text = last.text if last else template.render(messages, tools)
-    spans, start = [], 0
+    spans = []
+    start = 0
     for index, message in enumerate(messages):
         if message["role"] != "assistant" or index in turns or not parts(message):
             continue
-        if turn := _turn(template, messages[: index + 1], tools):
+        turn = _turn(template, messages[: index + 1], tools)
+        if turn:
             if not text.startswith(turn.text[: turn.end - len(template.answers.ending_of(message).missing)]):
                 raise RowError(
-                    f"message {index + 1} must not be scored, but the chat template rewrites it once the chat goes "
+                    f"message {index + 1} must be masked out, but the chat template rewrites it once the chat goes "
                     "on, so score: all cannot leave it out; use score: assistant"
                 )
             spans.append((start, turn.start))
@@ -145,7 +149,7 @@ def _whole(template: ChatTemplate, messages: Messages, tools: Tools, turns: dict
 
 
 def tokenize(tokenizer: PreTrainedTokenizerBase, passages: Sequence[Passage]) -> list[Tokens]:
-    """Each passage's ids, with no token added. A token is scored if any of it lies in a span, even the first."""
+    """Each passage's ids, with no token added. A token is a target if it overlaps a span, even the first token."""
     if not passages:
         return []
     texts = [passage.text for passage in passages]
@@ -164,10 +168,10 @@ def tokenize(tokenizer: PreTrainedTokenizerBase, passages: Sequence[Passage]) ->
         else:
             ids = plain_ids(tokenizer, text)
             ranges = [_by_prefixes(tokenizer, ids, text, span) for span in spans]
-        scored = np.zeros(len(ids), dtype=np.bool_)
+        loss_mask = np.zeros(len(ids), dtype=np.bool_)
         for first, stop in ranges:
-            scored[first:stop] = True
-        sequences.append(Tokens(np.array(ids, dtype=np.int32), scored))
+            loss_mask[first:stop] = True
+        sequences.append(Tokens(np.array(ids, dtype=np.int32), loss_mask))
     return sequences
 
 
@@ -177,13 +181,16 @@ def _past_swallowed_space(text: str, start: int, greedy: tuple[str, ...]) -> int
 
 
 def _by_offsets(offsets: list[Span], span: Span) -> Span:
-    first, stop = (bisect_right(offsets, place, key=itemgetter(1)) for place in span)
-    straddles = stop < len(offsets) and offsets[stop][0] < span[1]
-    return first, stop + straddles
+    first = bisect_right(offsets, span[0], key=itemgetter(1))
+    stop = bisect_right(offsets, span[1], key=itemgetter(1))
+    straddles_end = stop < len(offsets) and offsets[stop][0] < span[1]
+    return first, stop + 1 if straddles_end else stop
 
 
 def _by_prefixes(tokenizer: PreTrainedTokenizerBase, ids: list[int], text: str, span: Span) -> Span:
-    """For want of offsets, a place in the text is where the ids of the text before it part from `ids`."""
-    before, through = (plain_ids(tokenizer, text[:place]) for place in span)
+    """For tokenizers without offsets: a character's token is where the ids of the text before it leave `ids`."""
+    before = plain_ids(tokenizer, text[: span[0]])
+    through = plain_ids(tokenizer, text[: span[1]])
     stop = shared_length(through, ids)
-    return shared_length(before, ids), stop + (stop < len(through))
+    straddles_end = stop < len(through)
+    return shared_length(before, ids), stop + 1 if straddles_end else stop

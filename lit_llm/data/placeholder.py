@@ -1,4 +1,4 @@
-"""Gives a row's features their places in its tokens.
+"""Inserts a row's features into its tokens, where the placeholder is.
 
 Each frame is a negative id, drawn from a hash of all the row's features. So sequences share a video's frames exactly
 when it is the same video, and whatever is keyed by tokens is keyed by the features too.
@@ -47,18 +47,18 @@ class Placeholder:
 
     def id_column(self, fields: Mapping[str, Any]) -> str | None:
         columns = {fold(column): column for column in fields}
-        return next(
-            (columns[name] for name in ([fold(self.column)] if self.column else ID_COLUMNS) if name in columns), None
-        )
+        names = [fold(self.column)] if self.column else ID_COLUMNS
+        return next((columns[name] for name in names if name in columns), None)
 
     def id_of(self, fields: Mapping[str, Any]) -> str | None:
-        value = fields[column] if (column := self.id_column(fields)) else None
+        column = self.id_column(fields)
+        value = fields[column] if column else None
         if isinstance(value, list | dict):
             raise RowError(f'"{column}" must hold one id, not a {type(value).__name__}')
         return None if value is None else str(value).strip() or None
 
     def filled(self, sides: list[list[Tokens]], id_: str | None) -> list[list[Tokens]]:
-        """The row's sequences, with an unscored position for each frame where the placeholder is."""
+        """The row's sequences, with the placeholder replaced by one position a frame, outside the loss mask."""
         token = self.tokenizer.convert_tokens_to_ids(self.text)
         most = max(int((tokens.ids == token).sum()) for side in sides for tokens in side)
         if id_ is None and most:
@@ -109,8 +109,8 @@ def with_times(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _spliced(tokens: Tokens, token: int, frames: np.ndarray) -> Tokens:
-    for place in np.flatnonzero(tokens.ids == token):
-        ids = np.concatenate([tokens.ids[:place], frames, tokens.ids[place + 1 :]]).astype(np.int32)
-        scored = np.concatenate([tokens.loss_mask[:place], np.zeros(len(frames), bool), tokens.loss_mask[place + 1 :]])
-        return replace(tokens, ids=ids, loss_mask=scored)
+    for index in np.flatnonzero(tokens.ids == token):
+        ids = np.insert(np.delete(tokens.ids, index), index, frames)
+        loss_mask = np.insert(np.delete(tokens.loss_mask, index), index, np.zeros(len(frames), bool))
+        return replace(tokens, ids=ids, loss_mask=loss_mask)
     return tokens

@@ -35,8 +35,8 @@ class Plan:
 
     def step(self, number: int) -> np.ndarray:
         """The examples of the step that follows `number` earlier ones."""
-        epoch, place = divmod(number, self.steps_per_epoch)
-        return self.epoch(epoch)[place]
+        epoch, index = divmod(number, self.steps_per_epoch)
+        return self.epoch(epoch)[index]
 
     def epoch(self, number: int) -> list[np.ndarray]:
         if self._latest is None or self._latest[0] != number:
@@ -45,58 +45,62 @@ class Plan:
         return self._latest[1]
 
     def _steps(self, epoch: int) -> list[np.ndarray]:
-        order, _ = self._places(epoch, laid_out_for=epoch)
+        order, _ = self._slots(epoch, laid_out_for=epoch)
         return [order[start : start + self.batch_size] for start in range(0, len(order), self.batch_size)]
 
     def _steps_by_tokens(self, epoch: int, budget: int) -> list[np.ndarray]:
         # Lightning needs every epoch to have as many steps as the first, which a fresh shuffle would not give.
-        # So later epochs keep the first one's cuts, exchange examples that take equal room, and reorder the steps.
-        order, room = self._places(epoch, laid_out_for=0)
+        # So later epochs keep the first one's cuts, swap examples between slots of one size, and reorder the steps.
+        order, slot_sizes = self._slots(epoch, laid_out_for=0)
         reshuffle = self.shuffle and epoch > 0
         if reshuffle:
             ties = permutation(len(order), self.seed, "exchange", epoch)
-            order[np.argsort(room, kind="stable")] = order[np.lexsort((ties, room))]
-        steps = [order[start:end] for start, end in pairwise(cuts_by_tokens(room, budget))]
+            order[np.argsort(slot_sizes, kind="stable")] = order[np.lexsort((ties, slot_sizes))]
+        steps = [order[start:end] for start, end in pairwise(cuts_by_tokens(slot_sizes, budget))]
         return [steps[i] for i in permutation(len(steps), self.seed, "steps", epoch)] if reshuffle else steps
 
-    def _places(self, epoch: int, laid_out_for: int) -> tuple[np.ndarray, np.ndarray]:
-        """The examples of `epoch` in the order of another, and the most tokens that each place holds in any epoch."""
-        members, longest, start = [], [], 0
+    def _slots(self, epoch: int, laid_out_for: int) -> tuple[np.ndarray, np.ndarray]:
+        """The examples of `epoch` in the slot order of `laid_out_for`, and each slot's most tokens in any epoch."""
+        members = []
+        longest = []
+        start = 0
         for source, (size, weight) in enumerate(self.mix):
             copies, extra = divmod(max(round(size * weight), 1), size)
             whole = start + np.tile(np.arange(size), copies)
             members.append(whole)
             longest.append(whole)
             if extra:
-                turns = _FractionalSlots(self.lengths[start : start + size], extra, derive(self.seed, "weight", source))
-                in_file_order = np.argsort(turns.taken(laid_out_for))
-                members.append(start + turns.taken(epoch)[in_file_order])
-                longest.append(start + turns.longest()[in_file_order])
+                slots = _FractionalSlots(self.lengths[start : start + size], extra, derive(self.seed, "weight", source))
+                in_file_order = np.argsort(slots.taken(laid_out_for))
+                members.append(start + slots.taken(epoch)[in_file_order])
+                longest.append(start + slots.longest()[in_file_order])
             start += size
-        order, room = np.concatenate(members), self.lengths[np.concatenate(longest)]
+        order = np.concatenate(members)
+        slot_sizes = self.lengths[np.concatenate(longest)]
         shuffled = permutation(len(order), self.seed, "shuffle", laid_out_for) if self.shuffle else slice(None)
-        return order[shuffled], room[shuffled]
+        return order[shuffled], slot_sizes[shuffled]
 
 
 class _FractionalSlots:
-    """Shares the `places` that a fractional weight adds among a source's examples, which take turns by epoch.
+    """The `count` slots that a fractional weight adds. Different examples fill a slot in different epochs.
 
-    The examples are ranked by length, and each place goes through its own stretch of that ranking. So it needs about
-    the same room in every epoch.
+    Each slot draws from its own range of the examples sorted by length, so its size varies little between epochs.
     """
 
-    def __init__(self, lengths: np.ndarray, places: int, seed: int) -> None:
-        self.size, self.places, self.seed = len(lengths), places, seed
+    def __init__(self, lengths: np.ndarray, count: int, seed: int) -> None:
+        self.size = len(lengths)
+        self.count = count
+        self.seed = seed
         self.ranking = np.lexsort((permutation(self.size, seed), lengths))
 
     def taken(self, epoch: int) -> np.ndarray:
-        return self._at((self.seed + epoch * self.places) % self.size)
+        return self._at((self.seed + epoch * self.count) % self.size)
 
     def longest(self) -> np.ndarray:
         return self._at(self.size - 1)
 
     def _at(self, offset: int) -> np.ndarray:
-        return self.ranking[(np.arange(self.places) * self.size + offset) // self.places]
+        return self.ranking[(np.arange(self.count) * self.size + offset) // self.count]
 
 
 def cuts_by_tokens(lengths: np.ndarray, budget: int) -> list[int]:

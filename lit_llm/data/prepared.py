@@ -1,4 +1,4 @@
-"""All of a run's data, tokenised and split, with the account of its rows."""
+"""All of a run's data, tokenised and split, with its row counts."""
 
 import json
 from collections import Counter
@@ -81,17 +81,19 @@ class Prepared:
     def report(self) -> None:
         """Say how each source was read, and all that may surprise the user."""
         for corpus in self.corpora:
-            account = RowCounts.of([corpus])
+            counts = RowCounts.of([corpus])
             for guess in corpus.summary.guesses:
                 terminal.note(guess)
             for warning in corpus.summary.warnings:
                 terminal.warn(warning)
-            unasked = account.truncated or account.dropped.keys() - {EXCLUDED, TOO_CLOSE, NOT_SAMPLED}
-            (terminal.warn if unasked else terminal.note)(f"{corpus.name}: format {corpus.summary.format}; {account}")
+            is_unexpected = counts.truncated or counts.dropped.keys() - {EXCLUDED, TOO_CLOSE, NOT_SAMPLED}
+            report = terminal.warn if is_unexpected else terminal.note
+            report(f"{corpus.name}: format {corpus.summary.format}; {counts}")
             for note, rows in corpus.summary.notes.items():
                 terminal.warn(f"{corpus.name}, {counted(rows, 'row')}: {note}")
         for name in SPLITS[1:]:
-            if repeated := self.splits[name].rows_also_in(self.splits["train"]):
+            repeated = self.splits[name].rows_also_in(self.splits["train"])
+            if repeated:
                 total = counted(self.splits[name].rows, f"{name} row")
                 terminal.warn(f"{repeated:,} of {total} also occur in training, which flatters their loss")
 
@@ -139,7 +141,7 @@ def prepare(
             require(own, f"{source['path']} has no {use} split; name the one to use with `split`")
             tables = {use: own} if own else {}
         for split, table in tables.items():
-            name = _unused(source.get("name", table.name), [part.name for part in parts[split]])
+            name = _unique_name(source.get("name", table.name), [part.name for part in parts[split]])
             selection = _selection(source, seed, sampled=split == use)
             label = f"{name} ({split})" if len(tables) > 1 and split not in name else name
             corpus = tokenised(label, table, selection, encoder, pairs)
@@ -155,7 +157,7 @@ def prepare(
 
 
 def _selection(source: Source, seed: int, sampled: bool) -> Source:
-    """`source` with the seed of its sample settled, or with no sample for the splits that merely come with it."""
+    """`source` with a seed for its `sample`, or without `sample` for a training source's other splits."""
     selection = source.copy()
     if sampled and "sample" in source:
         selection.setdefault("seed", seed)
@@ -165,6 +167,6 @@ def _selection(source: Source, seed: int, sampled: bool) -> Source:
     return selection
 
 
-def _unused(name: str, taken: list[str]) -> str:
+def _unique_name(name: str, taken: list[str]) -> str:
     names = (name, *(f"{name} #{number}" for number in range(2, len(taken) + 2)))
     return next(one for one in names if one not in taken)

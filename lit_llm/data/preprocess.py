@@ -101,15 +101,15 @@ def build(folder: Path, name: str, table: Table, source: Source, encoder: Encode
 
 def _format_of(name: str, first: list[Row], source: Source, pairs: bool, placeholder: Placeholder | None) -> Format:
     require(first, f"{name} has no rows")
-    sound = [row.fields for row in first if row.error is None]
-    if not sound:
+    valid = [row.fields for row in first if row.error is None]
+    if not valid:
         raise UserError(f"{first[0].file}, {first[0].place} {first[0].line}: {first[0].error}")
     # These columns are used, though by no format.
     beside: set[str | None] = {*(SCORE_COLUMNS if "min_score_gap" in source else ())}
-    beside |= {"meta", *(placeholder.id_column(fields) for fields in sound)} if placeholder else set()
-    sound = [{key: value for key, value in fields.items() if key not in beside} for fields in sound]
+    beside |= {"meta", *(placeholder.id_column(fields) for fields in valid)} if placeholder else set()
+    valid = [{key: value for key, value in fields.items() if key not in beside} for fields in valid]
     try:
-        return choose_format(sound, source, pairs=pairs)
+        return choose_format(valid, source, pairs=pairs)
     except UserError as error:
         raise UserError(f"{name}: {error}") from error
 
@@ -168,8 +168,8 @@ class _ChunkTokenizer:
 
     def __call__(self, chunk: _Chunk) -> tuple[pa.RecordBatch, Counter[str]]:
         parsed = [self._parse(row, reason) for _, row, reason in chunk]
-        sound = [(one, id_) for one, id_ in parsed if not isinstance(one, Encoded)]
-        encoded = iter(self.encoder.encode([one for one, _ in sound], [id_ for _, id_ in sound]))
+        valid = [(one, id_) for one, id_ in parsed if not isinstance(one, Encoded)]
+        encoded = iter(self.encoder.encode([one for one, _ in valid], [id_ for _, id_ in valid]))
         entries: list[tuple[RowStatus, Example | None]] = []
         notes: Counter[str] = Counter()
         for (number, row, _), (one, feature_id) in zip(chunk, parsed, strict=True):
@@ -189,11 +189,12 @@ class _ChunkTokenizer:
         if reason or row.error:
             return Encoded(dropped=reason, error=row.error), None
         try:
-            if not (placeholder := self.encoder.placeholder):
+            placeholder = self.encoder.placeholder
+            if not placeholder:
                 return self.format.parse(row.fields), None
             id_ = placeholder.id_of(row.fields)
             if id_ is not None and id_ not in placeholder.features:
-                # Not an error yet, so that all such ids can be told at once.
+                # Not an error yet, so that all missing ids can be reported at once.
                 return Encoded(dropped=BAD_ROW if self.skip_bad_rows else NO_FEATURES), id_
             return self.format.parse(with_times(row.fields)), id_
         except RowError as error:

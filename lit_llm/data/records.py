@@ -18,7 +18,7 @@ class Message(TypedDict):
 
 @dataclass(frozen=True)
 class Conversation:
-    """A chat. `unscored` holds the indices of the assistant messages that are context only."""
+    """A chat. `unscored` holds the indices of the assistant messages that are outside the loss mask."""
 
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
@@ -37,7 +37,7 @@ class SourceTarget:
 
 @dataclass(frozen=True)
 class Document:
-    """Raw text, all of which is scored."""
+    """Raw text, of which every token is a target."""
 
     text: str
 

@@ -74,7 +74,7 @@ def listed(sources: Sources | None, setting: str) -> list[Source]:
     """The value of `setting` as a list of checked sources."""
     # `Path.exists` would raise on text that is longer than a file's name may be.
     if isinstance(sources, str) and _WRITTEN_OUT.fullmatch(sources) and not os.path.exists(sources):  # noqa: PTH110
-        # The command line passes a list on as text if something in it is wrong, and that fault is what to report.
+        # The command line passes a list on as text if something in it is wrong, so parse it to report that error.
         try:
             sources = yaml.safe_load(sources)
         except yaml.YAMLError:
@@ -104,7 +104,7 @@ def _checked(given: Any, setting: str) -> Source:
     require(0 < source.get("weight", 1) < math.inf, f"{setting}: weight must be above 0")
     require(source.get("sample", 1) >= 1, f"{setting}: sample is a number of rows, at least 1")
     require("seed" not in source or "sample" in source, f"{setting}: a source's seed is for its sample, which is unset")
-    require("weight" not in source or setting == "sources", f"{setting}: rows are scored once, so weight cannot apply")
+    require("weight" not in source or setting == "sources", f"{setting}: each row counts once, so weight cannot apply")
     return cast(Source, source)
 
 

@@ -1,11 +1,9 @@
 """A tokenised source: a memory-mapped Arrow file with an entry for each example and each dropped row."""
 
 import json
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +13,8 @@ import xxhash
 
 from lit_llm.batch import Example, Tokens
 
-ENTRIES, SUMMARY = "entries.arrow", "summary.json"
+ENTRIES = "entries.arrow"
+SUMMARY = "summary.json"
 
 SCHEMA = pa.schema(
     {
@@ -35,7 +34,7 @@ SCHEMA = pa.schema(
         "digest": pa.uint64(),
         "sides": pa.list_(pa.int8()),
         "ids": pa.list_(pa.list_(pa.int32())),
-        "scored": pa.list_(pa.list_(pa.bool_())),
+        "loss_mask": pa.list_(pa.list_(pa.bool_())),
     }
 )
 
@@ -87,7 +86,7 @@ def to_arrow(entries: Sequence[tuple[RowStatus, Example | None]]) -> pa.RecordBa
         "digest": [_digest(sequences) for sequences in examples],
         "sides": [[one.side for one in sequences] for sequences in examples],
         "ids": [[one.ids for one in sequences] for sequences in examples],
-        "scored": [[one.loss_mask for one in sequences] for sequences in examples],
+        "loss_mask": [[one.loss_mask for one in sequences] for sequences in examples],
     }
     return pa.RecordBatch.from_pydict(columns, SCHEMA)
 
@@ -97,14 +96,13 @@ def _digest(sequences: Sequence[Tokens]) -> int:
 
 
 class Corpus:
-    """Reads the folder that `cache.build` wrote. Tokens stay on disk until an example is asked for."""
+    """Reads the folder that `preprocess.build` wrote. Tokens stay on disk until an example is asked for."""
 
     def __init__(self, name: str, folder: Path) -> None:
-        self.name, self.folder = name, folder
+        self.name = name
+        self.folder = folder
         self.summary = Summary(**json.loads((folder / SUMMARY).read_text(encoding="utf-8")))
         self._table = pa.ipc.open_file(pa.memory_map(str(folder / ENTRIES))).read_all()
-        self._chunks = self._table.to_batches()
-        self._starts = list(accumulate(map(len, self._chunks), initial=0))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Corpus, (self.name, self.folder)  # a loader's workers map the file anew
@@ -118,15 +116,14 @@ class Corpus:
         return np.flatnonzero(self.column("kept"))
 
     def sequences(self, entry: int) -> tuple[Tokens, ...]:
-        chunk, place = self._locate(entry)
+        columns = (self._table[name][entry] for name in ("ids", "loss_mask", "sides"))
         return tuple(
-            Tokens(ids.values.to_numpy(), scored.values.to_numpy(zero_copy_only=False), side.as_py())
-            for ids, scored, side in zip(*(chunk[name][place] for name in ("ids", "scored", "sides")), strict=True)
+            Tokens(ids.values.to_numpy(), loss_mask.values.to_numpy(zero_copy_only=False), side.as_py())
+            for ids, loss_mask, side in zip(*columns, strict=True)
         )
 
     def status(self, entry: int) -> RowStatus:
-        chunk, place = self._locate(entry)
-        return RowStatus(*(chunk[name][place].as_py() for name in RowStatus._fields))
+        return RowStatus(*(self._table[name][entry].as_py() for name in RowStatus._fields))
 
     def dropped_or_truncated(self) -> Iterator[RowStatus]:
         statuses = self._table.select(RowStatus._fields)
@@ -136,7 +133,3 @@ class Corpus:
     def dropped(self) -> dict[str, int]:
         counts = self._table["dropped"].drop_null().value_counts().to_pylist()
         return {count["values"]: count["counts"] for count in counts}
-
-    def _locate(self, entry: int) -> tuple[pa.RecordBatch, int]:
-        number = bisect_right(self._starts, entry) - 1
-        return self._chunks[number], int(entry - self._starts[number])

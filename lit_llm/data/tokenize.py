@@ -1,4 +1,4 @@
-"""Records to Examples: the ids, what is scored, and what becomes of rows that are too long."""
+"""Records to Examples: token ids, the loss mask, and truncation."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -14,7 +14,7 @@ from lit_llm.data.loss_mask import MaskedTexts, Passage, Score, mask_chat, token
 from lit_llm.data.placeholder import Placeholder, length_within
 from lit_llm.data.records import Conversation, Document, Pair, Record
 from lit_llm.data.token_ids import opening_ids, tokenizer_digest
-from lit_llm.errors import RowError, UserError
+from lit_llm.errors import RowError, require
 
 Overflow = Literal["truncate", "drop"]
 
@@ -33,7 +33,7 @@ class Encoded:
     Attributes:
         examples: One, or a document's windows. Empty if the record is dropped or in error.
         dropped: Why the record is not trained on, in a few fixed words.
-        truncated: Tokens were cut that would have been scored, or that belong to a source.
+        truncated: Target tokens, or tokens of a `SourceTarget`'s source, were cut.
         error: Why the record cannot be encoded, and the remedy.
         notes: Fixed sentences on what the user may not expect.
     """
@@ -53,11 +53,11 @@ class Encoder:
         template: The chat template, with its tokenizer.
         max_length: The most tokens in a sequence.
         overflow: What to do with a longer row. Documents are cut into windows either way.
-        score: Which part of a chat is scored. A pair's answers always are.
+        score: Which tokens of a chat are targets (the loss mask). In a pair, all answers are.
         max_source_length: The most tokens of a source, with its BOS.
         max_target_length: The most tokens of a target, with its EOS.
-        score_source: Score the source as well as the target.
-        placeholder: Where rows have features, what puts them in.
+        score_source: Put the source's tokens in the loss mask too.
+        placeholder: Inserts the rows' features, if the run has any.
     """
 
     template: ChatTemplate
@@ -71,11 +71,11 @@ class Encoder:
 
     def __post_init__(self) -> None:
         for name, least in (("max_length", 2), ("max_source_length", 1), ("max_target_length", 1)):
-            if (value := getattr(self, name)) is not None and value < least:
-                raise UserError(f"{name} is {value}; it must be at least {least}")
+            value = getattr(self, name)
+            require(value is None or value >= least, f"{name} is {value}; it must be at least {least}")
         for name, choices in (("overflow", get_args(Overflow)), ("score", get_args(Score))):
-            if (value := getattr(self, name)) not in choices:
-                raise UserError(f"{name} is {value!r}; it must be one of {', '.join(choices)}")
+            value = getattr(self, name)
+            require(value in choices, f"{name} is {value!r}; it must be one of {', '.join(choices)}")
 
     def fingerprint(self) -> str:
         """A hash of everything, apart from the records, that affects what `encode` returns."""
@@ -112,7 +112,7 @@ class Encoder:
         if self.placeholder:
             sides = self.placeholder.filled(sides, feature_id)
         if isinstance(record, Conversation | Pair):
-            return self._fitted(sides, cut)
+            return self._within_max_length(sides, cut)
         if feature_id is not None:
             raise RowError(f'the features "{feature_id}" need a chat, or a prompt and a completion, and not bare text')
         return self._windows(sides[0][0]) if isinstance(record, Document) else self._source_and_target(sides[0][0])
@@ -128,7 +128,7 @@ class Encoder:
             return Encoded(error=str(error))
         except UnicodeEncodeError as error:
             half = error.object[error.start]
-            return Encoded(error=f"the text holds {half!a}, which is half of a character; mend or remove it")
+            return Encoded(error=f"the text holds {half!a}, which is half of a character; fix or remove it")
         if isinstance(record, Pair) and record.chosen == record.rejected:
             return Encoded(dropped=IDENTICAL)
         if not all(side.passages for side in sides):
@@ -143,65 +143,65 @@ class Encoder:
             return [mask_chat(self.template, chat, "assistant", self.max_length) for chat in chats]
         if self.template.tokenizer.eos_token_id is None:
             raise RowError("the tokenizer has no EOS token to end a text with; set eos_token")
-        source, target = ("", record.text) if isinstance(record, Document) else (record.source, record.target)
+        source = "" if isinstance(record, Document) else record.source
+        target = record.text if isinstance(record, Document) else record.target
         text = source + target
         return [MaskedTexts([Passage(text, [(len(source), len(text))])] if target.strip() else [])]
 
     @cached_property
-    def _opening(self) -> list[int]:
+    def _bos(self) -> list[int]:
         return opening_ids(self.template.tokenizer)
 
-    def _framed(self, tokens: Tokens) -> Tokens:
-        """The tokens between BOS and a scored EOS, neither of which is doubled if the text spells it."""
+    def _with_bos_and_eos(self, tokens: Tokens) -> Tokens:
+        """The tokens between BOS and EOS, which is a target. Neither is doubled if the text spells it."""
         eos = [self.template.tokenizer.eos_token_id]
-        before = [] if tokens.ids[:1].tolist() == self._opening else self._opening
+        before = [] if tokens.ids[:1].tolist() == self._bos else self._bos
         after = [] if tokens.ids[-1:].tolist() == eos else eos
         ids = np.concatenate([before, tokens.ids, after]).astype(np.int32)
-        return Tokens(
-            ids, np.concatenate([[False] * len(before), tokens.loss_mask, [True] * len(after)]).astype(np.bool_)
-        )
+        loss_mask = np.concatenate([[False] * len(before), tokens.loss_mask, [True] * len(after)]).astype(np.bool_)
+        return Tokens(ids, loss_mask)
 
     def _windows(self, tokens: Tokens) -> Encoded:
-        ids = self._framed(tokens).ids
-        # A window's first token is no target, so it is the last of the window before.
+        ids = self._with_bos_and_eos(tokens).ids
+        # A window's first token is not a target, so windows overlap by one token.
         windows = [ids[start : start + self.max_length] for start in range(0, len(ids) - 1, self.max_length - 1)]
         examples = tuple(Example((Tokens(window, np.arange(len(window)) > 0),)) for window in windows)
         return Encoded(examples) if examples else Encoded(dropped=EMPTY_TEXT)
 
     def _source_and_target(self, tokens: Tokens) -> Encoded:
-        whole = self._framed(tokens)
-        places = np.arange(len(whole.ids))
-        kept = np.concatenate(
-            [places[~whole.loss_mask][: self.max_source_length], places[whole.loss_mask][: self.max_target_length]]
-        )
-        scored = whole.loss_mask[kept] | (self.score_source or self.score == "all")
-        return self._fitted([[Tokens(whole.ids[kept], scored)]], cut=len(kept) < len(places))
+        whole = self._with_bos_and_eos(tokens)
+        source = np.flatnonzero(~whole.loss_mask)[: self.max_source_length]
+        target = np.flatnonzero(whole.loss_mask)[: self.max_target_length]
+        kept = np.concatenate([source, target])
+        loss_mask = whole.loss_mask[kept] | (self.score_source or self.score == "all")
+        return self._within_max_length([[Tokens(whole.ids[kept], loss_mask)]], cut=len(kept) < len(whole.ids))
 
-    def _fitted(self, sides: list[list[Tokens]], cut: bool) -> Encoded:
+    def _within_max_length(self, sides: list[list[Tokens]], cut: bool) -> Encoded:
         """One example of these sequences, within `max_length`. `cut` says that they have lost tokens already."""
         is_pair = len(sides) == 2
         if is_pair and not cut and _same(*sides):
             return Encoded(dropped=IDENTICAL)
-        # To lose only what follows the last scored token, such as a final newline, is to lose nothing.
+        # Cutting only after the last target token, such as a final newline, does not count as truncation.
         cut = cut or any(tokens.loss_mask[self.max_length :].any() for side in sides for tokens in side)
         if cut and self.overflow == "drop":
             return Encoded(dropped=TOO_LONG)
-        kept = [self._heads(sequences, side) for sequences, side in zip(sides, (CHOSEN, REJECTED), strict=False)]
+        kept = [self._truncate(sequences, side) for sequences, side in zip(sides, (CHOSEN, REJECTED), strict=False)]
         if not all(kept):
             return Encoded(dropped=NOTHING_TO_SCORE if cut else NO_ANSWER)
         if is_pair and cut and _same(*kept):
             return Encoded(dropped=IDENTICAL_ONCE_CUT)
         return Encoded((Example(tuple(tokens for side in kept for tokens in side)),), truncated=cut)
 
-    def _heads(self, sequences: list[Tokens], side: int) -> list[Tokens]:
+    def _truncate(self, sequences: list[Tokens], side: int) -> list[Tokens]:
         """The first `max_length` tokens of each sequence that has a target among them."""
-        lengths = [length_within(each.ids, self.max_length) for each in sequences]
-        heads = [
-            Tokens(each.ids[:n], each.loss_mask[:n].copy(), side) for each, n in zip(sequences, lengths, strict=True)
-        ]
-        for head in heads:
-            head.loss_mask[:1] = False
-        return [head for head in heads if head.loss_mask.any()]
+        truncated = []
+        for tokens in sequences:
+            length = length_within(tokens.ids, self.max_length)
+            loss_mask = tokens.loss_mask[:length].copy()
+            loss_mask[:1] = False
+            if loss_mask.any():
+                truncated.append(Tokens(tokens.ids[:length], loss_mask, side))
+        return truncated
 
 
 def _notes(sides: list[MaskedTexts]) -> tuple[str, ...]:
@@ -209,6 +209,4 @@ def _notes(sides: list[MaskedTexts]) -> tuple[str, ...]:
 
 
 def _same(chosen: list[Tokens], rejected: list[Tokens]) -> bool:
-    return len(chosen) == len(rejected) and all(
-        np.array_equal(one.ids, other.ids) for one, other in zip(chosen, rejected, strict=True)
-    )
+    return [tokens.ids.tobytes() for tokens in chosen] == [tokens.ids.tobytes() for tokens in rejected]

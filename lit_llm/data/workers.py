@@ -26,7 +26,7 @@ def map_in_order(work: Callable[[Item], Result], items: Iterator[Item]) -> Itera
         yield from map(work, chain(first, items))
         return
 
-    # A spawned worker would import torch and the user's script again, so where forking is unsafe, threads serve.
+    # A spawned worker would import torch and the user's script again, so without fork, threads are used.
     pool: Executor
     if sys.platform == "linux" and not multiprocessing.current_process().daemon:
         pool = ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), _start_worker, (work, os.getpid()))

@@ -34,11 +34,11 @@ def test_json_is_one_line_for_each_kept_example_in_file_order_and_nothing_else(p
     assert not Path("runs").exists()
 
 
-def test_an_example_is_shown_with_its_place_and_its_scored_text_in_brackets(preview):
+def test_an_example_is_shown_with_its_place_and_its_target_text_in_brackets(preview):
     Path("a.jsonl").write_text("\n" + json.dumps({"prompt": "[red]é\x1b[2J", "completion": "naïve 🙂"}))
 
     assert preview("a.jsonl").splitlines()[:3] == [
-        "── a.jsonl, line 2 (train): 28 tokens, 12 scored",
+        "── a.jsonl, line 2 (train): 28 tokens, 12 targets",
         "<|user|>[red]é\\x1b[2J<|end|>",
         "<|assistant|>⟦naïve 🙂<|end|>⟧",
     ]
@@ -59,7 +59,8 @@ def test_a_few_examples_of_each_source_are_shown_unless_a_limit_is_given(preview
         return [line[3:].partition(":")[0] for line in printed.splitlines() if line.startswith("── ")]
 
     validation = f"--data.val_sources {tiny.write('a.jsonl', [GREETING])}"
-    few, limited = preview("chats.jsonl", validation), preview("chats.jsonl", f"{validation} --limit 5")
+    few = preview("chats.jsonl", validation)
+    limited = preview("chats.jsonl", f"{validation} --limit 5")
 
     assert places(few) == [*(f"chats.jsonl, line {line} (train)" for line in (1, 2, 3)), "a.jsonl, line 1 (validation)"]
     assert len(places(limited)) == 5 and "5 of 11 examples; --limit N shows more." in limited

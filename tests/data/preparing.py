@@ -37,22 +37,23 @@ def numbers(prepared, split="train"):
 
 
 def example(*ids, index=0):
-    """An example of these sequences, all of whose tokens but the first are scored."""
+    """An example of these sequences, all of whose tokens but the first are loss_mask."""
     return Example(tuple(Tokens(np.array(one, np.int32), np.arange(len(one)) > 0) for one in ids), index)
 
 
 def tangled_examples(seed, most=14):
     """Examples of one to three sequences that fork from each other at any depth, or repeat, or end inside another."""
     draw = random.Random(seed)
-    known, examples = [[]], []
+    known = [[]]
+    examples = []
     for index in range(draw.randint(1, most)):
         sequences = []
         for side in [CHOSEN, REJECTED, REJECTED][: draw.choice([1, 1, 2, 3])]:
             start = draw.choice(known)[: draw.randint(0, 50)]
             ids = start + draw.choices([0, 1, 256, 70_000], k=draw.randint(0 if len(start) > 1 else 2, 25))
-            scored = np.array([place > 0 and draw.random() < 0.4 for place in range(len(ids))])
-            scored[draw.randrange(1, len(ids))] = True
+            loss_mask = np.array([place > 0 and draw.random() < 0.4 for place in range(len(ids))])
+            loss_mask[draw.randrange(1, len(ids))] = True
             known.append(ids)
-            sequences.append(Tokens(np.array(ids, np.int32), scored, side))
+            sequences.append(Tokens(np.array(ids, np.int32), loss_mask, side))
         examples.append(Example(tuple(sequences), index))
     return examples

@@ -77,7 +77,7 @@ def test_a_flat_step_gives_back_every_field_as_a_view_of_one_buffer():
     flat = FlatStep.of(step)
 
     restored = flat.step()
-    assert vars(restored) | {"batches": None} == vars(step) | {"batches": None}
+    assert vars(restored) | {"micro_batches": None} == vars(step) | {"micro_batches": None}
     for found, expected in zip(restored.micro_batches, step.micro_batches, strict=True):
         for name, value in vars(expected).items():
             if torch.is_tensor(value):

@@ -8,7 +8,9 @@ SEEDS = range(100)
 
 def contexts(batch):
     """For each token of the row, all the ids that it attends to, itself included."""
-    ids, through, found = batch.input_ids.tolist(), [], []
+    ids = batch.input_ids.tolist()
+    through = []
+    found = []
     for start, end, parent in batch.segments:
         before = through[parent] if parent >= 0 else []
         found += [before + ids[start : place + 1] for place in range(start, end)]
@@ -40,10 +42,12 @@ def test_each_target_is_predicted_once_from_the_tokens_before_it_in_its_own_sequ
 def test_segments_fill_the_row_depth_first():
     for seed in SEEDS:
         batch = Packer().pack(tangled_examples(seed))
-        path, reached = [-1], 0
+        path = [-1]
+        reached = 0
         for number, (start, end, parent) in enumerate(batch.segments):
             assert reached == start < end and parent in path, seed
-            path, reached = [*path[: path.index(parent) + 1], number], end
+            path = [*path[: path.index(parent) + 1], number]
+            reached = end
         assert reached == len(batch.input_ids)
 
 
@@ -58,7 +62,8 @@ def test_with_neither_sharing_nor_trimming_each_segment_is_one_whole_sequence():
 
 
 def test_a_system_prompt_and_a_pairs_prompt_are_each_computed_once():
-    system, prompt = [1] * 30, [2] * 20
+    system = [1] * 30
+    prompt = [2] * 20
     pair = example(system + prompt + [3] * 5, system + prompt + [4] * 6, index=7)
 
     batch = Packer(trim=False).pack([pair, example([9] * 4, index=2), example(system + [5] * 7, index=5)])
@@ -74,7 +79,7 @@ def test_a_common_start_below_the_floor_is_not_shared(common, copies):
     assert (batch.input_ids == 1).sum() == copies * common
 
 
-def test_tokens_that_predict_nothing_scored_are_left_out():
+def test_tokens_that_predict_no_target_are_left_out():
     chat = example([1, 2, 3, 4, 5, 6])
     chat.sequences[0].loss_mask[:] = [0, 0, 1, 1, 0, 0]
 

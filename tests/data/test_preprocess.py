@@ -18,7 +18,8 @@ PATIENCE = 60  # seconds, which only a failing test waits
 @pytest.fixture
 def readings(monkeypatch):
     """Counts how often a file is read, in this process and its children."""
-    count, rows = FORK.Value("i", 0), FileTable.rows
+    count = FORK.Value("i", 0)
+    rows = FileTable.rows
 
     def counted(table, note):
         count.value += 1
@@ -50,7 +51,9 @@ def cores(monkeypatch, count):
 
 def stalled_writer(in_child, monkeypatch):
     """A process that has tokenised most of rows.jsonl, and the event that lets it finish."""
-    stalled, resume, rows = FORK.Event(), FORK.Event(), FileTable.rows
+    stalled = FORK.Event()
+    resume = FORK.Event()
+    rows = FileTable.rows
 
     def stalling(table, note):
         yield from rows(table, note)
@@ -67,7 +70,8 @@ def stalled_writer(in_child, monkeypatch):
 
 def test_a_second_start_parses_nothing_and_reports_the_same(readings, capsys):
     Path("rows.csv").write_bytes("prompt;completion\ncafé;<|end|>\nq;\n".encode("cp1252"))
-    first, said = texts(prepare("rows.csv")), capsys.readouterr().err
+    first = texts(prepare("rows.csv"))
+    said = capsys.readouterr().err
 
     assert texts(prepare("rows.csv")) == first
     assert capsys.readouterr().err == said
@@ -113,7 +117,8 @@ def test_a_changed_template_file_or_variable_gives_new_tokens():
 
 
 def test_a_changed_tokenizer_gives_new_tokens():
-    tokenizer, path = tiny.tokenizer(), written("rows.jsonl", [1])
+    tokenizer = tiny.tokenizer()
+    path = written("rows.jsonl", [1])
     prepare(path, tokenizer)
 
     tokenizer.add_tokens(["a1"])

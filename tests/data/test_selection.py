@@ -78,7 +78,8 @@ def test_rows_are_excluded_then_sampled_then_held_out():
 
 def test_a_sample_follows_its_own_seed_or_else_the_runs(monkeypatch):
     source = {"path": written("rows.jsonl", range(60)), "sample": 10}
-    first, pinned = numbers(prepare(source)), numbers(prepare(source | {"seed": 7}))
+    first = numbers(prepare(source))
+    pinned = numbers(prepare(source | {"seed": 7}))
 
     monkeypatch.setenv("PL_GLOBAL_SEED", "1")
 
@@ -139,7 +140,7 @@ def test_documents_that_merely_end_alike_are_no_overlap(capsys):
 
 
 @pytest.mark.parametrize(
-    ("overflow", "account", "statuses"),
+    ("overflow", "row_counts", "statuses"),
     [
         (
             "truncate",
@@ -153,7 +154,7 @@ def test_documents_that_merely_end_alike_are_no_overlap(capsys):
         ),
     ],
 )
-def test_every_row_is_kept_or_listed_with_its_line_and_reason(overflow, account, statuses, capsys):
+def test_every_row_is_kept_or_listed_with_its_line_and_reason(overflow, row_counts, statuses, capsys):
     (row,) = numbered([0])
     changes = [{}, {"completion": "a" * 50}, {"prompt": "q" * 50}, {"completion": None}, {"skip": True}]
     lines = [json.dumps(row | change) for change in changes]
@@ -162,7 +163,7 @@ def test_every_row_is_kept_or_listed_with_its_line_and_reason(overflow, account,
 
     prepare(source, max_length=20, overflow=overflow).write_dropped_rows(Path("lost.jsonl"))
 
-    assert f"Warning: rows.jsonl: format prompt_completion; {account}" in capsys.readouterr().err
+    assert f"Warning: rows.jsonl: format prompt_completion; {row_counts}" in capsys.readouterr().err
     lost = [json.loads(line) for line in Path("lost.jsonl").read_text().splitlines()]
     assert {one["line"]: one["dropped"] for one in lost} == statuses
     assert [one["row"] for one in lost] == [1, 2, 3, 4, 5]

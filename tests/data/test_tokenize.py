@@ -51,7 +51,8 @@ def test_a_sequence_that_is_cut_before_its_answer_is_removed():
 @pytest.mark.parametrize("template", [PLAIN, REWRITING])
 @pytest.mark.parametrize("score", ["assistant", "all"])
 def test_turns_far_beyond_the_limit_change_nothing_and_are_not_rendered(template, score):
-    short, long = chat(*["words"] * 8), chat(*["words"] * 400, "unread", "\ud800")
+    short = chat(*["words"] * 8)
+    long = chat(*["words"] * 400, "unread", "\ud800")
     assert outcome(long, template, max_length=40, score=score) == outcome(short, template, max_length=40, score=score)
 
 
@@ -97,7 +98,7 @@ def test_source_and_target_are_each_cut_to_their_limit(settings, expected):
     assert outcome(SourceTarget("abcd", "wxyz"), bos=True, **settings) == expected
 
 
-def test_a_token_that_merges_source_and_target_is_scored():
+def test_a_token_that_merges_source_and_target_is_a_target():
     assert shown(load(BASE), encode(load(BASE), SourceTarget("Answer: ", "yes"))) == ["Answer:« yes<|endoftext|>»"]
 
 
@@ -123,7 +124,7 @@ def test_a_pair_scores_every_turn_after_its_prompt_on_both_sides():
         ("a", "", {}, "no answer"),
     ],
 )
-def test_both_sides_of_a_pair_share_one_fate(chosen, rejected, settings, expected):
+def test_both_sides_of_a_pair_share_one_status(chosen, rejected, settings, expected):
     assert outcome(Pair(chat("Q", chosen), chat("Q", rejected)), **settings) == expected
 
 

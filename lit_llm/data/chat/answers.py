@@ -43,7 +43,8 @@ class AnswerFinder:
     def last(self, messages: Messages, tools: Tools) -> Answer:
         """The turn of the last message, which is the assistant's."""
         ending = self.ending_of(messages[-1])
-        prompt, text = self._render(messages[:-1], tools, prompt=True), self._render(messages, tools)
+        prompt = self._render(messages[:-1], tools, prompt=True)
+        text = self._render(messages, tools)
         notes = ending.notes
         if text.startswith(prompt):
             start = len(prompt)
@@ -59,12 +60,12 @@ class AnswerFinder:
     @cached_property
     def _prompt_only(self) -> str:
         """The end of the generation prompt that a plain answer does not begin with."""
-        prompt, text = self._render.probe([QUESTION], prompt=True), self._render.probe([QUESTION, ANSWER])
-        prompt, text = (each.rpartition(QUESTION["content"])[2] for each in (prompt, text))
+        prompt = self._render.probe([QUESTION], prompt=True).rpartition(QUESTION["content"])[2]
+        text = self._render.probe([QUESTION, ANSWER]).rpartition(QUESTION["content"])[2]
         return prompt[_agreement(prompt, text) :]
 
     def _spliced(self, messages: Messages, tools: Tools, prompt: str, text: str) -> tuple[str, int]:
-        """The prompt, continued by the answer as `text` has it, and the place where that begins.
+        """The prompt followed by the answer from `text`, and the index at which the answer begins.
 
         Some templates write the context differently once it is answered: Mistral's lose the system message. A marker
         at the end of the context lines the two texts up.
@@ -73,9 +74,9 @@ class AnswerFinder:
             {**message, "content": message["content"] + _END_OF_CONTEXT} if message["content"] else message
             for message in messages[:-1]
         ]
-        marked = self._render(context, tools, prompt=True), self._render([*context, messages[-1]], tools)
-        header, turn = (each.rpartition(_END_OF_CONTEXT)[2] for each in marked)
-        if not (all(_END_OF_CONTEXT in each for each in marked) and prompt.endswith(header) and text.endswith(turn)):
+        _, mark_in_prompt, header = self._render(context, tools, prompt=True).rpartition(_END_OF_CONTEXT)
+        _, mark_in_text, turn = self._render([*context, messages[-1]], tools).rpartition(_END_OF_CONTEXT)
+        if not (mark_in_prompt and mark_in_text and prompt.endswith(header) and text.endswith(turn)):
             raise RowError(
                 f"the chat template writes message {len(messages)} in a way that cannot be told from its prompt; "
                 "change the row, or set another chat_template"

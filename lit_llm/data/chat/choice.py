@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import TemplateSyntaxError, nodes
 from transformers import PreTrainedTokenizerBase
 
-from lit_llm.data.chat.rendering import compiled
+from lit_llm.compat.chat_templates import compiled
 from lit_llm.data.token_ids import opening_ids
 from lit_llm.errors import UserError
 
@@ -70,7 +70,8 @@ def _own(template: str | dict[str, str]) -> str:
     if "tool_use" not in template:
         return template["default"]
     # One text that chooses as transformers does. Jinja drops the last newline of a whole template only.
-    with_tools, without = (template[name].removesuffix("\n") for name in ("tool_use", "default"))
+    with_tools = template["tool_use"].removesuffix("\n")
+    without = template["default"].removesuffix("\n")
     return f"{{% if tools is not none %}}\n{with_tools}{{% else %}}\n{without}{{% endif %}}"
 
 

@@ -1,4 +1,4 @@
-"""How a template ends an assistant's turn, found by comparing a last turn with one that the chat goes on from."""
+"""How a template ends an assistant's turn, found by comparing a chat's last answer with an earlier answer."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ EOS_ADDED = "the template does not end an answer, so EOS is added after each"
 
 @dataclass(frozen=True)
 class Ending:
-    """What a template writes after the last answer of a chat: `closing`, which is scored, and then `trailer`."""
+    """What a template writes after a chat's last answer: `closing`, which is in the loss mask, then `trailer`."""
 
     closing: str
     trailer: str
@@ -33,18 +33,22 @@ def answer_ending(render: Renderer) -> Ending:
     between = between.partition(FOLLOW_UP["content"])[0]
     control = any_of(added_tokens(render.tokenizer))
 
-    if tokens := list(control.finditer(last)):
-        # A turn may close with several tokens. Those that only the end of a chat has, such as a final EOS, are not
-        # among them. Nor is the next turn's header, which a template that ignores `add_generation_prompt` may write.
+    tokens = list(control.finditer(last))
+    if tokens:
+        # A turn may close with several tokens. The closing excludes tokens that only end a chat, such as a final
+        # EOS, and the next turn's header, which a template that ignores `add_generation_prompt` may write.
         always_prompts = text == render.probe(chat, prompt=True)
         shared = [token for token in tokens if between.startswith(last[: token.end()])]
         stop = shared[-1] if shared and not always_prompts else tokens[0]
         return Ending(last[: stop.end()], last[stop.end() :], stop[0])
-    if closing := last.rstrip():
+    closing = last.rstrip()
+    if closing:
         return Ending(closing, last[len(closing) :], None, notes=(NO_STOP_TOKEN,))
-    if header := control.search(between):  # the model ends its turn by opening the next, as GLM does
+    header = control.search(between)
+    if header:  # the model ends its turn by opening the next, as GLM does
         return Ending("", last, header[0], missing=between[: header.end()])
-    if eos := render.tokenizer.eos_token:
+    eos = render.tokenizer.eos_token
+    if eos:
         return Ending("", last, eos, missing=eos, notes=(EOS_ADDED,))
     raise RowError("the chat template does not end an answer, and the tokenizer has no EOS token; set eos_token")
 
@@ -57,8 +61,8 @@ def call_ending(render: Renderer, usual: Ending) -> Ending:
     last = text.rpartition(ARGUMENT)[2].removesuffix(usual.trailer)
     control = any_of(added_tokens(render.tokenizer))
     if usual.missing:
-        going_on = render.probe([QUESTION, CALL, RESULT], TOOLS, prompt=True).rpartition(ARGUMENT)[2]
-        between = going_on[shared_length(last, going_on) :].partition(RESULT["content"])[0]
+        continued = render.probe([QUESTION, CALL, RESULT], TOOLS, prompt=True).rpartition(ARGUMENT)[2]
+        between = continued[shared_length(last, continued) :].partition(RESULT["content"])[0]
         header = control.search(between)
         return Ending("", usual.trailer, header[0], missing=between[: header.end()]) if header else usual
     tokens = control.findall(last)

@@ -22,7 +22,7 @@ def parts(message: Mapping[str, Any]) -> list[str]:
 
 
 class Omissions:
-    """The answers depend on a conversation's shape and not on its words, so each shape is tried once."""
+    """What is omitted depends on a conversation's roles and fields, not on its words, so each shape is tried once."""
 
     def __init__(self, render: Renderer) -> None:
         self._render = render
@@ -46,9 +46,11 @@ class Omissions:
 
     def of_answer(self, messages: Messages, tools: Tools) -> tuple[list[str], bool]:
         """Notes on what the last message loses, and whether anything is left of it."""
-        answer, index = messages[-1], len(messages) - 1
+        answer = messages[-1]
+        index = len(messages) - 1
         said = parts(answer)
-        if said == ["content"] or not (text := self._marked(messages, tools, prompt=False)):
+        text = "" if said == ["content"] else self._marked(messages, tools, prompt=False)
+        if not text:
             return [], True
         labels = {key: [f"{key}{index}"] for key in said}
         if "tool_calls" in said:
@@ -59,12 +61,13 @@ class Omissions:
     def _marked(self, messages: Messages, tools: Tools, prompt: bool) -> str:
         turns = [(message["role"], *parts(message), len(message.get("tool_calls", ()))) for message in messages]
         shape = (prompt, bool(tools), *turns)
-        if (text := self._by_shape.get(shape)) is None:
-            marked = [_with_markers(message, index) for index, message in enumerate(messages)]
-            text = self._render.attempt(marked, tools, prompt=prompt)
-            # A refusal may be due to this row alone, and long shapes seldom come twice.
-            if text and len(messages) <= 16 and len(self._by_shape) < _MAX_SHAPES:
-                self._by_shape[shape] = text
+        if shape in self._by_shape:
+            return self._by_shape[shape]
+        marked = [_with_markers(message, index) for index, message in enumerate(messages)]
+        text = self._render.attempt(marked, tools, prompt=prompt)
+        # A refusal may be due to this row alone, and long shapes seldom come twice.
+        if text and len(messages) <= 16 and len(self._by_shape) < _MAX_SHAPES:
+            self._by_shape[shape] = text
         return text
 
 

@@ -1,4 +1,4 @@
-"""Made-up messages, whose texts no template contains. Where these turn up in its output shows its structure."""
+"""Made-up messages with marker texts. The markers' positions in a template's output show its structure."""
 
 from typing import Any
 

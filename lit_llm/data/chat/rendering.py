@@ -1,8 +1,4 @@
-"""Messages to text, exactly as `apply_chat_template` writes it, but on a fixed date.
-
-`apply_chat_template` lets no function reach a template, so its clock cannot be set. This module therefore calls the
-compiled template itself. It is the one place that uses transformers' private names, and tests compare the two.
-"""
+"""Messages to text, exactly as `apply_chat_template` writes it, but on a fixed date."""
 
 import datetime
 import json
@@ -12,20 +8,14 @@ from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
-from jinja2 import Template
 from transformers import PreTrainedTokenizerBase
-from transformers.utils.chat_template_utils import _compile_jinja_template
 
+from lit_llm.compat.chat_templates import compiled, mark_spelled_control_tokens
 from lit_llm.data.chat import probes
 from lit_llm.errors import RowError
 
 Messages = Sequence[Mapping[str, Any]]
 Tools = list[dict[str, Any]] | None
-
-
-def compiled(text: str) -> Template:
-    """The template in transformers' sandbox, with its filters. transformers caches it."""
-    return _compile_jinja_template(text)
 
 
 class Dialect(NamedTuple):
@@ -47,13 +37,13 @@ class Renderer:
         return self._render(messages, tools, prompt, self.dialect)
 
     def attempt(self, messages: Messages, tools: Tools = None, *, prompt: bool = False) -> str:
-        """The text, or none at all if the template refuses the conversation."""
+        """The text, or an empty string if the template refuses the conversation."""
         with suppress(RowError):
             return self(messages, tools, prompt=prompt)
         return ""
 
     def probe(self, messages: Messages, tools: Tools = None, *, prompt: bool = False) -> str:
-        """As `attempt`, for a conversation of our own making, which gets a system message if it must have one."""
+        """Like `attempt`, for made-up messages. Adds a system message if the template requires one."""
         return self.attempt([probes.SYSTEM, *messages] if self.dialect.needs_system else messages, tools, prompt=prompt)
 
     @cached_property
@@ -63,8 +53,10 @@ class Renderer:
             opening = [probes.SYSTEM, probes.QUESTION] if needs_system else [probes.QUESTION]
             if self._shows(probes.ANSWER["content"], [*opening, probes.ANSWER], dialect):
                 as_text = dialect._replace(string_arguments=True)
-                shown = [self._shows(probes.ARGUMENT, [*opening, probes.CALL], each) for each in (dialect, as_text)]
-                return as_text if shown == [False, True] else dialect
+                call = [*opening, probes.CALL]
+                if not self._shows(probes.ARGUMENT, call, dialect) and self._shows(probes.ARGUMENT, call, as_text):
+                    return as_text
+                return dialect
         return Dialect()
 
     def _shows(self, marker: str, messages: Messages, dialect: Dialect) -> bool:
@@ -73,15 +65,11 @@ class Renderer:
         return False
 
     def _render(self, messages: Messages, tools: Tools, prompt: bool, dialect: Dialect) -> str:
-        messages = [_translated(message, dialect) for message in messages]
+        chat = [_translated(message, dialect) for message in messages]
         if self.tokenizer.sanitize_control_tokens:
-            (messages,), tools, *_ = self.tokenizer._mark_chat_inputs(
-                self.text, [messages], tools, None, {}, True, False
-            )
+            chat, tools = mark_spelled_control_tokens(self.tokenizer, self.text, chat, tools)
         try:
-            return compiled(self.text).render(
-                self._variables, messages=messages, tools=tools, add_generation_prompt=prompt
-            )
+            return compiled(self.text).render(self._variables, messages=chat, tools=tools, add_generation_prompt=prompt)
         except Exception as error:  # a template is a program, and can fail in any way that Python can
             raise RowError(
                 f"the chat template refuses this conversation ({error}); change the row, or set another chat_template"

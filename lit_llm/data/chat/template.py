@@ -82,7 +82,7 @@ class ChatTemplate:
         return plain_ids(self.tokenizer, self.render(messages, prompt=True))
 
     def messages_of(self, chat: Conversation) -> Messages:
-        """The chat's messages. The Alpaca prompt takes a row's instruction and input apart, as no other does."""
+        """The chat's messages. Only the Alpaca template keeps a row's instruction and input separate."""
         if not (self._takes_input and chat.instruction and all(text.strip() for text in chat.instruction)):
             return chat.messages
         last = max(index for index, message in enumerate(chat.messages) if message["role"] == "user")

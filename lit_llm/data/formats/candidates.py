@@ -55,10 +55,10 @@ def slot_for(layout: Layout, name: str) -> str | None:
     return name if name in layout.slots else next((slot for slot, names in layout.slots.items() if name in names), None)
 
 
-def readings(layout: Layout, found: list[str], settings: Mapping[str, str]) -> Iterator[Candidate]:
+def candidates_for(layout: Layout, found: list[str], settings: Mapping[str, str]) -> Iterator[Candidate]:
     """Every way to fill the layout's slots that uses all of the `columns` setting, where "" leaves a slot empty."""
-    named = {slot: column for name, column in settings.items() if (slot := slot_for(layout, name))}
-    if len(named) < len(settings):
+    named = {slot_for(layout, name) or "": column for name, column in settings.items()}
+    if "" in named or len(named) < len(settings):
         return
     free = [column for column in found if column not in named.values()]
 
@@ -75,27 +75,26 @@ def readings(layout: Layout, found: list[str], settings: Mapping[str, str]) -> I
 
 
 def suited(candidates: list[Candidate], rows: Rows, roles: Roles) -> list[Candidate]:
-    """The readings that the values bear out. A stray row is an error on its own line, and decides nothing."""
-    counts = [sum(reading.layout.suits(values, roles) for values in reading.values(rows)) for reading in candidates]
-    return [reading for reading, count in zip(candidates, counts, strict=True) if 2 * count > max(counts)]
+    """The candidates that the values support. A stray row is an error on its own line, and decides nothing."""
+    counts = [sum(one.layout.suits(values, roles) for values in one.values(rows)) for one in candidates]
+    return [candidate for candidate, count in zip(candidates, counts, strict=True) if 2 * count > max(counts)]
 
 
 def likeliest(candidates: list[Candidate], settings: Mapping[str, str]) -> list[Candidate]:
-    """Narrows the readings down by rules that are safe. More than one left is for the user to decide."""
+    """Narrows the candidates down by rules that are safe. More than one left is for the user to decide."""
     for is_preferred in (
-        lambda reading: reading.named == settings.keys(),
+        lambda candidate: candidate.named == settings.keys(),
         # A chat column beside others holds the whole row, and a text column a rendering of it.
-        lambda reading: reading.layout.name in ("messages", "sharegpt"),
-        lambda reading: reading.layout.name != "text",
+        lambda candidate: candidate.layout.name in ("messages", "sharegpt"),
+        lambda candidate: candidate.layout.name != "text",
     ):
         candidates = list(filter(is_preferred, candidates)) or candidates
     candidates = [
-        reading
-        for index, reading in enumerate(candidates)
-        if not any(reading.used < other.used for other in candidates)
-        and not any(reading.used == earlier.used for earlier in candidates[:index])
+        candidate
+        for index, candidate in enumerate(candidates)
+        if not any(candidate.used < other.used for other in candidates)
+        and not any(candidate.used == earlier.used for earlier in candidates[:index])
     ]
-    exact = [reading for reading in candidates if reading.guesses.keys().isdisjoint(reading.layout.required)]
-    return [
-        reading for reading in candidates if reading in exact or all(reading.used.isdisjoint(e.used) for e in exact)
-    ]
+    exact = [candidate for candidate in candidates if candidate.guesses.keys().isdisjoint(candidate.layout.required)]
+    used_exactly = {column for candidate in exact for column in candidate.used}
+    return [candidate for candidate in candidates if candidate in exact or candidate.used.isdisjoint(used_exactly)]

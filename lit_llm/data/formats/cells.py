@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from lit_llm.errors import RowError
+from lit_llm.terminal import listing
 
 _TRUE = frozenset({"true", "1", "1.0", "yes"})
 _FALSE = frozenset({"false", "0", "0.0", "no", ""})
@@ -49,9 +50,7 @@ def first_of(fields: Mapping[str, Any], keys: Iterable[str]) -> Any:
 
 
 def quoted(names: Iterable[object], limit: int = 20) -> str:
-    shown = [f'"{name}"' for name in names]
-    rest = f" and {len(shown) - limit} more" if len(shown) > limit else ""
-    return ", ".join(shown[:limit]) + rest or "none"
+    return listing((f'"{name}"' for name in names), limit) or "none"
 
 
 def glimpse(value: Any) -> str:
@@ -104,7 +103,7 @@ def as_structure(value: Any, what: str) -> Any:
             return json.loads(json.dumps(ast.literal_eval(value.strip())))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         pass
-    raise RowError(f"{what} is not valid JSON ({problem}); mend {glimpse(value)}")
+    raise RowError(f"{what} is not valid JSON ({problem}); fix {glimpse(value)}")
 
 
 def has_column(fields: Mapping[str, Any], column: str) -> bool:

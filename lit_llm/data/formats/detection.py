@@ -1,17 +1,14 @@
 """Chooses a source's format from its settings and first rows, or says what would work."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
 
-from lit_llm.data.formats.candidates import Candidate, Rows, column_names, likeliest, readings, slot_for, suited
+from lit_llm.data.formats.candidates import Candidate, Rows, candidates_for, column_names, likeliest, slot_for, suited
 from lit_llm.data.formats.cells import fold, quoted
 from lit_llm.data.formats.format import Format
 from lit_llm.data.formats.layouts import ANSWER, PAIRED, PROMPT, SIDES, SUPERVISED, Layout
 from lit_llm.data.formats.messages import ROLES
-from lit_llm.errors import UserError
-
-if TYPE_CHECKING:
-    from lit_llm.data.source import Source
+from lit_llm.data.source import Source
+from lit_llm.errors import UserError, require
 
 CHOSEN = "chosen"  # the format that trains SFT on the chosen side of pairs, however they are laid out
 
@@ -25,14 +22,13 @@ _USE_SFT = (
 )
 
 
-def choose_format(first_rows: Rows, source: "Source", *, pairs: bool) -> Format:
+def choose_format(first_rows: Rows, source: Source, *, pairs: bool) -> Format:
     """The format of a source, from up to 100 of its first rows and its `format`, `columns` and `roles`.
 
     Raises:
         UserError: No format fits, or more than one does. The caller puts the source's name before the message.
     """
-    if not first_rows:
-        raise UserError("there are no rows")
+    require(first_rows, "there are no rows")
     name = fold(source.get("format") or "")
     layouts = _layouts_named(name, pairs)
     found = column_names(first_rows)
@@ -41,14 +37,14 @@ def choose_format(first_rows: Rows, source: "Source", *, pairs: bool) -> Format:
     if not (pairs or name or _names_required_column(settings)) and _has_sides(found):
         raise UserError(f"the rows are preference pairs, with the columns {quoted(found)}. {_USE_DPO}")
 
-    candidates = [reading for layout in layouts for reading in readings(layout, found, settings)]
+    candidates = [candidate for layout in layouts for candidate in candidates_for(layout, found, settings)]
     if name in ("", CHOSEN):
         candidates = suited(candidates, first_rows, {**ROLES, **roles})
     candidates = likeliest(candidates, settings)
     if not candidates or (not name and not settings and _is_half_a_chat(candidates[0], found)):
         raise UserError(_nothing_fits(name, layouts, found, pairs))
     if len(candidates) > 1:
-        options = "".join(f"\n  {_as_settings(reading)}" for reading in candidates)
+        options = "".join(f"\n  {_as_settings(candidate)}" for candidate in candidates)
         raise UserError(f"the columns {quoted(found)} can be read in more than one way; set one of these:{options}")
 
     ignored = {fold(source.get("exclude_if") or "")}
@@ -56,38 +52,39 @@ def choose_format(first_rows: Rows, source: "Source", *, pairs: bool) -> Format:
     return _bind(candidates[0], unused, roles, chosen_only=name == CHOSEN)
 
 
-def _bind(reading: Candidate, unused: list[str], roles: Mapping[str, str], *, chosen_only: bool) -> Format:
-    layout, columns = reading.layout, reading.columns
-    taken = set(map(fold, reading.used))
+def _bind(candidate: Candidate, unused: list[str], roles: Mapping[str, str], *, chosen_only: bool) -> Format:
+    layout = candidate.layout
+    columns = candidate.columns
+    taken = set(map(fold, candidate.used))
     optional = []
     for slot, synonyms in layout.optional.items():
-        others = [] if slot in reading.named else [name for name in synonyms if name not in taken]
+        others = [] if slot in candidate.named else [name for name in synonyms if name not in taken]
         optional.append((slot, (columns[slot], *others) if slot in columns else tuple(others)))
     notes = (
         "the chosen side only" if chosen_only else "",
-        ", ".join(f'{slot} from "{column}"' for slot, column in reading.guesses.items()),
+        ", ".join(f'{slot} from "{column}"' for slot, column in candidate.guesses.items()),
         f"not using {quoted(unused, limit=6)}" if unused else "",
     )
-    required = tuple(columns[slot] for slot in layout.required)
     return Format(
         layout.name,
         layout.read,
-        required,
-        tuple(optional),
-        tuple(roles.items()),
-        chosen_only,
-        tuple(filter(None, notes)),
+        required=tuple(columns[slot] for slot in layout.required),
+        optional=tuple(optional),
+        roles=tuple(roles.items()),
+        chosen_only=chosen_only,
+        notes=tuple(filter(None, notes)),
     )
 
 
 def _layouts_named(name: str, pairs: bool) -> list[Layout]:
-    ours, theirs = (PAIRED, SUPERVISED) if pairs else (SUPERVISED, PAIRED)
+    ours = PAIRED if pairs else SUPERVISED
     if name == CHOSEN and not pairs:
         return list(PAIRED)
-    if layouts := [layout for layout in ours if name in ("", layout.name)]:
+    layouts = [layout for layout in ours if name in ("", layout.name)]
+    if layouts:
         return layouts
     known = ", ".join(_names(ours) if pairs else [*_names(ours), CHOSEN])
-    if name not in (*_names(theirs), CHOSEN):
+    if name not in (*_names(PAIRED + SUPERVISED), CHOSEN):
         raise UserError(f'format "{name}" is unknown; leave it out to have it detected, or use one of {known}')
     if pairs:
         raise UserError(f'format "{name}" is not one of pairs, which are {known}. {_USE_SFT}')
@@ -128,19 +125,20 @@ def _has_sides(found: list[str]) -> bool:
     return all(any(fold(column) in names for column in found) for names in SIDES.values())
 
 
-def _is_half_a_chat(reading: Candidate, found: list[str]) -> bool:
+def _is_half_a_chat(candidate: Candidate, found: list[str]) -> bool:
     """A text column beside a prompt or an answer is probably its other half, and no document."""
-    return reading.layout.name == "text" and any(fold(column) in (*PROMPT, *ANSWER, "target") for column in found)
+    return candidate.layout.name == "text" and any(fold(column) in (*PROMPT, *ANSWER, "target") for column in found)
 
 
 def _nothing_fits(name: str, layouts: list[Layout], found: list[str], pairs: bool) -> str:
-    if pairs and not _has_sides(found) and any(any(readings(layout, found, {})) for layout in SUPERVISED):
+    if pairs and not _has_sides(found) and any(any(candidates_for(layout, found, {})) for layout in SUPERVISED):
         return (
             f"the rows are not preference pairs: their columns are {quoted(found)}. {_USE_SFT}. "
             "If these are pairs, name their sides with columns: {chosen: COLUMN, rejected: COLUMN}"
         )
     needs = {layout.name: ", ".join(layout.required) for layout in layouts}
-    example = ", ".join(f"{slot}: COLUMN" for slot in (layouts[0].required if len(needs) == 1 else _usual(layouts)))
+    usual = ("prompt", "chosen", "rejected") if layouts[0] in PAIRED else ("prompt", "completion")
+    example = ", ".join(f"{slot}: COLUMN" for slot in (layouts[0].required if len(needs) == 1 else usual))
     if len(needs) == 1:
         hint = "" if pairs or not _has_sides(found) else f". {_USE_DPO}"
         return (
@@ -154,13 +152,9 @@ def _nothing_fits(name: str, layouts: list[Layout], found: list[str], pairs: boo
     )
 
 
-def _usual(layouts: list[Layout]) -> tuple[str, ...]:
-    return ("prompt", "chosen", "rejected") if layouts[0] in PAIRED else ("prompt", "completion")
-
-
-def _as_settings(reading: Candidate) -> str:
-    columns = ", ".join(f"{slot}: {column}" for slot, column in reading.columns.items())
-    return f"format: {reading.layout.name}, columns: {{{columns}}}"
+def _as_settings(candidate: Candidate) -> str:
+    columns = ", ".join(f"{slot}: {column}" for slot, column in candidate.columns.items())
+    return f"format: {candidate.layout.name}, columns: {{{columns}}}"
 
 
 def _names(layouts: Iterable[Layout]) -> list[str]:

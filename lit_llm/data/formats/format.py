@@ -56,10 +56,11 @@ def _locate(format: Format, keys: tuple[str, ...]) -> tuple[list[str], list[tupl
     def find(*names: str) -> list[str]:
         return [name if name in keys else by_folded_name[fold(name)] for name in names if fold(name) in by_folded_name]
 
-    if missing := [name for name in format.required if not find(name)]:
+    missing = [name for name in format.required if not find(name)]
+    if missing:
         raise RowError(
             f"the row lacks {quoted(missing)}, which the {format.name} format needs (it has {quoted(keys)}); "
-            "mend it, or put rows of another format in a source of their own"
+            "fix it, or put rows of another format in a source of their own"
         )
-    optional = [(slot, found[0]) for slot, names in format.optional if (found := find(*names))]
+    optional = [(slot, key) for slot, names in format.optional for key in find(*names)[:1]]
     return find(*format.required), optional, {**ROLES, **dict(format.roles)}

@@ -44,10 +44,10 @@ _WEIGHTS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "fal
 
 
 class Turn(NamedTuple):
-    """A message, and whether its weight lets it be scored. Only an assistant's weight has any effect."""
+    """A message, and whether its weight puts it in the loss mask. Only an assistant's weight has any effect."""
 
     message: Message
-    scored: bool = True
+    is_target: bool = True
 
     @property
     def role(self) -> str:
@@ -118,16 +118,18 @@ def _add_turn(turns: list[Turn], raw: Any, roles: Roles) -> None:
         raise RowError(f'a message has the keys {quoted(raw)}; put its text under "content"')
 
     is_call = role == "function_call"
-    text, thoughts = ("", "") if is_call else _read_content(content, role)
+    text, thoughts = _read_content(None if is_call else content, role)
     turn = say("assistant" if is_call else role, text)
     if len(fields) > 2 or content is None:
         turn = _with_details(turn.message, fields)
     if thoughts:
         turn.message.setdefault("reasoning_content", thoughts)
-    if is_call and (calls := read_calls(content, "a function call")):
+    calls = read_calls(content, "a function call") if is_call else []
+    if calls:
         turn.message["tool_calls"] = calls
         # ShareGPT spreads over several turns what the model writes in one: some words, then each call.
-        if turns and turns[-1].role == "assistant" and turns[-1].scored == turn.scored and len(turn.message) == 3:
+        has_only_calls = turn.message.keys() == {"role", "content", "tool_calls"}
+        if has_only_calls and turns and turns[-1].role == "assistant" and turns[-1].is_target == turn.is_target:
             turns[-1].message.setdefault("tool_calls", []).extend(calls)
             return
     turns.append(turn)
@@ -135,8 +137,8 @@ def _add_turn(turns: list[Turn], raw: Any, roles: Roles) -> None:
 
 def _read_role(fields: dict[str, Any], roles: Roles) -> str:
     name = as_text(first_of(fields, _ROLE_KEYS), "a role")
-    if role := roles.get(fold(name)):
-        return role
+    if fold(name) in roles:
+        return roles[fold(name)]
     if not name.strip():
         raise RowError(f'a message with the keys {quoted(fields)} has no role; give it a "role"')
     raise RowError(f'role "{name}" is unknown; map it with roles: {{{name.strip()}: assistant}}')
@@ -149,7 +151,8 @@ def _read_content(content: Any, role: str) -> tuple[str, str]:
     parts = content if isinstance(content, list) else [content]
     if role == "tool" and not (parts and all(map(_is_part, parts))):
         return as_json(content, "a tool's result"), ""
-    text = thoughts = ""
+    text = ""
+    thoughts = ""
     for part in parts:
         fields = fold_keys(part) if isinstance(part, dict) else {"text": part}
         kind = fold(str(fields.get("type", "text" if "text" in fields else "")))
@@ -173,22 +176,26 @@ def _is_part(item: Any) -> bool:
 
 def _with_details(message: Message, fields: dict[str, Any]) -> Turn:
     for key in _REASONING_KEYS:
-        if reasoning := as_text(fields.get(key), f'"{key}"'):
+        reasoning = as_text(fields.get(key), f'"{key}"')
+        if reasoning:
             message.setdefault("reasoning_content", reasoning)
     for key in _CALL_KEYS:
-        if calls := read_calls(fields.get(key), f'"{key}"'):
+        calls = read_calls(fields.get(key), f'"{key}"')
+        if calls:
             if message["role"] != "assistant":
                 raise RowError(f'a {message["role"]} message has "{key}"; move the calls to an assistant message')
             message.setdefault("tool_calls", calls)
-    if call_id := as_text(fields.get("tool_call_id"), '"tool_call_id"'):
+    call_id = as_text(fields.get("tool_call_id"), '"tool_call_id"')
+    if call_id:
         message["tool_call_id"] = call_id
-    if name := as_text(fields.get("name"), '"name"'):
+    name = as_text(fields.get("name"), '"name"')
+    if name:
         message["name"] = name
-    return Turn(message, _is_scored(fields.get("weight")))
+    return Turn(message, _is_target(fields.get("weight")))
 
 
-def _is_scored(weight: Any) -> bool:
-    scored = True if is_blank(weight) else _WEIGHTS.get(str(weight).strip().casefold())
-    if scored is None:
-        raise RowError(f"a weight of {glimpse(weight)} is not supported; use 1 to score a turn, or 0 to leave it out")
-    return scored
+def _is_target(weight: Any) -> bool:
+    word = "1" if is_blank(weight) else str(weight).strip().casefold()
+    if word not in _WEIGHTS:
+        raise RowError(f"a weight of {glimpse(weight)} is not supported; use 1 to train on a turn, or 0 to mask it")
+    return _WEIGHTS[word]

@@ -5,7 +5,7 @@ from typing import Any
 
 from lit_llm.data.formats.cells import ABSENT, Cell, glimpse
 from lit_llm.data.formats.messages import Roles, Turn, read_turns, say
-from lit_llm.data.formats.prompts import answered, ask, conversation, read_history, read_prompt, shared_length
+from lit_llm.data.formats.prompts import answered, ask, conversation, read_history, read_prompt, shared_turns
 from lit_llm.data.records import Pair
 from lit_llm.errors import RowError
 
@@ -23,7 +23,8 @@ def read_preference(
     system: Cell = ABSENT,
     tools: Cell = ABSENT,
 ) -> Pair:
-    if isinstance(request := prompt.value, dict) and "messages" in request:  # OpenAI's preference files
+    request = prompt.value
+    if isinstance(request, dict) and "messages" in request:  # OpenAI's preference files
         prompt = Cell(prompt.column, request["messages"])
         tools = Cell("tools", request.get("tools") or tools.value)
     turns = read_history(history, roles) + read_prompt(prompt, roles)
@@ -92,18 +93,21 @@ def _explicit_pair(
     instruction: tuple[str, str] | None = None,
 ) -> Pair:
     sides = answered(prompt, chosen, roles), answered(prompt, rejected, roles)
-    # A side that repeats the prompt may say more of it than the prompt's column does.
-    told = [start for start, _ in sides if start is not prompt] or [prompt]
-    if shared_length(told[0], told[-1]) < max(map(len, told)):
-        whole_chosen, whole_rejected = (start + rest for start, rest in sides)
-        return _implicit_pair(whole_chosen, whole_rejected, system, tools)
-    return Pair(*(conversation(told[0], rest, system, tools, instruction) for _, rest in sides))
+    # A side that repeats the prompt may hold more of the prompt than the prompt's column does.
+    prompts = [start for start, _ in sides if start is not prompt] or [prompt]
+    if shared_turns(prompts[0], prompts[-1]) < max(map(len, prompts)):
+        whole = [start + rest for start, rest in sides]
+        return _implicit_pair(whole[0], whole[1], system, tools)
+    return Pair(*(conversation(prompts[0], rest, system, tools, instruction) for _, rest in sides))
 
 
 def _implicit_pair(chosen: list[Turn], rejected: list[Turn], system: Cell, tools: Cell) -> Pair:
     """The prompt is what the sides have in common, short of either's last answer. An empty side has no answer."""
-    chosen, rejected = chosen or _before_answer(rejected), rejected or _before_answer(chosen)
-    length = shared_length(_before_answer(chosen), _before_answer(rejected))
+    if not chosen:
+        chosen = _before_answer(rejected)
+    elif not rejected:
+        rejected = _before_answer(chosen)
+    length = shared_turns(_before_answer(chosen), _before_answer(rejected))
     prompt = chosen[:length]
     if chosen and not any(turn.role == "user" for turn in prompt):
         raise RowError(

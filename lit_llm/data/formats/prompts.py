@@ -4,6 +4,7 @@ from lit_llm.data.formats.cells import Cell, as_structure, glimpse
 from lit_llm.data.formats.messages import Roles, Turn, read_text_or_turns, read_turns, say
 from lit_llm.data.formats.tools import read_schemas
 from lit_llm.data.records import Conversation
+from lit_llm.data.token_ids import shared_length
 from lit_llm.errors import RowError
 
 PREAMBLE_ROLES = ("system", "developer")
@@ -39,7 +40,7 @@ def answered(prompt: list[Turn], answer: Cell, roles: Roles) -> tuple[list[Turn]
     turns = read_text_or_turns(answer, "assistant", roles)
     if turns[0].role in ("assistant", "tool"):
         return prompt, turns
-    if shared_length(prompt, turns) == len(prompt):
+    if shared_turns(prompt, turns) == len(prompt):
         return prompt, turns[len(prompt) :]
     if prompt[-1].role != "user":
         return prompt, turns
@@ -57,21 +58,19 @@ def answered(prompt: list[Turn], answer: Cell, roles: Roles) -> tuple[list[Turn]
     )
 
 
-def shared_length(one: list[Turn], other: list[Turn]) -> int:
+def shared_turns(one: list[Turn], other: list[Turn]) -> int:
     """How many messages two conversations have in common at their start."""
-    for index, (left, right) in enumerate(zip(one, other, strict=False)):
-        if left.message != right.message:
-            return index
-    return min(len(one), len(other))
+    return shared_length([turn.message for turn in one], [turn.message for turn in other])
 
 
 def conversation(
     prompt: list[Turn], rest: list[Turn], system: Cell, tools: Cell, instruction: tuple[str, str] | None = None
 ) -> Conversation:
-    """Joins the turns, of which those in `prompt` are context only."""
+    """Joins the turns, and keeps the turns of `prompt` out of the loss mask."""
     turns = prompt + (rest or [say("assistant", "")])
     context = len(prompt)
-    if system.value is not None and (text := system.text):
+    text = system.text
+    if text:
         if turns[0].role not in PREAMBLE_ROLES:
             turns.insert(0, say("system", text))
             context += 1
@@ -82,7 +81,7 @@ def conversation(
             )
     unscored = frozenset(
         index
-        for index, (message, scored) in enumerate(turns)
-        if (index < context or not scored) and message["role"] == "assistant"
+        for index, (message, is_target) in enumerate(turns)
+        if (index < context or not is_target) and message["role"] == "assistant"
     )
     return Conversation([turn.message for turn in turns], read_schemas(tools), unscored, instruction)

@@ -21,9 +21,10 @@ def score_gap(fields: Mapping[str, Any]) -> float:
     if names is None:
         raise RowError(f"min_score_gap needs the columns {', or '.join(' and '.join(names) for names in _NAMES)}")
     try:
-        chosen, rejected = (
-            fmean(map(float, one if isinstance(one, list) else [one])) for one in map(fields.__getitem__, names)
-        )
+        return _mean(fields[names[0]]) - _mean(fields[names[1]])
     except (TypeError, ValueError):
         raise RowError(f"{' and '.join(names)} must be numbers, for min_score_gap") from None
-    return chosen - rejected
+
+
+def _mean(scores: Any) -> float:
+    return fmean(map(float, scores)) if isinstance(scores, list) else float(scores)

@@ -15,7 +15,6 @@ from lit_llm.data.reading.table import (
     MAX_ROW_CHARS,
     TOO_DEEP,
     TOO_LARGE,
-    Note,
     ReadingLog,
     Row,
     Table,
@@ -53,13 +52,13 @@ class DatasetTable(Table):
             yield row
 
 
-def read_parquet(file: File, note: Note) -> Iterator[Row]:
+def read_parquet(file: File) -> Iterator[Row]:
     with refusing_damage(file, "Parquet"), file.seekable_content() as stream:
         parquet = pq.ParquetFile(stream, arrow_extensions_enabled=True, pre_buffer=False)
         yield from batch_rows(file.name, parquet.iter_batches(BATCH_ROWS))
 
 
-def read_arrow(file: File, note: Note) -> Iterator[Row]:
+def read_arrow(file: File) -> Iterator[Row]:
     with refusing_damage(file, "Arrow"), file.seekable_content() as stream:
         if file.head(6) == b"ARROW1":
             reader = pa.ipc.open_file(stream)

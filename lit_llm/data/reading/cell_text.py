@@ -43,7 +43,8 @@ def number_text(value: float, number_format: str) -> str:
     parts = NUMBER_FORMAT.fullmatch(without_layout(sections[1 if has_own_sign else 0]))
     if not parts:
         return plain
-    before, after = (re.sub(r'["\\]', "", parts[side]) for side in ("before", "after"))
+    before = re.sub(r'["\\]', "", parts["before"])
+    after = re.sub(r'["\\]', "", parts["after"])
     number = abs(Decimal(plain)) * (100 if "%" in before + after else 1)
     decimals = parts["decimals"] or ""
     rounded = number.quantize(Decimal(1).scaleb(-len(decimals)), context=HALF_UP)
@@ -68,7 +69,8 @@ def date_text(moment: datetime, number_format: str) -> str:
     shown = []
     previous_unit = ""
     for index, token in enumerate(tokens):
-        code, unit = token.lower(), token[0].lower()
+        code = token.lower()
+        unit = code[0]
         if code in DATE_CODES:
             shown.append(moment.strftime(DATE_CODES[code]))
         elif unit in numbers:

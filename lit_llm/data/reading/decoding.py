@@ -12,28 +12,27 @@ from typing import TextIO
 import chardet
 
 from lit_llm.data.reading.file import CHUNK, File
-from lit_llm.data.reading.table import MAX_ROW_CHARS, Note
+from lit_llm.data.reading.table import MAX_ROW_CHARS
 
 # Unicode, and only the code pages that Windows saves in. Offered all, a detector picks rare ones for short files.
-ENCODINGS = [
-    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("cp874", "cp932", "cp949", "cp950", "cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256"),
-    "gb18030",
-]
-# Factors on chardet's confidence. A few Western accents fit other code pages by chance, and those are far rarer.
-PRIORS: dict[str | None, float] = {"cp1252": 3.0, "cp1250": 1.5, "cp1254": 1.5}
+UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+LATIN = ["cp1250", "cp1252", "cp1254"]
+OTHER_SCRIPTS = ["cp874", "cp932", "cp949", "cp950", "cp1251", "cp1253", "cp1255", "cp1256", "gb18030"]
+# Factors on chardet's confidence. A few Western accents fit the rarer Latin code pages by chance.
+PRIORS: dict[str | None, float] = {"cp1252": 2}
+SAMPLE_BYTES = 200_000  # as much as chardet reads
 # chardet reports cp950 as big5hkscs, which has other characters for some punctuation.
 NAMES = {"ascii": "UTF-8", "utf-8-sig": "UTF-8", "cp1252": "Windows-1252", "big5hkscs": "cp950"}
 
 
-def set_encoding(file: File, note: Note, warn: Note) -> None:
+def set_encoding(file: File) -> None:
     """Guesses `file.encoding`, or checks the user's against the file's byte-order mark."""
     if not file.encoding:
         file.encoding = _guess_encoding(file)
         if not file.encoding.startswith("UTF"):
-            warn(f"read as {file.encoding}, which is a guess; if letters look wrong in `preview`, set `encoding`")
+            file.warnings += (f"read as {file.encoding}, which is a guess; if letters look wrong, set `encoding`",)
         elif file.encoding != "UTF-8":
-            note(f"read as {file.encoding}")
+            file.note(f"read as {file.encoding}")
     elif file.head(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         marked = _detect(file, file.head(4))
         if not codecs.lookup(file.encoding).name.startswith(marked.lower()):
@@ -51,7 +50,9 @@ def _guess_encoding(file: File) -> str:
 
 
 def _detect(file: File, sample: bytes) -> str:
-    guesses = chardet.detect_all(sample, ignore_threshold=True, include_encodings=ENCODINGS, compat_names=False)
+    has_non_ascii_word = re.search(rb"[\x80-\xff]{4}", sample)  # Without one, "20 °C" must not be taken for Korean.
+    offered = UNICODE + LATIN + (OTHER_SCRIPTS if has_non_ascii_word else [])
+    guesses = chardet.detect_all(sample, ignore_threshold=True, include_encodings=offered, compat_names=False)
     best = max(guesses, key=lambda guess: guess["confidence"] * PRIORS.get(guess["encoding"], 1))["encoding"]
     if best is None:
         raise file.error("this is not a text file; save it as JSON Lines, CSV, xlsx, Parquet or plain text")
@@ -61,12 +62,15 @@ def _detect(file: File, sample: bytes) -> str:
 def _sample(file: File) -> bytes:
     """The start of the file, and then its first lines that are not ASCII, however far in they are."""
     with file.content() as stream:
-        sample = bytearray(stream.read(1024) + stream.readline(CHUNK))
+        sample = stream.read(1024)
+        if b"\0" in sample:  # UTF-16 and UTF-32 cannot be split into lines as bytes.
+            return sample
+        sample += stream.readline(CHUNK)
         for line in filterfalse(bytes.isascii, iter(partial(stream.readline, CHUNK), b"")):
             sample += line
-            if len(sample) > CHUNK:
+            if len(sample) > SAMPLE_BYTES:
                 break
-    return bytes(sample).removesuffix(b"\x1a")  # Old Windows programs end a file with Ctrl-Z.
+    return sample.removesuffix(b"\x1a")  # Old Windows programs end a file with Ctrl-Z.
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from lit_llm.data.reading.decoding import bounded_lines, open_text
 from lit_llm.data.reading.file import CHUNK, File
 from lit_llm.data.reading.grid import HEAD_RECORDS, CellRow, filled, grid_rows, header_index
-from lit_llm.data.reading.table import MAX_ROW_CHARS, TOO_LARGE, Note, Row
+from lit_llm.data.reading.table import MAX_ROW_CHARS, TOO_LARGE, Row
 
 DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
 MAX_TITLE_LINES = 5
@@ -20,35 +20,35 @@ STRAY_QUOTE = 'a quoted cell goes on after its closing quote; write a quote insi
 OPEN_QUOTE = "a quote opens a cell here and is not closed where the cell ends"
 
 
-def read_delimited(file: File, note: Note) -> Iterator[Row]:
+def read_delimited(file: File) -> Iterator[Row]:
     # The default of 131,072 is less than a long document. The setting is the whole process's, so only raise it.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     with open_text(file) as text:
         head = text.read(CHUNK)
     hint = EXCEL_HINT.match(head)
     head = head[hint.end() :] if hint else head
-    dialect = choose_dialect(file, head, hint[1] if hint else None, note)
+    dialect = choose_dialect(file, head, hint[1] if hint else None)
     with open_text(file) as text:
         if hint:
             text.readline()
-        yield from grid_rows(file, file_records(file, text, dialect, 2 if hint else 1), "line", note)
+        yield from grid_rows(file, file_records(file, text, dialect, 2 if hint else 1), "line")
 
 
-def choose_dialect(file: File, head: str, hinted: str | None, note: Note) -> dict[str, Any]:
+def choose_dialect(file: File, head: str, hinted: str | None) -> dict[str, Any]:
     if file.delimiter and (len(file.delimiter) > 1 or file.delimiter in '"\n\r'):
         raise file.error(f"a table's `delimiter` is one character, such as ; or \\t, and not {file.delimiter!r}")
     usual = "\t" if file.suffix in (".tsv", ".tab") else ","
     delimiter = file.delimiter or hinted or guess_delimiter(head, usual)
     if not file.delimiter and delimiter != usual:
-        note(f"read with {DELIMITERS.get(delimiter, repr(delimiter))} between the cells")
+        file.note(f"read with {DELIMITERS.get(delimiter, repr(delimiter))} between the cells")
     dialect: dict[str, Any] = {"delimiter": delimiter}
     records = first_records(head, delimiter)
     later_names = records[header_index(records)].cells[1:] if records else []
     if any(map(str.strip, later_names)) and all(name.startswith(" ") for name in later_names):
-        note("left out the spaces after each delimiter, since the header has them too")
+        file.note("ignored the spaces after each delimiter, since the header has them too")
         dialect["skipinitialspace"] = True
     if delimiter == "\t" and has_literal_quotes(file):
-        note("read quotes as part of the text")
+        file.note("read quotes as part of the text")
         dialect["quoting"] = csv.QUOTE_NONE
     return dialect
 

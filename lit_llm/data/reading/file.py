@@ -23,18 +23,23 @@ def type_suffix(path: Path) -> str:
 
 @dataclass
 class File:
-    """`share_read` tells how far reading has come, from 0 to 1: by default, in the bytes on disk."""
+    """A file to read. Readers add their guesses to `notes` and `warnings`. `share_read` goes from 0 to 1."""
 
     path: Path
     name: str
     encoding: str | None = None
     delimiter: str | None = None
     sheet: str | None = None
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
     share_read: Callable[[], float] = lambda: 0
 
     @property
     def suffix(self) -> str:
         return type_suffix(self.path)
+
+    def note(self, guess: str) -> None:
+        self.notes += (guess,)
 
     def error(self, cause: str, line: int | None = None, place: str = "line") -> UserError:
         return UserError(f"{self.name}, {place} {line}: {cause}" if line else f"{self.name}: {cause}")

@@ -2,9 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
-from functools import partial
 from pathlib import Path
 
 import xxhash
@@ -16,12 +15,12 @@ from lit_llm.data.reading.file import CHUNK, File, type_suffix
 from lit_llm.data.reading.grid import CellRow
 from lit_llm.data.reading.json_rows import read_json
 from lit_llm.data.reading.plain_text import read_plain_text
-from lit_llm.data.reading.table import READING_OPTIONS, Note, ReadingLog, Row, Table, refuse_options
+from lit_llm.data.reading.table import READING_OPTIONS, ReadingLog, Row, Table, refuse_options
 from lit_llm.data.reading.workbook import read_workbook
 from lit_llm.data.source import Source
 from lit_llm.errors import UserError
 
-Reader = Callable[[File, Note], Iterator[Row]]
+Reader = Callable[[File], Iterator[Row]]
 
 READERS: dict[str, Reader] = {
     **dict.fromkeys([".json", ".jsonl", ".ndjson"], read_json),
@@ -93,54 +92,56 @@ class FileTable(Table):
 
     def rows(self, log: ReadingLog) -> Iterator[Row]:
         log.notes += [f"{self.name}: {note}" for note in self._notes]
-        counts: Counter[str] = Counter()
-        lists: dict[str, list[str]] = {}
-
-        def report(messages: list[str], file: File, guess: str) -> None:
-            counts[guess] += 1
-            lists[guess] = messages
-            if counts[guess] <= FILES_NAMED_PER_GUESS:  # A folder may hold thousands of files that are alike.
-                messages.append(f"{file.name}: {guess}")
-
-        sizes = [file.path.stat().st_size for file in self._files]
+        files = list(map(copy, self._files))
+        sizes = [file.path.stat().st_size for file in files]
         total = sum(sizes)
         done = 0
-        for file, size in zip(map(copy, self._files), sizes, strict=True):
-            for row in read_file(file, partial(report, log.notes, file), partial(report, log.warnings, file)):
+        for file, size in zip(files, sizes, strict=True):
+            for row in read_file(file):
                 log.share_read = (done + size * file.share_read()) / total
                 yield row
             done += size
+        log.notes += self._summarized((file, note) for file in files for note in file.notes)
+        log.warnings += self._summarized((file, warning) for file in files for warning in file.warnings)
+
+    def _summarized(self, guesses: Iterable[tuple[File, str]]) -> Iterator[str]:
+        """Names only the first files with each guess, since a folder may hold thousands that are alike."""
+        counts: Counter[str] = Counter()
+        for file, guess in guesses:
+            counts[guess] += 1
+            if counts[guess] <= FILES_NAMED_PER_GUESS:
+                yield f"{file.name}: {guess}"
         for guess, count in counts.items():
             if count > FILES_NAMED_PER_GUESS:
-                lists[guess].append(f"{self.name}, {count - FILES_NAMED_PER_GUESS:,} more of its files: {guess}")
+                yield f"{self.name}, {count - FILES_NAMED_PER_GUESS:,} more of its files: {guess}"
 
 
-def read_file(file: File, note: Note, warn: Note) -> Iterator[Row]:
+def read_file(file: File) -> Iterator[Row]:
     if file.head(40).startswith(b"version https://git-lfs.github.com/spec"):
         raise file.error("is a Git LFS pointer, and not the data; run `git lfs pull`")
     reader = reader_for(file.path)
     if "encoding" in OPTIONS[reader]:
-        set_encoding(file, note, warn)
+        set_encoding(file)
     if file.suffix in ("", ".txt"):
-        reader = reader_for_text(file, note)
+        reader = reader_for_text(file)
     is_empty = True
-    for row in reader(file, note):
+    for row in reader(file):
         is_empty = False
         yield row
     if is_empty:
-        note("has no rows")
+        file.note("has no rows")
 
 
-def reader_for_text(file: File, note: Note) -> Reader:
+def reader_for_text(file: File) -> Reader:
     """Notepad adds .txt to JSON, and Excel saves tables under it. As prose, they would train the wrong thing."""
     with open_text(file) as text:
         head = text.read(4096)
     if not file.delimiter and JSON_ROWS_START.match(head):
-        note("holds JSON, and was not read as plain text")
+        file.note("holds JSON, and was not read as plain text")
         return read_json
     for delimiter in [file.delimiter] if file.delimiter else "\t,;":
         header = CellRow(1, [cell.strip('"') for cell in head.lstrip().partition("\n")[0].split(delimiter)])
         if header.width > 1 and header.names_usual_columns and all(len(cell.split()) < 4 for cell in header.cells):
-            note("holds a table, and was not read as plain text")
+            file.note("holds a table, and was not read as plain text")
             return read_delimited
     return read_plain_text

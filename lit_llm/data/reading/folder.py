@@ -1,4 +1,4 @@
-"""The data files of a folder, by split. None is left out or placed without a word."""
+"""The data files of a folder, by split. Every file is reported, with its split or as left out."""
 
 import os
 from collections.abc import Iterator
@@ -7,24 +7,27 @@ from pathlib import Path
 from lit_llm.data.reading.file import type_suffix
 from lit_llm.data.reading.file_table import READERS, FileTable, files_to_read
 from lit_llm.data.reading.split_names import ALIASES, SPLITS, find_split, splits_in
-from lit_llm.data.reading.table import Table, listing
+from lit_llm.data.reading.table import Table
 from lit_llm.data.source import Source
 from lit_llm.errors import UserError
+from lit_llm.terminal import listing
 
-PAPERWORK = {"readme", "license", "licence", "dataset_info", "dataset_infos"}
+METADATA_FILES = {"readme", "license", "licence", "dataset_info", "dataset_infos"}
 
 
 def open_folder(name: str, folder: Path, source: Source) -> dict[str, Table]:
     paths = sorted(path.relative_to(folder) for path in visible_files(folder))
-    data = [path for path in paths if type_suffix(path) in READERS and stem(path).lower() not in PAPERWORK]
+    data = [path for path in paths if type_suffix(path) in READERS and stem(path).lower() not in METADATA_FILES]
     if not data:
         found = f"only {listing(paths)}" if paths else "no files"
         raise UserError(f"{name}: the folder has {found}; name a file or a glob, or add data files such as .jsonl")
     others = sorted(set(paths) - set(data))
     notes = [f"left out what does not look like data: {listing(others)}"] if others else []
-    if (wanted := source.get("split")) is not None:
+    wanted = source.get("split")
+    if wanted is not None:
         groups = {"train": chosen_files(name, data, wanted)}
-        if unplaced := [path for path in data if not split_of(path) and path not in groups["train"]]:
+        unplaced = [path for path in data if not split_of(path) and path not in groups["train"]]
+        if unplaced:
             notes.append(f"left out files that name no split: {listing(unplaced)}")
     else:
         groups = files_by_split(name, data)
@@ -49,7 +52,7 @@ def refuse_folder(error: OSError) -> None:
 
 
 def is_visible(name: str) -> bool:
-    """Not hidden, nor the lock of an open workbook, nor litter from a Mac's zip."""
+    """Not hidden, nor the lock of an open workbook, nor metadata from a Mac's zip file."""
     return not name.startswith((".", "~$", "__MACOSX"))
 
 
@@ -87,6 +90,7 @@ def chosen_files(name: str, paths: list[Path], wanted: str) -> list[Path]:
         groups.setdefault(split_of(path) or stem(Path(path.parts[0])), []).append(path)
     if wanted == "train" and groups.keys().isdisjoint(SPLITS):
         return paths
-    if wanted.lower() not in ALIASES and (named := [path for path in paths if wanted in (path.parts[0], stem(path))]):
+    named = [path for path in paths if wanted in (path.parts[0], stem(path))]
+    if named and wanted.lower() not in ALIASES:
         return named
     return groups[find_split(name, wanted, groups)]

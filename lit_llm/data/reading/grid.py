@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, repeat
+from operator import eq
 from typing import NamedTuple
 
 from lit_llm.data.reading.file import File
-from lit_llm.data.reading.table import MAX_ROW_CHARS, TOO_LARGE, Note, Row, column_name
+from lit_llm.data.reading.table import MAX_ROW_CHARS, TOO_LARGE, Row, column_name
 
 HEAD_RECORDS = 50
 # Only hints for telling a header from a title. A table with other names is read as well.
@@ -51,7 +52,7 @@ def header_index(head: list[CellRow]) -> int:
     return next(index for index, record in enumerate(head) if record.width >= usual_width)
 
 
-def grid_rows(file: File, records: Iterable[CellRow], place: str, note: Note) -> Iterator[Row]:
+def grid_rows(file: File, records: Iterable[CellRow], place: str) -> Iterator[Row]:
     records = filled(records)
     head = list(islice(records, HEAD_RECORDS))
     if not head:
@@ -60,18 +61,17 @@ def grid_rows(file: File, records: Iterable[CellRow], place: str, note: Note) ->
     header = head[index]
     names = column_names(file, header, place)
     if index:
-        note(f"took {place} {header.line} as the header, and what is above it as a title")
+        file.note(f"took {place} {header.line} as the header, and what is above it as a title")
     repeats = 0
     for record in chain(head[index + 1 :], records):
-        if record.cells and column_name(record.cells[0]) == column_name(header.cells[0]) and is_repeat(record, header):
+        if is_repeated_header(record, header):
             repeats += 1
-        elif error := record.error or flaw(record, names, place):
-            yield Row(file.name, record.line, place, {}, error)
-        else:
-            cells = record.cells + [""] * (len(names) - len(record.cells))
-            yield Row(file.name, record.line, place, dict(zip(names, cells, strict=False)))
+            continue
+        error = record.error or row_error(record, names, place)
+        fields = {} if error else dict(zip(names, chain(record.cells, repeat("")), strict=False))
+        yield Row(file.name, record.line, place, fields, error)
     if repeats:
-        note(f"passed over the header where it is repeated ({repeats:,} of the {place}s)")
+        file.note(f"skipped the header where it is repeated ({repeats:,} of the {place}s)")
 
 
 def column_names(file: File, header: CellRow, place: str) -> list[str]:
@@ -84,18 +84,20 @@ def column_names(file: File, header: CellRow, place: str) -> list[str]:
     return names
 
 
-def is_repeat(record: CellRow, header: CellRow) -> bool:
-    """Joining files repeats their header. With one column, that cannot be told from a cell."""
-    return header.width > 1 and list(map(column_name, record.cells)) == list(map(column_name, header.cells))
+def is_repeated_header(record: CellRow, header: CellRow) -> bool:
+    """Joining files repeats their header. With one column, a repeat cannot be told from a cell."""
+    if len(record.cells) != len(header.cells):
+        return False
+    return all(map(eq, map(column_name, record.cells), map(column_name, header.cells))) and header.width > 1
 
 
-def flaw(record: CellRow, names: list[str], place: str) -> str | None:
+def row_error(record: CellRow, names: list[str], place: str) -> str | None:
     if sum(map(len, record.cells)) > MAX_ROW_CHARS:
         return TOO_LARGE
     is_sheet = place == "row"  # A sheet stores no empty cells at the end of a row.
     if record.width > len(names):
-        mend = "give every column a name" if is_sheet else "put quotes around cells that hold the delimiter"
-        return f"the row has {record.width} cells, but the header has {len(names)}; {mend}"
+        advice = "give every column a name" if is_sheet else "put quotes around cells that hold the delimiter"
+        return f"the row has {record.width} cells, but the header has {len(names)}; {advice}"
     if len(record.cells) < len(names) and not is_sheet:
         return f"the row has only {len(record.cells)} of {len(names)} cells; a cell with line breaks needs quotes"
     return None

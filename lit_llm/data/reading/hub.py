@@ -7,9 +7,10 @@ from datasets import Dataset, load_dataset, load_from_disk
 
 from lit_llm.data.reading.arrow import DatasetTable
 from lit_llm.data.reading.split_names import assign_splits, find_split
-from lit_llm.data.reading.table import READING_OPTIONS, Table, listing, refuse_options
+from lit_llm.data.reading.table import READING_OPTIONS, Table, refuse_options
 from lit_llm.data.source import Source
 from lit_llm.errors import UserError
+from lit_llm.terminal import listing
 
 CARD_WITH_SUBSETS = re.compile(r"---\s*\n(?:(?!---).*\n)*?configs:")
 
@@ -20,7 +21,7 @@ def is_saved_dataset(folder: Path) -> bool:
 
 
 def is_hub_clone(folder: Path) -> bool:
-    """Whether the folder's card says which files make up which subset and split."""
+    """Whether the folder's dataset card says which files make up which subset and split."""
     card = folder / "README.md"
     return card.is_file() and bool(CARD_WITH_SUBSETS.match(card.read_text("utf-8", "ignore")))
 
@@ -38,7 +39,8 @@ def open_hub(name: str, source: Source, cache_dir: str | None, clone: Path | Non
     refuse_options(source, ["encoding", "delimiter"], name, "a hub data set")
     if clone:
         refuse_options(source, ["revision", "token"], name, "a local folder")
-    split, token = source.get("split"), source.get("token")
+    split = source.get("split")
+    token = source.get("token")
     is_expression = bool(split and re.search(r"[\[+]", split))  # Such as train[:100] or train+test.
     try:
         loaded = load_dataset(
@@ -63,6 +65,7 @@ def split_tables(name: str, splits: dict[str, Dataset], wanted: str | None) -> d
         return {"train": DatasetTable(name, splits[find_split(name, wanted, splits)])}
     assigned = assign_splits(name, splits)
     notes = [f'took the split "{theirs}" for {ours}' for ours, theirs in assigned.items() if ours != theirs]
-    if unused := [split for split in splits if split not in assigned.values()]:
+    unused = [split for split in splits if split not in assigned.values()]
+    if unused:
         notes.append(f"left out these splits: {listing(unused)}; set `split` to read one")
     return {ours: DatasetTable(name, splits[theirs], notes) for ours, theirs in assigned.items()}

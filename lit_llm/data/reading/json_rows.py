@@ -5,19 +5,23 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 from lit_llm.data.reading.decoding import bounded_lines, open_text
 from lit_llm.data.reading.file import File
-from lit_llm.data.reading.table import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Note, Row, is_too_deep, listing, named_row
+from lit_llm.data.reading.table import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Row, is_too_deep, named_row
 from lit_llm.errors import UserError
+from lit_llm.terminal import listing
 
 LINES_SUFFIXES = {".jsonl", ".ndjson"}
 JSON_TYPES = {list: "a list", str: "a string", bool: "true or false", type(None): "null"}
 MESSAGE_COLUMNS = {"messages", "conversation", "conversations", "prompt", "completion", "chosen", "rejected"}
+# In a single row, these columns never hold a list of texts or of chats.
+PARALLEL_COLUMNS = MESSAGE_COLUMNS | {"instruction", "question", "text"}
 PADDING = " \t\n\ufeff\xa0\x1a"  # Joining files leaves byte-order marks, and old Windows programs end with Ctrl-Z.
 SEPARATOR = re.compile(f"[{PADDING}]*[,:]?[{PADDING}]*")
-OPENS_LONGER_VALUE = re.compile(r"\[.*|\{|.*(,|:\s*[\[{])")
+OPENS_LONGER_VALUE = re.compile(r"\[.*|.*(,|:\s*[\[{])")
 SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -77,11 +81,11 @@ class Decoder(json.JSONDecoder):
         return None
 
 
-def read_json(file: File, note: Note) -> Iterator[Row]:
+def read_json(file: File) -> Iterator[Row]:
     if not _is_json_lines(file):
-        return JsonDocument(file, note).rows()
+        return JsonDocument(file).rows()
     if file.suffix not in LINES_SUFFIXES:
-        note("read as JSON Lines")
+        file.note("read as JSON Lines")
     return _line_rows(file)
 
 
@@ -89,12 +93,14 @@ def _is_json_lines(file: File) -> bool:
     """Whether more follows a first line that is a whole value. If that line is broken, the suffix decides."""
     with open_text(file) as text:
         lines = filter(None, (line.strip(PADDING) for line in iter(partial(text.readline, MAX_ROW_CHARS), "")))
-        first = next(lines, "")
-        try:
-            json.loads(first.removesuffix(","), strict=False)
-        except (ValueError, RecursionError):
-            return file.suffix in LINES_SUFFIXES and not OPENS_LONGER_VALUE.fullmatch(first)
-        return any(lines)
+        head = list(islice(lines, 20))
+    if not head or "{" in head:  # Only pretty-printing leaves a brace alone on a line.
+        return False
+    try:
+        json.loads(head[0].removesuffix(","), strict=False)
+    except (ValueError, RecursionError):
+        return file.suffix in LINES_SUFFIXES and not OPENS_LONGER_VALUE.fullmatch(head[0])
+    return len(head) > 1
 
 
 def _line_rows(file: File) -> Iterator[Row]:
@@ -124,11 +130,10 @@ def _values(decoder: Decoder, line: str) -> Iterator[JsonValue]:
 class JsonDocument:
     """Any JSON other than JSON Lines. Its text is held in memory, and a list's rows are decoded one at a time."""
 
-    def __init__(self, file: File, note: Note) -> None:
+    def __init__(self, file: File) -> None:
         with open_text(file) as stream:
             self._text = stream.read()
         self._file = file
-        self._note = note
         self._decoder = Decoder()
         self._position = 0  # of the latest row
         self._line = 1
@@ -144,9 +149,10 @@ class JsonDocument:
 
     def _top_level_rows(self) -> Iterator[Row]:
         text = self._text
-        first = position = _skip(text, 0)
+        first = _skip(text, 0)
+        position = first
         if text.startswith("[", first) and self._file.suffix != ".json":
-            self._note("read as one JSON list")
+            self._file.note("read as one JSON list")
         while position < len(text):
             if text[position] == "[":
                 end = position + 1
@@ -165,8 +171,8 @@ class JsonDocument:
         file = self._file
         lists = {key: items for key, items in whole.value.items() if isinstance(items, list) and items}
         of_objects = [key for key, items in lists.items() if isinstance(items[0], dict)]
-        if MESSAGE_COLUMNS & (lists.keys() - of_objects):  # No single row has a list of texts or of chats there.
-            self._note("read parallel lists as rows")
+        if PARALLEL_COLUMNS & (lists.keys() - of_objects):
+            self._file.note("read parallel lists as rows")
             if len(set(map(len, lists.values()))) > 1:
                 raise file.error(f"its lists differ in length: {listing(f'{key} {len(lists[key])}' for key in lists)}")
             for number, values in enumerate(zip(*lists.values(), strict=True), start=1):
@@ -176,7 +182,7 @@ class JsonDocument:
         elif len(of_objects) > 1:
             raise file.error(f"holds several lists of rows ({listing(of_objects)}); save each as a file of its own")
         else:
-            self._note(f'read the rows under "{of_objects[0]}"')
+            self._file.note(f'read the rows under "{of_objects[0]}"')
             members = self._decoder.members(self._text, whole.start)
             starts = {key.value: value.start for key, value in zip(members, members, strict=True)}
             yield from map(self._row, self._decoder.members(self._text, starts[of_objects[0]]))

@@ -6,14 +6,14 @@ from typing import TextIO
 
 from lit_llm.data.reading.decoding import open_text
 from lit_llm.data.reading.file import CHUNK, File
-from lit_llm.data.reading.table import MAX_ROW_CHARS, TOO_LARGE, Note, Row
+from lit_llm.data.reading.table import MAX_ROW_CHARS, TOO_LARGE, Row
 
 # Longer than the usual paragraph of prose that is not wrapped, which belongs with its neighbours.
 DOCUMENT_LINE_CHARS = 1000
 
 
-def read_plain_text(file: File, note: Note) -> Iterator[Row]:
-    delimiter = file.delimiter or guess_delimiter(file, note)
+def read_plain_text(file: File) -> Iterator[Row]:
+    delimiter = file.delimiter or guess_delimiter(file)
     with open_text(file) as text:
         for line, piece in pieces(text, delimiter):
             if piece is None:
@@ -24,13 +24,13 @@ def read_plain_text(file: File, note: Note) -> Iterator[Row]:
                 yield Row(file.name, line + piece.count("\n", 0, start), "line", {"text": piece[start:].rstrip()})
 
 
-def guess_delimiter(file: File, note: Note) -> str | None:
+def guess_delimiter(file: File) -> str | None:
     with open_text(file) as text:
         lengths = [len(line) for line in text.read(CHUNK).split("\n") if line.strip()]
     if lengths and median_low(lengths) >= DOCUMENT_LINE_CHARS:
-        note("read each line as a document, since the lines are long; set `delimiter` to split it otherwise")
+        file.note("read each line as a document, since the lines are long; set `delimiter` to split it otherwise")
         return "\n"
-    note("read as one document; set `delimiter` to split it, as in \\n for lines or \\n\\n for paragraphs")
+    file.note("read as one document; set `delimiter` to split it, as in \\n for lines or \\n\\n for paragraphs")
     return None
 
 

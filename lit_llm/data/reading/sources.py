@@ -1,4 +1,4 @@
-"""What a source's path names: a data set, a sample, a file, a folder, a glob or a place on the hub."""
+"""What a source's path names: a data set, a sample, a file, a folder, a glob or a hub data set."""
 
 import glob
 import os
@@ -12,9 +12,10 @@ from lit_llm.data.reading.file import type_suffix
 from lit_llm.data.reading.file_table import READERS, UNREADABLE, FileTable, files_to_read
 from lit_llm.data.reading.folder import is_visible, open_folder
 from lit_llm.data.reading.hub import is_hub_clone, is_saved_dataset, open_hub, open_saved, split_tables
-from lit_llm.data.reading.table import READING_OPTIONS, Table, listing, refuse_options
+from lit_llm.data.reading.table import READING_OPTIONS, Table, refuse_options
 from lit_llm.data.source import Source
 from lit_llm.errors import UserError
+from lit_llm.terminal import listing
 
 SAMPLES = Path(__file__).parent.parent / "samples"
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -91,7 +92,8 @@ def is_hub_name(name: str) -> bool:
 
 def missing(name: str, path: Path) -> UserError:
     neighbours = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
-    if close := get_close_matches(path.name, neighbours, n=1, cutoff=0.75):
+    close = get_close_matches(path.name, neighbours, n=1, cutoff=0.75)
+    if close:
         return UserError(f"{name}: no such file or folder; did you mean {Path(name).with_name(close[0])}?")
     where = "" if path.is_absolute() else f" in {Path.cwd()}"
     hint = "; a hub data set is named as owner/name" if "/" not in name and not path.suffix else ""

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection
 
-from lit_llm.data.reading.table import listing
 from lit_llm.errors import UserError
+from lit_llm.terminal import listing
 
 SPLITS = ("train", "validation", "test")
 ALIASES = {

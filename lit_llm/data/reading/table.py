@@ -1,7 +1,7 @@
 """What every reader gives, and the limits that they all keep."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,8 +14,6 @@ TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels"
 
 # The options of a source that only some kinds of source can use.
 READING_OPTIONS = ("subset", "revision", "token", "encoding", "delimiter")
-
-Note = Callable[[str], None]
 
 
 class Row(NamedTuple):
@@ -86,9 +84,3 @@ def refuse_options(source: Mapping[str, Any], options: Iterable[str], name: str,
     for option in options:
         if source.get(option) is not None:
             raise UserError(f"{name}: `{option}` does not apply to {what}; remove it")
-
-
-def listing(names: Iterable[object], most: int = 8) -> str:
-    """Names for a message, cut short where there are many."""
-    shown = [str(name) for name in names]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")

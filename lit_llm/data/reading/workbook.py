@@ -13,16 +13,17 @@ from openpyxl import load_workbook
 from lit_llm.data.reading.cell_text import cell_text
 from lit_llm.data.reading.file import File
 from lit_llm.data.reading.grid import HEAD_RECORDS, CellRow, filled, grid_rows
-from lit_llm.data.reading.table import Note, Row, listing
+from lit_llm.data.reading.table import Row
 from lit_llm.errors import UserError
+from lit_llm.terminal import listing
 
 
-def read_workbook(file: File, note: Note) -> Iterator[Row]:
+def read_workbook(file: File) -> Iterator[Row]:
     # openpyxl gives either a formula or its saved value. It takes both to see that a value is missing.
     with opened(file, data_only=True) as values, opened(file, data_only=False) as formulas:
         sheets = {sheet.title: (sheet, formulas[sheet.title]) for sheet in values.worksheets}
-        title = named_sheet(file, list(sheets)) if file.sheet else likely_sheet(file, sheets, note)
-        yield from grid_rows(file, sheet_records(*sheets[title]), "row", note)
+        title = named_sheet(file, list(sheets)) if file.sheet else likely_sheet(file, sheets)
+        yield from grid_rows(file, sheet_records(*sheets[title]), "row")
 
 
 @contextmanager
@@ -47,7 +48,7 @@ def named_sheet(file: File, titles: list[str]) -> str:
     raise file.error(f'has no sheet "{file.sheet}"; set `subset` to one of: {listing(titles)}')
 
 
-def likely_sheet(file: File, sheets: dict[str, tuple[Any, Any]], note: Note) -> str:
+def likely_sheet(file: File, sheets: dict[str, tuple[Any, Any]]) -> str:
     """The only visible sheet that is filled, or else the only one with a familiar header."""
     heads = {title: list(islice(filled(sheet_records(*views)), HEAD_RECORDS)) for title, views in sheets.items()}
     used = [title for title, head in heads.items() if head]
@@ -56,7 +57,7 @@ def likely_sheet(file: File, sheets: dict[str, tuple[Any, Any]], note: Note) -> 
     if len(likely) != 1:
         raise file.error(f"has several sheets; set `subset` to one of: {listing(visible)}")
     if len(used) > 1:
-        note(f'read the sheet "{likely[0]}", and not {listing(title for title in used if title not in likely)}')
+        file.note(f'read the sheet "{likely[0]}", and not {listing(title for title in used if title not in likely)}')
     return likely[0]
 
 

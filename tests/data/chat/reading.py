@@ -1,4 +1,4 @@
-"""Builds chats, and reads examples back as text with «the scored parts» marked."""
+"""Builds chats, and reads examples back as text with «the targets» marked."""
 
 from functools import cache
 from itertools import groupby
@@ -40,7 +40,8 @@ def small(bos=False):
     """One token a byte, so that lengths can be counted by eye, and one for each role. `bos` makes it add BOS."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(["<s>", "</s>", "<user>", "<assistant>", "<tool>", "<end>"])
     if bos:
         backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", len(alphabet))])
@@ -82,17 +83,17 @@ def sequences(encoded):
 
 
 def runs(tokens):
-    """(scored, start, stop) of each stretch of tokens that are all scored or all not."""
-    for scored, places in groupby(range(len(tokens.ids)), key=tokens.loss_mask.__getitem__):
+    """(is_target, start, stop) of each run of equal values in the loss mask."""
+    for is_target, places in groupby(range(len(tokens.ids)), key=tokens.loss_mask.__getitem__):
         first, *rest = places
-        yield scored, first, first + len(rest) + 1
+        yield is_target, first, first + len(rest) + 1
 
 
 def shown(tokenizer, encoded):
     return [
         "".join(
-            ("«{}»" if scored else "{}").format(tokenizer.decode(tokens.ids[start:stop]))
-            for scored, start, stop in runs(tokens)
+            ("«{}»" if is_target else "{}").format(tokenizer.decode(tokens.ids[start:stop]))
+            for is_target, start, stop in runs(tokens)
         )
         for tokens in sequences(encoded)
     ]

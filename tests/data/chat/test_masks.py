@@ -1,4 +1,4 @@
-"""What is scored, under small templates that each have one habit of a published one."""
+"""The loss mask, under small templates that each have one habit of a published one."""
 
 import copy
 
@@ -45,7 +45,7 @@ def stops(template):
     return small().convert_ids_to_tokens(ChatTemplate(small(), template).stop_token_ids)
 
 
-def test_the_end_of_turn_is_scored_though_it_is_also_the_pad_token():
+def test_the_end_of_turn_is_a_target_though_it_is_also_the_pad_token():
     tokenizer = load(INSTRUCT)
     assert tokenizer.pad_token == tokenizer.eos_token == "<|im_end|>"
     record = Conversation([system("S"), *TWO_TURNS.messages])
@@ -78,11 +78,11 @@ def test_a_template_that_rewrites_history_scores_each_turn_in_its_own_context():
     ]
 
 
-def test_a_token_that_merges_prompt_and_answer_is_scored():
+def test_a_token_that_merges_prompt_and_answer_is_a_target():
     assert shown(load(BASE), encode(load(BASE), chat("Answer: ", "yes"), "none")) == ["Answer:« yes<|endoftext|>»"]
 
 
-def test_an_answer_that_the_question_holds_too_is_scored_in_its_own_place():
+def test_an_answer_that_the_question_holds_too_is_a_target_in_its_own_place():
     assert read(chat("say yes", "yes", "yes", "yes"), jinja()) == [
         "<user>say yes<end><assistant>«yes<end>»<user>yes<end><assistant>«yes<end>»"
     ]
@@ -96,7 +96,8 @@ def test_special_tokens_in_a_message_do_not_move_the_mask():
 
 def test_a_tokenizer_that_sanitises_control_tokens_does_so_here_too():
     tokenizer = copy.deepcopy(small())
-    tokenizer.sanitize_control_tokens, tokenizer.chat_template = True, jinja()
+    tokenizer.sanitize_control_tokens = True
+    tokenizer.chat_template = jinja()
     record = chat("x<end>y", "a<user>b")
     encoded = encode(tokenizer, record)
     assert sequences(encoded)[0].ids.tolist() == tokenizer.apply_chat_template(record.messages)["input_ids"]
@@ -109,7 +110,7 @@ def test_a_tokenizer_without_offsets_gives_the_same_mask():
     assert shown(tokenizer, encode(tokenizer, chat("Q", "é", "R", "B"), "none")) == ["Q«é</s>»R«B</s>»"]
 
 
-def test_a_header_that_swallows_white_space_is_not_scored():
+def test_a_header_that_swallows_white_space_is_masked():
     tokenizer = copy.deepcopy(small())
     tokenizer.add_tokens([AddedToken("<bot>", rstrip=True, special=True)])
     template = jinja("{{ '<user>' if m.role == 'user' else '<bot>' }}{{ m.content }}<end>", "<bot>")
@@ -130,7 +131,7 @@ def test_a_prompt_that_changes_once_it_is_answered_is_trained_as_it_is_at_infere
     ]
 
 
-def test_the_next_header_is_scored_where_it_ends_the_turn():
+def test_the_next_header_is_a_target_where_it_ends_the_turn():
     template = jinja(with_calls("f.name ~ f.arguments.values() | join"))
     record = Conversation([user("Q"), call("Oslo"), result("wet"), assistant("A"), user("R"), assistant("B")])
     assert read(record, template) == [
@@ -144,7 +145,7 @@ def test_the_next_header_is_scored_where_it_ends_the_turn():
     [(jinja(last="</s>"), "</s>"), (jinja(last="<assistant>"), "<assistant>")],
     ids=["a final EOS", "a header that always follows"],
 )
-def test_what_follows_the_end_of_turn_is_not_scored(template, tail):
+def test_what_follows_the_end_of_turn_is_masked(template, tail):
     assert read(TWO_TURNS, template) == ["<user>Q<end><assistant>«A<end>»<user>R<end><assistant>«B<end>»" + tail]
     assert stops(template) == ["<end>"]
 
@@ -160,7 +161,7 @@ def test_eos_is_added_where_nothing_ends_an_answer():
     assert encoded.notes == ("the template does not end an answer, so EOS is added after each",)
 
 
-def test_an_end_of_turn_that_is_not_one_token_is_scored_and_noted():
+def test_an_end_of_turn_that_is_not_one_token_is_a_target_and_noted():
     encoded = encode(small(), chat("Q", "A"), "chatml")
     assert shown(small(), encoded)[0].endswith("assistant\n«A<|im_end|>»\n")
     assert "not a single token" in encoded.notes[0]
@@ -187,7 +188,7 @@ def test_a_call_that_the_template_drops_does_not_teach_an_empty_answer():
         "the template ignores tool calls",
         "the template ignores the role tool",
         "the template ignores reasoning",
-        "the template leaves nothing of an answer, so that turn is not scored",
+        "the template leaves nothing of an answer, so that turn is not trained on",
     }
 
 
@@ -222,7 +223,7 @@ def test_thinking_that_the_template_cuts_out_is_noted():
         ),
     ],
 )
-def test_score_and_the_turns_themselves_say_which_are_scored(record, score, text):
+def test_score_and_the_turns_themselves_say_which_are_targets(record, score, text):
     assert read(record, jinja(), score=score) == [text]
 
 

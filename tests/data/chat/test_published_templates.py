@@ -16,7 +16,7 @@ from tests.data.chat.reading import BASE, TOOLS, assistant, call, load, result, 
 pytestmark = pytest.mark.exhaustive
 
 TRL = find_spec("trl")
-FILES = sorted((Path(TRL.source).parent / "chat_templates").glob("*.jinja")) if TRL else []
+FILES = sorted((Path(TRL.origin).parent / "chat_templates").glob("*.jinja")) if TRL else []
 CONTROL = re.compile(
     r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|\[/?[A-Z_]{4,}\]|</?(?:think|assistant|tool_call|\w+_of_(?:turn|utterance))>"
 )
@@ -101,7 +101,7 @@ def turns_by_transformers(tokenizer, chat):
 
 
 @pytest.mark.parametrize("chat", CHATS.values(), ids=CHATS)
-def test_each_answer_and_its_end_are_scored_once_and_nothing_else_is(tokenizer, chat):
+def test_each_answer_and_its_end_are_targets_once_and_nothing_else_is(tokenizer, chat):
     template = ChatTemplate(tokenizer)
     (encoded,) = Encoder(template, 8192).encode([chat])
     turns = turns_by_transformers(tokenizer, chat)
@@ -112,8 +112,8 @@ def test_each_answer_and_its_end_are_scored_once_and_nothing_else_is(tokenizer, 
 
     answers = {}
     for tokens in sequences(encoded):
-        for scored, start, stop in runs(tokens):
-            if scored:
+        for is_target, start, stop in runs(tokens):
+            if is_target:
                 words = tuple(WORD.findall(tokenizer.decode(tokens.ids[start:stop])))
                 assert words not in answers
                 answers[words] = tokens, start, stop
@@ -125,7 +125,8 @@ def test_each_answer_and_its_end_are_scored_once_and_nothing_else_is(tokenizer, 
         if not words:
             continue
         tokens, start, stop = answers.pop(words)
-        context, answer = tokenizer.decode(tokens.ids[:start]), tokenizer.decode(tokens.ids[start:stop])
+        context = tokenizer.decode(tokens.ids[:start])
+        answer = tokenizer.decode(tokens.ids[start:stop])
         end = tokenizer.decode(tokens.ids[stop - 1])
         assert end in ENDS_OF_TURN
         assert answer.count(end) == 1

@@ -145,7 +145,7 @@ def test_a_template_can_be_sent_to_another_process():
 
 
 @pytest.mark.parametrize("thinking, opening", [(True, ""), (False, "<think>\n\n</think>\n")])
-def test_smollm3_is_scored_after_its_header_on_a_pinned_date(thinking, opening):
+def test_smollm3_is_a_target_after_its_header_on_a_pinned_date(thinking, opening):
     tokenizer = load(SMOLLM3)
     template = ChatTemplate(tokenizer, kwargs={"enable_thinking": thinking}, date=datetime.date(2025, 7, 8))
     record = chat("Bonjour", "Salut !", "Ça va ?", "Oui.")

@@ -99,7 +99,7 @@ def test_no_tools_are_none(tools):
     assert parse([HI, HELLO], tools=tools).tools is None
 
 
-def test_a_weight_of_zero_leaves_an_assistant_turn_unscored():
+def test_a_weight_of_zero_leaves_an_assistant_turn_masked():
     turns = [{**HI, "weight": 0}, {**HELLO, "weight": 0.0}, HI, {**HELLO, "weight": "1"}]
     assert parse(turns, system="Be kind.") == Conversation(
         [{"role": "system", "content": "Be kind."}, HI, HELLO, HI, HELLO], unscored=frozenset({2})

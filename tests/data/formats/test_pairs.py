@@ -49,11 +49,11 @@ def test_every_layout_gives_the_same_pair(row):
     ],
     ids=["explicit", "quoted", "implicit", "hh", "split hh"],
 )
-def test_the_assistant_turns_of_the_prompt_are_not_scored(row):
+def test_the_assistant_turns_of_the_prompt_are_masked(row):
     assert parse(row) == pair([Q1, A1, Q2, GOOD], [Q1, A1, Q2, BAD], unscored={1})
 
 
-def test_every_assistant_turn_after_the_prompt_is_scored():
+def test_every_assistant_turn_after_the_prompt_is_a_target():
     row = {"prompt": {"from": "human", "value": "Q1"}, "chosen": [A1, Q2, GOOD], "rejected": [A1, Q2, BAD]}
     assert parse(row) == pair([Q1, A1, Q2, GOOD], [Q1, A1, Q2, BAD])
 

@@ -26,7 +26,7 @@ def test_alpaca_joins_instruction_and_input_with_a_blank_line(instruction, input
 
 
 @pytest.mark.parametrize("history", [[["Q1", "A1"]], '[["Q1", "A1"]]', [Q1, A1]])
-def test_alpaca_history_comes_after_the_system_message_and_is_scored(history):
+def test_alpaca_history_comes_after_the_system_message_and_is_a_target(history):
     assert parse(instruction="Q2", output="A2", history=history, system="S") == Conversation(
         [SYSTEM, Q1, A1, Q2, A2], instruction=("Q2", "")
     )
@@ -43,7 +43,7 @@ def test_prompt_and_completion_may_each_be_text_or_messages(prompt, completion):
     assert parse(prompt=prompt, completion=completion) == Conversation([Q1, A1])
 
 
-def test_the_assistant_turns_of_a_prompt_are_not_scored():
+def test_the_assistant_turns_of_a_prompt_are_masked():
     assert parse(prompt=[Q1, A1, Q2], completion=[A2], system="S") == Conversation(
         [SYSTEM, Q1, A1, Q2, A2], unscored=frozenset({2})
     )

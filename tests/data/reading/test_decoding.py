@@ -27,6 +27,17 @@ def test_encodings_and_line_ends_give_the_same_text(read, encoding, notes, line_
     assert (reading.fields, reading.notes) == (ROWS, notes)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+def test_a_long_file_in_a_wide_encoding_is_read(read, encoding):
+    assert read("a.csv", ("text\r\n" + "Café\r\n" * 500).encode(encoding)).fields == [{"text": "Café"}] * 500
+
+
+@pytest.mark.parametrize("rows_before", [0, 500])
+def test_a_stray_zero_byte_does_not_make_utf8_another_encoding(read, rows_before):
+    content = "text\n" + "Café\n" * rows_before + "a\0b\n" + "Café\n" * 5
+    assert read("a.csv", content).fields[-6:-4] == [{"text": "a\0b"}, {"text": "Café"}]
+
+
 def test_an_accent_far_into_the_file_decides_the_encoding(read):
     assert read("a.txt", b"plain\n" * 300_000 + b"caf\xe9").fields[0]["text"].endswith("plain\ncafé")
 
@@ -49,9 +60,12 @@ def test_a_code_page_is_guessed_with_a_warning_that_names_the_setting(read, text
     assert warning.startswith(f"a.csv: read as {encoding}, which is a guess") and "set `encoding`" in warning
 
 
-WESTERN = """It’s 3 €|Café au lait?|£5|Wait… what?|“Yes”|naïve|Müller in Zürich|Señor García|20 °C|crème brûlée|2019–2020
-Acme™|© 2024|½ cup|São Paulo|Où est la gare ?|Die Straße ist groß|¿Dónde está?|Perché è così?|La città è bella|déjà vu
-På øen|Hyvää päivää|l’œuvre|10 µm|«Bonjour»|lunedì|é|Paris|Thank you|How much is it?|42""".replace("\n", "|").split("|")
+WESTERN = [
+    *("It’s 3 €", "Café au lait?", "£5", "Wait… what?", "“Yes”", "naïve", "20 °C", "2019–2020", "Acme™", "© 2024"),
+    *("Müller in Zürich", "Señor García", "crème brûlée", "São Paulo", "Où est la gare ?", "Die Straße ist groß"),
+    *("¿Dónde está?", "Perché è così?", "La città è bella", "déjà vu", "På øen", "Hyvää päivää", "l’œuvre", "½ cup"),
+    *("10 µm", "«Bonjour»", "lunedì", "é", "Paris", "Thank you", "How much is it?", "42"),
+]
 
 
 def test_short_western_files_from_excel_are_read_as_windows_1252(read):

@@ -19,10 +19,10 @@ def test_cells_stay_text(read):
         ("q;a\nOne, two;3\n", 2, "read with semicolons between the cells"),
         ("q\ta\nOne, two\t3\n", 2, "read with tabs between the cells"),
         ("sep=~\nq~a\nOne, two~3\n", 3, "read with '~' between the cells"),
-        ('q, a\n"One, two", 3\n', 2, "left out the spaces after each delimiter, since the header has them too"),
+        ('q, a\n"One, two", 3\n', 2, "ignored the spaces after each delimiter, since the header has them too"),
         ('Quiz\n\nq,a\n"One, two",3\n', 4, "took line 3 as the header, and what is above it as a title"),
         ('Quiz,,\n,,\n q ,a,\n"One, two",3,\n,,\n', 4, "took line 3 as the header, and what is above it as a title"),
-        ('q,a\n"One, two",3\n\ufeffq,a\n', 2, "passed over the header where it is repeated (1 of the lines)"),
+        ('q,a\n"One, two",3\n\ufeffq,a\n', 2, "skipped the header where it is repeated (1 of the lines)"),
     ],
 )
 def test_tables_as_people_save_them_give_the_same_row_and_a_note(read, content, line, note):

@@ -108,7 +108,7 @@ def test_a_line_over_the_limit_is_one_broken_row(read):
     ],
     ids=["comma", "value", "cut", "two lists", "deep", "uneven"],
 )
-def test_a_list_that_cannot_be_followed_is_refused_at_the_fault(read, content, message):
+def test_a_list_that_cannot_be_followed_is_refused_at_the_error(read, content, message):
     with pytest.raises(UserError) as raised:
         read("a.json", content)
     assert str(raised.value).startswith(message)
