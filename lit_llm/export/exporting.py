@@ -15,7 +15,7 @@ from lit_llm.export.quantizing import quantize
 from lit_llm.export.verification import Verification
 from lit_llm.export.writing import cast, require_vacant, save_model, save_tokenizer, vacant
 from lit_llm.inference.loading import write_format
-from lit_llm.model.adapter_merge import copy_earlier
+from lit_llm.model.adapter_merge import copy_earlier_adapters
 from lit_llm.model.spilling import spilling
 from lit_llm.options import as_options
 from lit_llm.policy import Policy
@@ -92,7 +92,7 @@ def export_adapter(
         with vacant(folder, overwrite) as place:
             policy.tuning.save_adapter(policy.model, place)
             save_tokenizer(policy.source.tokenizer, policy.chat, place)
-            copy_earlier(policy.source.adapters, place)
+            copy_earlier_adapters(policy.source.adapters, place)
             _complete(policy, card, place)
         if options.compare:
             check.adapter(folder)

@@ -1,4 +1,4 @@
-"""Merges the LoRA adapters of earlier stages into a model, and records which ones a new adapter stands on."""
+"""Merges LoRA adapters into a model: those of earlier runs when it is loaded, and a trained one for the export."""
 
 import json
 import shutil
@@ -19,25 +19,16 @@ from lit_llm.model.projector import BESIDE_AN_ADAPTER, read_tensors
 from lit_llm.model.projector import NAME as PROJECTOR
 from lit_llm.model.spilling import is_spilling, spill
 
-_EARLIER = "earlier"  # within an adapter's folder, copies of those that must be merged before it: 1, 2, ...
-_CONFIG, _WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
-
-
-def check_adapter(folders: Sequence[str], place: int) -> None:
-    folder = folders[place]
-    hint = f"; did you mean {Path(folder) / 'adapter'}?" if (Path(folder) / "adapter").is_dir() else ""
-    whole = (Path(folder) / _CONFIG).is_file() and _weights_file(folder)
-    require(whole, f"adapters: {folder} is not a folder with {_CONFIG} and {_WEIGHTS[0]}{hint}")
-    needed = sorted((Path(folder) / _EARLIER).glob("[0-9]*"), key=lambda path: int(path.name))
-    if needed and list(map(_digest, needed)) != list(map(_digest, folders[:place])):
-        listed = ", ".join(map(str, [*needed, folder]))
-        raise UserError(f"adapters: {folder} was trained on top of other adapters; list them all: [{listed}]")
+_EARLIER = "earlier"  # an adapter's subfolder with copies of the adapters to merge before it: 1, 2, ...
+_CONFIG = "adapter_config.json"
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def merge_earlier_adapters(model: PreTrainedModel, folders: Sequence[str]) -> PreTrainedModel:
+    """Merge the adapters that earlier runs saved in `folders`, in order. The result is fully trainable."""
     for folder in folders:
-        if (beside := Path(folder) / BESIDE_AN_ADAPTER).is_file():
-            _load_others(model, beside)
+        if (Path(folder) / BESIDE_AN_ADAPTER).is_file():
+            _load_full_weights(model, Path(folder) / BESIDE_AN_ADAPTER)
         try:
             model = merge_lora(PeftModel.from_pretrained(model, folder, torch_device="cpu"))
         except (RuntimeError, ValueError, KeyError, UnpicklingError, SafetensorError) as error:
@@ -47,8 +38,8 @@ def merge_earlier_adapters(model: PreTrainedModel, folders: Sequence[str]) -> Pr
     return model
 
 
-def _load_others(model: PreTrainedModel, file: Path) -> None:
-    """Weights that were trained whole beside an adapter. A projector among them is read with the projector."""
+def _load_full_weights(model: PreTrainedModel, file: Path) -> None:
+    """Load the weights that were trained in full beside an adapter. The projector's are loaded with the projector."""
     tensors = read_tensors(file).items()
     weights = {name.removeprefix("base_model.model."): one for name, one in tensors if PROJECTOR not in name}
     own = model.state_dict()
@@ -58,15 +49,16 @@ def _load_others(model: PreTrainedModel, file: Path) -> None:
 
 
 def merge_lora(adapted: PeftModel) -> PreTrainedModel:
-    """The plain model that computes what `adapted` does, which is used up."""
-    model = adapted.get_base_model()
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
-    if any(hasattr(end, "lora_A") for end in ends):
-        # Merging into one of two tied matrices would change the other too.
-        head = getattr(ends[1], "base_layer", ends[1])
+    """A plain model that computes the same as `adapted`. The merge is in place, so `adapted` cannot be used again."""
+    embeddings = adapted.get_input_embeddings()
+    head = adapted.get_output_embeddings()
+    if hasattr(embeddings, "lora_A") or hasattr(head, "lora_A"):
+        # Untie them, since merging into one of two tied matrices would change the other too.
+        head = getattr(head, "base_layer", head)
         head.weight = type(head.weight)(head.weight.detach().clone())
     model = _merge_and_spill(adapted) if is_spilling() else adapted.merge_and_unload()
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embeddings = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     if head is not None and getattr(model.config, "tie_word_embeddings", False):
         if embeddings.weight.equal(head.weight):
             head.weight = embeddings.weight
@@ -97,15 +89,26 @@ def _merge_and_spill(adapted: PeftModel) -> PreTrainedModel:
         return adapted.merge_and_unload()
 
 
-def copy_earlier(folders: Sequence[str], adapter: Path) -> None:
+def check_adapter(folders: Sequence[str], index: int) -> None:
+    """Require that `folders[index]` holds an adapter, and follows the adapters that it was trained on top of."""
+    folder = folders[index]
+    hint = f"; did you mean {Path(folder) / 'adapter'}?" if (Path(folder) / "adapter").is_dir() else ""
+    is_complete = (Path(folder) / _CONFIG).is_file() and _weights_file(folder)
+    require(is_complete, f"adapters: {folder} is not a folder with {_CONFIG} and {_WEIGHTS[0]}{hint}")
+    needed = sorted((Path(folder) / _EARLIER).glob("[0-9]*"), key=lambda path: int(path.name))
+    if needed and list(map(_digest, needed)) != list(map(_digest, folders[:index])):
+        listed = ", ".join(map(str, [*needed, folder]))
+        raise UserError(f"adapters: {folder} was trained on top of other adapters; list them all: [{listed}]")
+
+
+def copy_earlier_adapters(folders: Sequence[str], adapter: Path) -> None:
+    ignore = shutil.ignore_patterns(_EARLIER, "checkpoint*")
     for number, folder in enumerate(folders, start=1):
-        shutil.copytree(
-            folder, adapter / _EARLIER / str(number), ignore=shutil.ignore_patterns(_EARLIER, "checkpoint*")
-        )
+        shutil.copytree(folder, adapter / _EARLIER / str(number), ignore=ignore)
 
 
 def _weights_file(folder: str | Path) -> Path | None:
-    return next((path for name in _WEIGHTS if (path := Path(folder) / name).is_file()), None)
+    return next(filter(Path.is_file, (Path(folder) / name for name in _WEIGHTS)), None)
 
 
 def _digest(folder: str | Path) -> str | None:

@@ -1,4 +1,4 @@
-"""Which weights move."""
+"""Which weights train: all of them, LoRA adapters, or a rotating subset."""
 
 from lit_llm.tuning.base import Full, Tuning
 from lit_llm.tuning.lora import LoRA

@@ -1,4 +1,4 @@
-"""The weights that train, while a run is under way."""
+"""The weights that train at each step of a run."""
 
 import torch
 from torch import nn
@@ -8,7 +8,7 @@ from lit_llm.model.layers import Settle, move_buffers
 
 
 class ActiveSet:
-    """As it stands, the same weights train at every step, and all weights are on the device as they are.
+    """In this base class, the same weights train at every step, and all weights are on the device unquantised.
 
     Attributes:
         trainable: By name, every weight that trains at some step.
@@ -24,23 +24,23 @@ class ActiveSet:
         move_buffers(self.model, device)
 
     def turn_to(self, step: int, optimizer: Optimizer | None = None) -> bool:
-        """Get ready for the step that follows `step` earlier ones. Says whether other weights train in it."""
+        """Prepare the step that follows `step` finished steps. Returns whether the active weights have changed."""
         return False
 
     def most_active(self) -> int:
         return sum(weight.numel() for weight in self.trainable.values())
 
     def quantization(self) -> tuple[int, int]:
-        """How many weights are packed while that many are active, and in how many bits each."""
+        """The number of quantised weights while `most_active` weights train, and their bits per weight."""
         return 0, 0
 
     def metrics(self) -> dict[str, float]:
         return {}
 
     def description(self) -> str | None:
-        """Which weights are active, where that changes."""
+        """Names the active weights, if they change during a run."""
         return None
 
     def caution(self, total_steps: float) -> str | None:
-        """What a run of this length would leave undone."""
+        """A warning, if a run of this length would leave some weights untrained."""
         return None

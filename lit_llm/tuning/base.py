@@ -1,4 +1,4 @@
-"""What a tuning is, and the simplest one."""
+"""The base class of tunings, and full fine-tuning."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -13,16 +13,16 @@ from lit_llm.tuning.active import ActiveSet
 
 
 class Tuning:
-    """Chooses the weights that training changes. As it stands, that is all of them; subclasses are dataclasses."""
+    """Chooses the weights that training changes. The base class trains all of them. Subclasses are dataclasses."""
 
-    lr_factor: ClassVar[float] = 1.0  # on the objective's default learning rate
-    freezes_base: ClassVar[bool] = False  # so the loaded weights need no fp32 masters, and no place in a checkpoint
-    changes_active_set: ClassVar[bool] = False  # so a strategy that fixes the trainable weights cannot run it
-    of_the_machine: ClassVar[tuple[str, ...]] = ()  # settings with no part in the result, which a resume may change
+    lr_factor: ClassVar[float] = 1.0  # multiplies the objective's default learning rate
+    freezes_base: ClassVar[bool] = False  # if so, the base has no fp32 master weights, and checkpoints leave it out
+    changes_active_set: ClassVar[bool] = False  # if so, a strategy with fixed trainable weights is not supported
+    of_the_machine: ClassVar[tuple[str, ...]] = ()  # settings that do not affect the result, so may change on resume
 
     @property
     def quantizes(self) -> bool:
-        """Whether some weights are on the device in fewer bits."""
+        """Whether some weights are quantised during training."""
         return False
 
     @property
@@ -47,36 +47,36 @@ class Tuning:
         return ActiveSet(model)
 
     def apply(self, model: PreTrainedModel, new_tokens: list[int]) -> PreTrainedModel:
-        """Make `model` ready to train. The embeddings of `new_tokens` mean nothing yet, and must learn."""
+        """Make `model` ready to train. The embeddings of `new_tokens` are untrained, so they must be trainable."""
         return model
 
     def merged(self, model: PreTrainedModel) -> PreTrainedModel:
-        """A plain transformers model that computes what `model` does, which stays as it is."""
+        """A plain transformers model that computes the same as `model`. `model` is not changed."""
         return model
 
     def save_adapter(self, model: PreTrainedModel, folder: Path) -> None:
         raise UserError(f"{type(self).__name__} tuning has no adapter; export the whole model")
 
     def describe(self) -> dict[str, Any]:
-        """The tuning as a config spells it."""
+        """The tuning in the form that a config has."""
         settings: dict[str, Any] = asdict(self) if is_dataclass(self) else {}
-        lasting = {name: value for name, value in settings.items() if name not in self.of_the_machine}
-        return {"class_path": type(self).__name__, "init_args": lasting}
+        init_args = {name: value for name, value in settings.items() if name not in self.of_the_machine}
+        return {"class_path": type(self).__name__, "init_args": init_args}
 
     @classmethod
     def from_description(cls, description: dict[str, Any]) -> "Tuning":
         # Only classes that are imported already: a checkpoint must not be able to name code to run.
         name = description["class_path"]
-        for kind in cls._family():
+        for kind in cls._descendants():
             if kind.__name__ == name:
                 return kind(**description.get("init_args", {}))
         raise UserError(f"the tuning {name} is unknown; import its class first, or give `lit-llm export` its --tuning")
 
     @classmethod
-    def _family(cls) -> Iterator[type["Tuning"]]:
+    def _descendants(cls) -> Iterator[type["Tuning"]]:
         for kind in cls.__subclasses__():
             yield kind
-            yield from kind._family()
+            yield from kind._descendants()
 
 
 @dataclass

@@ -31,10 +31,10 @@ class LoRA(Tuning):
     Attributes:
         r: The rank.
         alpha: An adapter's output is scaled by alpha / r.
-        dropout: On an adapter's input.
+        dropout: The dropout rate on an adapter's input.
         target_modules: The endings of the layers' names, or one regular expression. By default, all linear layers.
-        exclude_modules: Layers to leave out of those.
-        modules_to_save: Modules to train whole.
+        exclude_modules: Layers to leave out of `target_modules`.
+        modules_to_save: Modules to train in full, without an adapter.
         use_rslora: Scale by alpha / sqrt(r) instead.
         use_dora: Train each weight's magnitude apart from its direction.
         bias: Which of the model's biases to train too.
@@ -64,10 +64,10 @@ class LoRA(Tuning):
         require(self.quantize in (None, *_BITS), f"LoRA's quantize is int4 or int8, not {self.quantize}")
         if self.quantize:
             require_package("bitsandbytes", "LoRA's quantize")
-        start = self._start
+        init = self._init
         require(
-            start in (True, False, "gaussian", "orthogonal"),
-            f"LoRA's init_lora_weights: {start} changes the base model or needs data, so the adapter would not fit it",
+            init in (True, False, "gaussian", "orthogonal"),
+            f"LoRA's init_lora_weights: {init} changes the base model or needs data, so the adapter would not fit it",
         )
 
     @property
@@ -87,13 +87,13 @@ class LoRA(Tuning):
         return self._adds_nothing_at_first and self.bias == "none"
 
     @property
-    def _start(self) -> bool | str:
+    def _init(self) -> bool | str:
         return (self.peft_options or {}).get("init_lora_weights", True)
 
     @property
     def _adds_nothing_at_first(self) -> bool:
-        # DoRA's magnitudes and the orthogonal start cancel out only up to rounding.
-        return self._start in (True, "gaussian") and not self.use_dora
+        # DoRA's magnitudes and the orthogonal initialisation cancel out only up to rounding.
+        return self._init in (True, "gaussian") and not self.use_dora
 
     def switched_off(self, model: PreTrainedModel) -> AbstractContextManager:
         return model.disable_adapter()
@@ -128,40 +128,41 @@ class LoRA(Tuning):
 
     def save_adapter(self, model: PreTrainedModel, folder: Path) -> None:
         model.save_pretrained(folder, save_embedding_layers=False)
-        (folder / "README.md").unlink(missing_ok=True)  # peft's blank form
+        (folder / "README.md").unlink(missing_ok=True)  # peft's empty model card
 
     def _require_modules(self, model: PreTrainedModel) -> None:
-        """peft passes over a name that matches nothing, as long as another one does."""
+        """peft ignores a name that matches nothing, as long as another name matches."""
         names = [name for name, _ in model.named_modules()]
+        layers = {name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "weight")}
         for setting in ("target_modules", "modules_to_save"):
-            for wanted in listed if isinstance(listed := getattr(self, setting), list) else []:
-                if not any(_matches(name, wanted) for name in names):
-                    layers = (name for name, module in model.named_modules() if hasattr(module, "weight"))
-                    known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
-                    raise UserError(f'LoRA\'s {setting}: the model has no "{wanted}"; its layers are {known}')
+            for wanted in _listed(getattr(self, setting)):
+                require(
+                    any(_matches(name, wanted) for name in names),
+                    f'LoRA\'s {setting}: the model has no "{wanted}"; its layers are {", ".join(sorted(layers))}',
+                )
 
     def _token_rows(self, model: PreTrainedModel, tokens: list[int]) -> dict[str, list[int]] | None:
         """The rows to train in the embeddings and the head, unless those are trained anyway."""
         if not tokens:
             return None
-        embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+        embeddings = model.get_input_embeddings()
+        head = model.get_output_embeddings()
+        is_tied = embeddings.weight is head.weight
         names = [name for name, module in model.named_modules() if module in (embeddings, head)]
-        asked = [*(self.modules_to_save or []), *(self.target_modules if isinstance(self.target_modules, list) else [])]
+        asked = [*(self.modules_to_save or []), *_listed(self.target_modules)]
         frozen = [name for name in names if not any(_matches(name, wanted) for wanted in asked)]
-        if embeddings.weight is head.weight and frozen != names:
-            if frozen:
-                terminal.warn(f"the rows of new tokens in {frozen[0]} stay untrained; add it to LoRA's modules_to_save")
+        if not frozen:
             return None
-        if frozen:
-            terminal.note(
-                f"LoRA also trains the embeddings of {terminal.counted(len(tokens), 'token')} new to the model"
-            )
+        if is_tied and frozen != names:
+            terminal.warn(f"the rows of new tokens in {frozen[0]} stay untrained; add it to LoRA's modules_to_save")
+            return None
+        terminal.note(f"LoRA also trains the embeddings of {terminal.counted(len(tokens), 'token')} new to the model")
         # peft itself ties a tied head to the embeddings' rows.
-        return dict.fromkeys(frozen[:1] if embeddings.weight is head.weight else frozen, tokens) or None
+        return dict.fromkeys(frozen[:1] if is_tied else frozen, tokens)
 
 
 class _OnQuantizedBase(ActiveSet):
-    """Adapters on frozen layers that are packed on their way to the device, a matrix at a time."""
+    """QLoRA: the frozen layers are quantised as they move to the device, one matrix at a time."""
 
     def __init__(self, model: PreTrainedModel, bits: Bits) -> None:
         super().__init__(model)
@@ -178,9 +179,14 @@ class _OnQuantizedBase(ActiveSet):
         for weight in self._frozen_matrices():
             if not isinstance(weight, QuantizedTensor):
                 settle(weight, device)
-                slots.swap(weight, quantized_parameter(weight, self.bits, device, weight.dtype, keep_master=False))
+                slots.swap(weight, quantized_parameter(weight, self.bits, device, keep_master=False))
                 weight.data = weight.new_empty(0)
         super().place(device, settle)
+
+
+def _listed(modules: list[str] | str | None) -> list[str]:
+    """The names in a list. A string is a regular expression, which peft checks itself."""
+    return modules if isinstance(modules, list) else []
 
 
 def _matches(name: str, wanted: str) -> bool:

@@ -1,4 +1,4 @@
-"""peft's adapted linear layer, without its temporary tensors as large as the input and the output."""
+"""peft's LoRA linear layer, without peft's temporary tensors of the input's and the output's size."""
 
 from typing import Any
 
@@ -6,19 +6,20 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from lit_llm.compat.hooks import forward_hooks, forward_pre_hooks
 from lit_llm.model.kernels.cpu_matmul import matmul
 
 
 class AccumulatingLinear(lora.Linear):
-    """The adapter's second product is added straight into the base's output. Anything unusual is left to peft."""
+    """Adds the adapter's output to the base layer's output in place. Unusual cases fall back to peft's forward."""
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        # In 16 bits this rounds once where peft does twice, and validation is to score what an adapter's users get.
+        # In 16 bits this rounds once and peft rounds twice. Validation uses peft, as the adapter's users will.
         if args or kwargs or not torch.is_grad_enabled() or not self._is_ordinary(x):
             return super().forward(x, *args, **kwargs)
         (name,) = self.active_adapters
         rows = x.flatten(0, -2)
-        if not torch.compiler.is_compiling() and self._can_fork(rows, name):
+        if not torch.compiler.is_compiling() and self._can_fuse_gradient(rows, name):
             rows, low = _DownProjection.apply(rows, self.lora_A[name].weight)
         else:
             low = self.lora_A[name](self.lora_dropout[name](rows))
@@ -28,28 +29,28 @@ class AccumulatingLinear(lora.Linear):
             return torch.addmm(output, low, up.T, alpha=self.scaling[name]).unflatten(0, x.shape[:-1])
         return _AddUpProjection.apply(output, low, up, self.scaling[name]).unflatten(0, x.shape[:-1])
 
-    def _can_fork(self, rows: Tensor, name: str) -> bool:
+    def _can_fuse_gradient(self, rows: Tensor, name: str) -> bool:
         down = self.lora_A[name]
         device = rows.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else rows.dtype
         has_dropout = self.lora_dropout[name].training and not isinstance(self.lora_dropout[name], nn.Identity)
-        is_watched = down._forward_pre_hooks or down._forward_hooks
-        return rows.requires_grad and rows.dtype == down.weight.dtype == dtype and not has_dropout and not is_watched
+        has_hooks = forward_pre_hooks(down) or forward_hooks(down)
+        return rows.requires_grad and rows.dtype == down.weight.dtype == dtype and not has_dropout and not has_hooks
 
     def _is_ordinary(self, x: Tensor) -> bool:
         if self.disable_adapters or self.merged or self.lora_variant or list(self.lora_B) != self.active_adapters:
             return False
         up, *others = self.lora_B.values()
-        # Hooks are how ZeRO-3 and tensor parallelism divide a layer.
-        is_divided = self.base_layer._forward_hooks or up._forward_pre_hooks
+        # ZeRO-3 and tensor parallelism shard a layer with hooks.
+        is_sharded = forward_hooks(self.base_layer) or forward_pre_hooks(up)
         is_cast = x.dtype == up.weight.dtype or torch.is_autocast_enabled(x.device.type)
-        return is_cast and x.ndim > 1 and up.bias is None and not others and not is_divided
+        return is_cast and x.ndim > 1 and up.bias is None and not others and not is_sharded
 
 
 class _DownProjection(torch.autograd.Function):
-    """From `x`, itself for the base layer and `x @ down.T` for the adapter.
+    """Returns `x` for the base layer, and `x @ down.T` for the adapter.
 
-    Going backward, the adapter's product is added straight into the gradient that the base layer has just made.
+    The backward pass adds the adapter's input gradient in place to the base layer's input gradient.
     """
 
     @staticmethod
@@ -68,7 +69,7 @@ class _DownProjection(torch.autograd.Function):
 class _AddUpProjection(torch.autograd.Function):
     """Adds `scale * low @ up.T` into the base layer's output.
 
-    Its products have the rank as a matrix's first dimension, which is two to three times as fast on a CPU.
+    Its matmuls have the rank as a matrix's first dimension, which is two to three times as fast on a CPU.
     """
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""How many weights a tuned model has, by what becomes of them."""
+"""The parameter counts of a tuned model: total, trained, quantised, and by part."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -12,14 +12,14 @@ from lit_llm.tuning.base import Tuning
 
 @dataclass(frozen=True)
 class ParameterCounts:
-    """A model's weights, counted before they are sharded or packed.
+    """Numbers of parameters, before sharding and quantising.
 
     Attributes:
-        active: The most that train at once.
-        quantized: Those that are on the device in `bits` bits while that many train.
-        layer: Those of the largest layer.
-        outside: Those of no layer.
-        experts: Those of routed experts.
+        active: The most parameters that train at once.
+        quantized: The parameters that are on the device in `bits` bits while `active` parameters train.
+        layer: The parameters of the largest layer.
+        outside: The parameters outside the layers: embeddings, head and final norm.
+        experts: The parameters of routed experts.
     """
 
     total: int
@@ -33,20 +33,21 @@ class ParameterCounts:
 
     @classmethod
     def of(cls, model: PreTrainedModel, active: ActiveSet) -> Self:
-        layers = [sum(weight.numel() for weight in layer.parameters()) for layer in layers_of(model)]
+        quantized, bits = active.quantization()
         return cls(
-            sum(weight.numel() for weight in model.parameters()),
-            sum(weight.numel() for weight in active.trainable.values()),
-            active.most_active(),
-            *active.quantization(),
-            max(layers, default=0),
-            sum(weight.numel() for weight in weights_outside(model)),
-            sum(weight.numel() for name, weight in model.named_parameters() if ".experts." in name),
+            total=sum(weight.numel() for weight in model.parameters()),
+            trained=sum(weight.numel() for weight in active.trainable.values()),
+            active=active.most_active(),
+            quantized=quantized,
+            bits=bits,
+            layer=max((sum(weight.numel() for weight in layer.parameters()) for layer in layers_of(model)), default=0),
+            outside=sum(weight.numel() for weight in weights_outside(model)),
+            experts=sum(weight.numel() for name, weight in model.named_parameters() if ".experts." in name),
         )
 
 
 def count_parameters(meta_model: PreTrainedModel, tuning: Tuning, seed: int) -> tuple[ParameterCounts, ActiveSet]:
-    """What `tuning` makes of a model that has no weights."""
+    """Apply `tuning` to a meta-device model, and count its parameters."""
     model = tuning.apply(meta_model, [])
     active = tuning.active_set(model, seed)
     return ParameterCounts.of(model, active), active

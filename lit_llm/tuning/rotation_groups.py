@@ -22,8 +22,8 @@ class Group:
 def groups_of(model: PreTrainedModel, non_linear: bool) -> list[Group]:
     """From the bottom up: the embeddings, each layer's attention and its MLP, and the head.
 
-    A norm joins a group that it feeds. A tied weight is in the first group that has it. Without `non_linear`, only the
-    layers' matrices and their biases are in any.
+    A norm joins a group that it feeds. A tied weight is in the first group that has it. Without `non_linear`, the
+    groups hold only the layers' matrices and their biases.
     """
     names = {module: name for name, module in model.named_modules()}
     stack = [group for layer in layers_of(model) for group in _of_layer(layer, names[layer], non_linear)]
@@ -36,12 +36,11 @@ def groups_of(model: PreTrainedModel, non_linear: bool) -> list[Group]:
             *stack,
             Group("head", rest),
         ]
-    if (projector := getattr(model, PROJECTOR, None)) is not None:
-        stack.insert(0, Group("projector", list(projector.parameters())))
+    if hasattr(model, PROJECTOR):
+        stack.insert(0, Group("projector", list(getattr(model, PROJECTOR).parameters())))
     seen: set[nn.Parameter] = set()
     for group in stack:
-        group.weights = [weight for weight in dict.fromkeys(group.weights) if weight.requires_grad]
-        group.weights = [weight for weight in group.weights if weight not in seen]
+        group.weights = [one for one in dict.fromkeys(group.weights) if one.requires_grad and one not in seen]
         seen.update(group.weights)
     if non_linear and len(stack) > 2 and all(weight.ndim < 2 for weight in stack[-1].weights):
         stack[-2].weights += stack.pop().weights  # of a tied head, only the final norm is left

@@ -1,4 +1,4 @@
-"""Which groups are active at each turn of a rotation. That depends on their sizes and the seed, and nothing else."""
+"""Which groups are active in each period of a rotation. A period is the steps between two exchanges."""
 
 import math
 from collections.abc import Sequence
@@ -9,52 +9,57 @@ from lit_llm.seeds import derive
 
 
 class RotationSchedule:
-    """A window that slides round a ring of the groups, so that each is visited once a cycle.
+    """A window that slides round a ring of the groups, so that each group is visited once a cycle.
 
-    The ring has the groups in order of depth, with a seeded start and direction. Neighbours are thus active together,
-    and on average the backward pass stops halfway down.
+    The ring has the groups in order of depth, with a seeded start and direction. So neighbouring groups are active
+    together, and on average the backward pass stops halfway down the model.
     """
 
     def __init__(self, sizes: Sequence[int], budget: int, churn: float, seed: int) -> None:
-        ring = np.roll(np.arange(len(sizes)), derive(seed, "rotation", "start") % len(sizes))
-        self._ring = ring[:: 1 if derive(seed, "rotation", "direction") % 2 else -1].tolist()
-        self._sizes, self._budget, self._churn = sizes, budget, churn
-        self._windows = [self._filled(0, 0)]  # as places on the ring, counted on through the cycles
-        self.moves = churn > 0 and len(self._windows[0]) < len(sizes)
+        self._sizes = sizes
+        self._budget = budget
+        self._churn = churn
+        start = derive(seed, "rotation", "start") % len(sizes)
+        direction = 1 if derive(seed, "rotation", "direction") % 2 else -1
+        self._ring = np.roll(np.arange(len(sizes)), start)[::direction].tolist()
+        self._windows = [self._filled(0, 0)]  # by period; positions on the ring keep growing from cycle to cycle
+        self._moves = churn > 0 and len(self._windows[0]) < len(sizes)
 
-    def active(self, turn: int) -> set[int]:
-        return {self._ring[place % len(self._ring)] for place in self._window(turn)}
+    def active(self, period: int) -> set[int]:
+        return {self._ring[position % len(self._ring)] for position in self._window(period)}
 
-    def coverage(self, turn: int) -> float:
-        """The share of the weights that have been active by now."""
-        return self._size(range(min(self._window(turn).stop, len(self._ring)))) / sum(self._sizes)
+    def coverage(self, period: int) -> float:
+        """The share of the weights that have been active in this period or an earlier one."""
+        return self._size(range(min(self._window(period).stop, len(self._ring)))) / sum(self._sizes)
 
     @property
-    def in_a_cycle(self) -> float:
-        """The turns that it takes until every group has been active."""
-        turns = 1
-        while self.coverage(turns - 1) < 1:
-            if not self.moves:
+    def periods_per_cycle(self) -> float:
+        """The number of periods until every group has been active. It is infinite if that never happens."""
+        periods = 1
+        while self.coverage(periods - 1) < 1:
+            if not self._moves:
                 return math.inf
-            turns += 1
-        return turns
+            periods += 1
+        return periods
 
-    def _window(self, turn: int) -> range:
-        while self.moves and len(self._windows) <= turn:
+    def _window(self, period: int) -> range:
+        while self._moves and len(self._windows) <= period:
             self._windows.append(self._next(self._windows[-1]))
-        return self._windows[turn if self.moves else 0]
+        return self._windows[period if self._moves else 0]
 
     def _next(self, window: range) -> range:
         """The oldest groups leave: the share that churn asks for, and as many more as the next group needs."""
-        start, due = window.start, self._churn * self._size(window)
+        start = window.start
+        due = self._churn * self._size(window)
         while self._size(range(window.start, start)) < due or self._size(range(start, window.stop + 1)) > self._budget:
             start += 1
         return self._filled(start, window.stop)
 
     def _filled(self, start: int, stop: int) -> range:
+        """The window, extended by as many of the following groups as the budget allows."""
         while stop - start < len(self._ring) and self._size(range(start, stop + 1)) <= self._budget:
             stop += 1
         return range(start, stop)
 
-    def _size(self, places: range) -> int:
-        return sum(self._sizes[self._ring[place % len(self._ring)]] for place in places)
+    def _size(self, positions: range) -> int:
+        return sum(self._sizes[self._ring[position % len(self._ring)]] for position in positions)

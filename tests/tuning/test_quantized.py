@@ -18,16 +18,14 @@ def rounded(weight, kind):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_the_backward_pass_keeps_no_unpacked_weight(bits):
+def test_the_backward_pass_keeps_no_dequantised_weight(bits):
     weight = torch.nn.Parameter(torch.randn(64, 128))
-    stand_in, inputs, kept = (
-        quantized_parameter(weight, bits, weight.device, weight.dtype, False),
-        torch.randn(3, 128).requires_grad_(),
-        [],
-    )
+    quantized = quantized_parameter(weight, bits, weight.device, keep_master=False)
+    inputs = torch.randn(3, 128).requires_grad_()
+    kept = []
 
     with torch.autograd.graph.saved_tensors_hooks(lambda one: kept.append(type(one).__name__) or one, lambda one: one):
-        output = torch.nn.functional.linear(inputs, stand_in)
+        output = torch.nn.functional.linear(inputs, quantized)
     output.sum().backward()
 
     assert kept == ["QuantizedTensor"]
@@ -86,7 +84,7 @@ def test_a_bf16_file_trains_quantised_under_mixed_precision(device, tuning, rows
 
 
 @pytest.mark.parametrize("tuning", [LoRA(quantize="int8"), Rotation(quantize_inactive=True)], ids=["qlora", "rotation"])
-def test_experts_are_packed_but_not_their_routers_or_biases(tuning, rows):
+def test_experts_are_quantised_but_not_their_routers_or_biases(tuning, rows):
     fit(module := SFTModule(tiny.saved("model", "gpt_oss"), tuning=tuning), SFTData("chats.jsonl"))
 
     names = [name for name, weight in module.named_parameters() if isinstance(weight, QuantizedTensor)]

@@ -37,17 +37,16 @@ class Watch(L.Callback):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_turns_keep_the_budget_and_visit_every_group_once_a_cycle(seed):
+def test_the_schedule_keeps_the_budget_and_visits_every_group_once_a_cycle(seed):
     draw = random.Random(seed)
     sizes = [draw.randint(1, 30) for _ in range(draw.randint(2, 20))]
     budget, churn = draw.randint(max(sizes), sum(sizes) - 1), draw.choice([0.01, 0.3, 0.5, 1.0])
-    turns = RotationSchedule(sizes, budget, churn, seed)
-    active = [turns.active(turn) for turn in range(3 * len(sizes))]
+    schedule = RotationSchedule(sizes, budget, churn, seed)
+    active = [schedule.active(period) for period in range(3 * len(sizes))]
 
     assert all(0 < sum(sizes[group] for group in groups) <= budget for groups in active)
-    assert (
-        len(set().union(*active[: turns.in_a_cycle])) == len(sizes) > len(set().union(*active[: turns.in_a_cycle - 1]))
-    )
+    cycle = schedule.periods_per_cycle
+    assert len(set().union(*active[:cycle])) == len(sizes) > len(set().union(*active[: cycle - 1]))
     for start in range(2 * len(sizes)):
         assert len(set().union(*active[start : start + len(sizes)])) == len(sizes)
 
@@ -55,8 +54,8 @@ def test_turns_keep_the_budget_and_visit_every_group_once_a_cycle(seed):
 def test_the_seed_decides_the_order_and_churn_how_much_stays():
     assert len({frozenset(RotationSchedule([1] * 50, 10, 1.0, seed).active(0)) for seed in range(5)}) > 2
     for churn, staying in ((0, 10), (0.25, 7), (0.5, 5), (1, 0)):
-        turns = RotationSchedule([1] * 50, 10, churn, 0)
-        assert len(turns.active(3) & turns.active(4)) == staying
+        schedule = RotationSchedule([1] * 50, 10, churn, 0)
+        assert len(schedule.active(3) & schedule.active(4)) == staying
 
 
 @pytest.mark.parametrize("quantize", [False, True])
