@@ -1,5 +1,6 @@
 """The history of a run, as a checkpoint stores it: what the model card reports, and the rows that verify an export."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
@@ -21,9 +22,10 @@ class Curve:
             self.means = [(one + other) / 2 for one, other in zip(self.means[::2], self.means[1::2], strict=True)]
             self.steps = self.steps[1::2]
             self.span *= 2
-        if taken := self.count % self.span:
+        in_last_point = self.count % self.span
+        if in_last_point:
             self.steps[-1] = step
-            self.means[-1] += (value - self.means[-1]) / (taken + 1)
+            self.means[-1] += (value - self.means[-1]) / (in_last_point + 1)
         else:
             self.steps.append(step)
             self.means.append(value)
@@ -64,23 +66,11 @@ class RunHistory:
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(
-            step=stored.get("step"),
-            curves={tag: Curve(**curve) for tag, curve in stored.get("curves", {}).items()},
-            last=dict(stored.get("last", {})),
-            settings=stored.get("settings", {}),
-            data=[UsedSource(**source) for source in stored.get("data", [])],
-            hub_datasets=stored.get("hub_datasets", []),
-            dropped=stored.get("dropped", {}),
-            rows=stored.get("rows", []),
-        )
+        history = cls(**copy.deepcopy(stored))
+        history.curves = {tag: Curve(**curve) for tag, curve in stored.get("curves", {}).items()}
+        history.data = [UsedSource(**source) for source in stored.get("data", [])]
+        return history
 
     def to_stored(self) -> dict[str, Any]:
-        """Plain data. The step is left out before the first step, and the run's description before it has one."""
-        stored = asdict(self)
-        if self.step is None:
-            del stored["step"]
-        description = ("settings", "data", "hub_datasets", "dropped", "rows")
-        if not any(stored[key] for key in description):
-            return {key: value for key, value in stored.items() if key not in description}
-        return stored
+        """Plain data. Before the first step, it has no `step`."""
+        return {key: value for key, value in asdict(self).items() if value is not None}

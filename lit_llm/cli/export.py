@@ -1,23 +1,26 @@
 """`lit-llm export` and `lit-llm push`."""
 
-import argparse
 import pkgutil
+from dataclasses import fields
 from pathlib import Path
-from typing import get_args
 
 from lit_llm import terminal
+from lit_llm.cli.flags import FlagParser
 from lit_llm.errors import UserError, require
-from lit_llm.export.options import Dtype, ExportOptions, Quantization
+from lit_llm.export.options import ExportOptions
+
+_OPTIONS = {field.name for field in fields(ExportOptions)}
 
 
 def export(arguments: list[str]) -> None:
     given = _export_parser().parse_args(arguments)
+    given.checkpoint = Path(given.checkpoint).expanduser()
+    given.folder = Path(given.folder).expanduser()
     require(
         not (given.adapter and (given.dtype or given.quantize)),
         "--dtype and --quantize are for a merged model; an adapter is written as it was trained",
     )
-    names = ("dtype", "quantize", "compare", "license", "hub_repo", "metrics_repo", "public")
-    options = ExportOptions(**{name: getattr(given, name) for name in names})
+    options = ExportOptions(**{name: given[name] for name in _OPTIONS - {"model", "checkpoint"}})
 
     from lit_llm.callbacks.history import History
     from lit_llm.checkpoint import format as checkpoints
@@ -46,41 +49,38 @@ def export(arguments: list[str]) -> None:
 
 
 def push(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser("lit-llm push", description="Upload an exported model or adapter to the hub.")
-    parser.add_argument("folder", type=_path, help="an export, or a run folder for its model")
+    parser = FlagParser("push", "Upload an exported model or adapter to the hub.")
+    parser.add_argument("folder", help="an export, or a run folder for its model")
     parser.add_argument("hub_repo", help="the repository, as owner/name")
-    _add_upload_options(parser)
+    _add_options(parser, {"metrics_repo"})
     given = parser.parse_args(arguments)
     options = ExportOptions(hub_repo=given.hub_repo, metrics_repo=given.metrics_repo, public=given.public)
 
     from lit_llm.export.hub import is_export, publish
 
-    results = (given.folder, given.folder / "model", given.folder / "adapter")
-    publish(next(filter(is_export, results), given.folder), options)
+    folder = Path(given.folder).expanduser()
+    publish(next(filter(is_export, (folder, folder / "model", folder / "adapter")), folder), options)
 
 
-def _export_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("lit-llm export", description="Write a checkpoint as a transformers model.")
+def _export_parser() -> FlagParser:
+    parser = FlagParser("export", "Write a checkpoint as a transformers model.")
     add = parser.add_argument
-    add("checkpoint", type=_path, help="a checkpoint, or a run folder for its last one")
-    add("folder", type=_path, help="a new or empty folder")
-    add("--dtype", choices=get_args(Dtype), help="default: as trained; float16 beside int8, bfloat16 beside int4")
-    add("--quantize", choices=get_args(Quantization), help="store the linear layers so, with bitsandbytes")
+    add("checkpoint", help="a checkpoint, or a run folder for its last one")
+    add("folder", help="a new or empty folder")
     add("--adapter", action="store_true", help="write the LoRA adapter alone, for peft")
     add("--pretrained", help="where a LoRA run's base model is now, if it has moved")
     add("--tuning", metavar="MODULE.CLASS", help="the run's tuning, if it is one of your own")
     add("--trust_remote_code", action="store_true", help="allow the model to run code that comes with it")
     add("--overwrite", action="store_true", help="replace an earlier export in the folder")
-    add("--no_compare", dest="compare", action="store_false", help="do not load the export again to check it")
-    add("--license", help="the licence to name in the model card, such as apache-2.0")
-    add("--hub_repo", metavar="OWNER/NAME", help="upload the export to this hub repository")
-    _add_upload_options(parser)
+    add("--no_compare", dest="compare", action="store_false", help="skip the check (by default compare=%(default)s)")
+    _add_options(parser, {"dtype", "quantize", "license", "hub_repo", "metrics_repo"})
     return parser
 
 
-def _add_upload_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--metrics_repo", metavar="OWNER/NAME", help="also upload the run's metrics to this data set")
-    parser.add_argument("--public", action="store_true", help="make the repositories public; default: private")
+def _add_options(parser: FlagParser, names: set[str]) -> None:
+    """Add these fields of `ExportOptions`, and `public` as a switch: jsonargparse would make it take a value."""
+    parser.add_class_arguments(ExportOptions, skip=set(_OPTIONS - names), as_group=False)
+    parser.add_argument("--public", action="store_true", help="make the repositories public")
 
 
 def _require_replaceable(folder: Path, needed: list[Path | str]) -> None:
@@ -100,7 +100,3 @@ def _import(path: str) -> None:
         pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(f"--tuning {path} cannot be imported ({error}); is its folder on PYTHONPATH?") from error
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()

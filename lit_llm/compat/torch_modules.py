@@ -11,6 +11,11 @@ def forward_hooks(module: nn.Module) -> MutableMapping[int, Callable]:
     return module._forward_hooks
 
 
+def forward_pre_hooks(module: nn.Module) -> MutableMapping[int, Callable]:
+    """As `forward_hooks`, for the hooks that run before `forward`."""
+    return module._forward_pre_hooks
+
+
 def without_child(module: nn.Module, name: str) -> Any:
     """A shallow copy that lacks one child. `copy.copy` would share the table of children with the original."""
     copy = object.__new__(type(module))

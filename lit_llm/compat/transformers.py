@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Collection
 
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.utils import cached_file
 
 
 def attention_implementation(model: PreTrainedModel) -> str:
@@ -18,3 +19,15 @@ def fp32_module_patterns(model: PreTrainedModel) -> Collection[str]:
 def gemma_norm_method(norm_class: type) -> Callable:
     """Gemma's `forward` leaves the formula to this method, so a comparison of two norms' code must include it."""
     return norm_class._norm  # type: ignore[attr-defined]
+
+
+def mark_as_edited(generation_config: GenerationConfig) -> None:
+    """Otherwise it counts as a copy of the model's config, and loaders may prefer the stop token in that config."""
+    generation_config._from_model_config = False
+
+
+def optional_file(model: str, name: str) -> str | None:
+    """A file of a folder or hub repository. Only private arguments tell a missing file from other errors."""
+    return cached_file(
+        model, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+    )

@@ -7,23 +7,22 @@ import torch
 
 from lit_llm import terminal
 from lit_llm.checkpoint.history import RunHistory
-from lit_llm.errors import UserError, first_line, require
+from lit_llm.errors import first_line, require
 from lit_llm.export.hub import check_access
 from lit_llm.export.model_card import ModelCard
 from lit_llm.export.options import ExportOptions
 from lit_llm.export.quantizing import quantize
 from lit_llm.export.verification import Verification
-from lit_llm.export.writing import cast, require_vacant, save_model, save_tokenizer, vacant
+from lit_llm.export.writing import cast, require_vacant, save_model, save_tokenizer, staging_folder
 from lit_llm.inference.loading import write_format
 from lit_llm.model.adapter_merge import copy_earlier_adapters
 from lit_llm.model.spilling import spilling
-from lit_llm.options import as_options
 from lit_llm.policy import Policy
 from lit_llm.seeds import seeded
 from lit_llm.tuning import Tuning
 
-# The dtype of what is not quantised. The int8 kernels take float16, and warn about anything else.
-_BESIDE: dict[str | None, str] = {"int8": "float16", "int4": "bfloat16"}
+# For the weights that stay unquantised. The int8 kernels take float16, and warn about anything else.
+_UNQUANTIZED_DTYPES: dict[str | None, str] = {"int8": "float16", "int4": "bfloat16"}
 
 
 def check_ahead(options: ExportOptions, tuning: Tuning) -> None:
@@ -41,38 +40,40 @@ def export_model(
     overwrite: bool = False,
     device: torch.device | None = None,
 ) -> Verification:
-    """Write `policy` for plain transformers, and leave it as it was.
+    """Write `policy` for plain transformers. `policy` is not changed.
 
-    The files are in place before they are checked, and stay if the check fails: they may be the only copy.
-    The check computes on `device`, by default the model's own.
+    The files are in place before they are verified, and stay if that fails: they may be the only copy.
+    The verification computes on `device`, by default the model's own.
     """
-    folder, options = Path(folder).expanduser(), as_options(ExportOptions, options, "export")
+    folder = Path(folder).expanduser()
+    options = options or ExportOptions()
     history = history or RunHistory()
-    require_vacant(folder, overwrite)
     device = device or policy.model.device
-    check = Verification(policy, history.rows, device)
-    setback = None
+    require_vacant(folder, overwrite)
+    verification = Verification(policy, history.rows, device)
+    failure = None
     with seeded(0, "export"), spilling(policy.is_mapped):  # loading and merging draw random numbers
         merged = policy.tuning.merged(policy.model)
-        name = options.dtype or _BESIDE.get(options.quantize) or str(merged.dtype).removeprefix("torch.")
+        name = options.dtype or _UNQUANTIZED_DTYPES.get(options.quantize) or str(merged.dtype).removeprefix("torch.")
         dtype = getattr(torch, name)
-        with vacant(folder, overwrite) as place:
-            save_model(cast(merged, dtype), policy.source.tokenizer, policy.chat, place)
+        with staging_folder(folder, overwrite) as staging:
+            save_model(cast(merged, dtype), policy.source.tokenizer, policy.chat, staging)
             if options.quantize:
                 try:
-                    quantize(place, options.quantize, dtype, device, policy.source.trust_remote_code)
-                except Exception as error:  # the whole weights are worth keeping, whatever went wrong
-                    setback, options = first_line(error), replace(options, quantize=None)
+                    quantize(staging, options.quantize, dtype, device, policy.source.trust_remote_code)
+                except Exception as error:  # the unquantised weights are worth keeping, whatever went wrong
+                    failure = first_line(error)
+                    options = replace(options, quantize=None)
             card = ModelCard(policy, history, options, name)
-            _complete(policy, card, place)
-        require(not setback, f"quantising failed, so {folder} holds the model in {name}: {setback}")
+            _write_side_files(policy, card, staging)
+        require(not failure, f"quantising failed, so {folder} holds the model in {name}: {failure}")
         if options.compare:
             if merged is not policy.model and (options.quantize or dtype != merged.dtype):
-                check.merge(merged)
+                verification.merge(merged)
             del merged
-            check.model(folder, options.quantize)
-            _conclude(check, card, folder)
-    return check
+            verification.model(folder, options.quantize)
+            _report(verification, card, folder)
+    return verification
 
 
 def export_adapter(
@@ -83,36 +84,36 @@ def export_adapter(
     overwrite: bool = False,
     device: torch.device | None = None,
 ) -> Verification:
-    """As `export_model`, for the adapter alone. It stays as it was trained: `dtype` and `quantize` are the model's."""
-    folder, options = Path(folder).expanduser(), as_options(ExportOptions, options, "export")
+    """As `export_model`, for the adapter alone. `dtype` and `quantize` do not apply to an adapter."""
+    folder = Path(folder).expanduser()
+    options = options or ExportOptions()
     history = history or RunHistory()
-    check = Verification(policy, history.rows, device or policy.model.device)
+    verification = Verification(policy, history.rows, device or policy.model.device)
     card = ModelCard(policy, history, options, dtype=None)
     with seeded(0, "export"), spilling(policy.is_mapped):
-        with vacant(folder, overwrite) as place:
-            policy.tuning.save_adapter(policy.model, place)
-            save_tokenizer(policy.source.tokenizer, policy.chat, place)
-            copy_earlier_adapters(policy.source.adapters, place)
-            _complete(policy, card, place)
+        with staging_folder(folder, overwrite) as staging:
+            policy.tuning.save_adapter(policy.model, staging)
+            save_tokenizer(policy.source.tokenizer, policy.chat, staging)
+            copy_earlier_adapters(policy.source.adapters, staging)
+            _write_side_files(policy, card, staging)
         if options.compare:
-            check.adapter(folder)
-            _conclude(check, card, folder)
-    return check
+            verification.adapter(folder)
+            _report(verification, card, folder)
+    return verification
 
 
-def _complete(policy: Policy, card: ModelCard, place: Path) -> None:
-    policy.save_extras(place)
-    write_format("chat" if policy.chat else "text", place)
-    card.write(place)
+def _write_side_files(policy: Policy, card: ModelCard, folder: Path) -> None:
+    policy.save_extras(folder)
+    write_format("chat" if policy.chat else "text", folder)
+    card.write(folder)
 
 
-def _conclude(check: Verification, card: ModelCard, folder: Path) -> None:
-    card.write(folder, check)
-    if check.skipped:
-        terminal.warn(f"{folder}: {check.summary}")
-    elif check.difference:
-        terminal.out.print(terminal.visible(f"{folder}: {check.summary}"))
-    if check.warning:
-        terminal.warn(check.warning)
-    if check.error:
-        raise UserError(f"{folder} is written, but it is not the trained model: {check.error}")
+def _report(verification: Verification, card: ModelCard, folder: Path) -> None:
+    card.write(folder, verification)
+    if verification.skipped:
+        terminal.warn(f"{folder}: {verification.summary}")
+    elif verification.difference:
+        terminal.out.print(terminal.visible(f"{folder}: {verification.summary}"))
+    if verification.warning:
+        terminal.warn(verification.warning)
+    require(not verification.error, f"{folder} is written, but it is not the trained model: {verification.error}")

@@ -13,7 +13,7 @@ from lit_llm.errors import UserError, require
 from lit_llm.export.model_card import METRICS, PLOT
 from lit_llm.export.options import ExportOptions
 
-# What an earlier upload may have left, and loaders would take in place of the new files or beside them.
+# Files of an earlier upload that loaders would read in place of the new files, or beside them.
 _SUPERSEDED = [
     "model*.safetensors*",
     "adapter_config.json",
@@ -33,12 +33,12 @@ def is_export(folder: Path) -> bool:
 
 
 def check_access(options: ExportOptions) -> None:
-    """See that the hub takes the token, and that nothing would be public by accident. It creates nothing."""
+    """Check that the hub accepts the token, and that nothing would be public by accident. Creates nothing."""
     if not options.hub_repo:
         return
     require(not is_offline_mode(), f"HF_HUB_OFFLINE is set, so nothing can be uploaded to {options.hub_repo}")
     require(get_token(), f"uploading to {options.hub_repo} needs a token: set HF_TOKEN, or run `hf auth login`")
-    with _explained("the hub cannot be reached, or refuses the token"):
+    with _as_user_error("the hub cannot be reached, or refuses the token"):
         api = HfApi()
         role = api.whoami().get("auth", {}).get("accessToken", {}).get("role")
         require(role != "read", "the hub token can only read; uploading needs one that can write")
@@ -51,17 +51,18 @@ def check_access(options: ExportOptions) -> None:
 
 
 def publish(folder: str | Path, options: ExportOptions) -> str | None:
-    """Upload the export in `folder` if `options` name a repository, and give its address. `folder` never changes."""
-    folder, repo = Path(folder).expanduser(), options.hub_repo
+    """Upload the export in `folder` if `options` name a repository, and return its URL. `folder` never changes."""
+    repo = options.hub_repo
     if not repo:
         return None
+    folder = Path(folder).expanduser()
     require(is_export(folder), f"{folder} holds no exported model or adapter")
     has_metrics = (folder / METRICS).is_file()
     try:
         check_access(options)
-        with _explained(f"the upload to {repo} failed"):
+        with _as_user_error(f"the upload to {repo} failed"):
             api = HfApi()
-            address = _create(api, repo, "model", options.public)
+            url = _create(api, repo, "model", options.public)
             api.upload_folder(
                 repo_id=repo,
                 folder_path=folder,
@@ -69,23 +70,23 @@ def publish(folder: str | Path, options: ExportOptions) -> str | None:
                 delete_patterns=_SUPERSEDED,
                 commit_message="Upload a model trained with lit-llm",
             )
-        terminal.out.print(f"Uploaded to {address}")
+        terminal.out.print(f"Uploaded to {url}")
         if options.metrics_repo and has_metrics:
-            _publish_metrics(api, folder / METRICS, repo, options.metrics_repo, options.public)
+            _publish_metrics(api, folder / METRICS, model=repo, repo=options.metrics_repo, public=options.public)
     except UserError as error:
         retry = _retry_command(folder, options)
         raise UserError(f"{error}\nThe export is safe in {folder}. To try again:\n  {retry}") from None
     if options.metrics_repo and not has_metrics:
         terminal.warn(f"{folder} has no {METRICS}, so nothing went to {options.metrics_repo}")
-    return address
+    return url
 
 
-def _publish_metrics(api: HfApi, file: Path, model: str, repo: str, public: bool) -> None:
+def _publish_metrics(api: HfApi, file: Path, *, model: str, repo: str, public: bool) -> None:
     """Each model has one file, with its name in a column, so that many runs can share a data set."""
     header, *rows = file.read_text(encoding="utf-8").splitlines()
     lines = [f"model,{header}", *(f"{model},{row}" for row in rows)]
-    with _explained(f"the upload to {repo} failed"):
-        address = _create(api, repo, "dataset", public)
+    with _as_user_error(f"the upload to {repo} failed"):
+        url = _create(api, repo, "dataset", public)
         api.upload_file(
             path_or_fileobj="".join(f"{line}\n" for line in lines).encode(),
             path_in_repo=f"data/{model.replace('/', '--')}.csv",
@@ -93,14 +94,14 @@ def _publish_metrics(api: HfApi, file: Path, model: str, repo: str, public: bool
             repo_type="dataset",
             commit_message=f"Upload the metrics of {model}",
         )
-    terminal.out.print(f"Uploaded the metrics to {address}")
+    terminal.out.print(f"Uploaded the metrics to {url}")
 
 
 def _create(api: HfApi, repo: str, kind: str, public: bool) -> str:
-    address = api.create_repo(repo, repo_type=kind, private=not public, exist_ok=True)
+    url = api.create_repo(repo, repo_type=kind, private=not public, exist_ok=True)
     if public and _is_private(api, repo, kind):
         terminal.warn(f"{repo} exists and stays private, as its earlier files would be public too; see its settings")
-    return str(address)
+    return str(url)
 
 
 def _is_private(api: HfApi, repo: str, kind: str) -> bool | None:
@@ -118,7 +119,7 @@ def _retry_command(folder: Path, options: ExportOptions) -> str:
 
 
 @contextmanager
-def _explained(what: str) -> Iterator[None]:
+def _as_user_error(what: str) -> Iterator[None]:
     try:
         yield
     except UserError:

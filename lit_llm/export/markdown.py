@@ -22,18 +22,20 @@ def public(value: Any) -> Any:
         return [public(one) for one in value]
     if isinstance(value, str):
         value = scrub_config(value)
-        if (folders := _WHOLE_PATH.match(value)) and re.search(r"[\\/]", value[1:]):  # `/no_think` is no path
+        folders = _WHOLE_PATH.match(value)
+        if folders and re.search(r"[\\/]", value[1:]):  # `/no_think` is no path
             value = value[folders.end() :].rstrip("\\/")
         return _PATH_WITHIN.sub("", value)
     return value if isinstance(value, int | float | None) else public(str(value))
 
 
 def folder_name(folder: str) -> str:
-    """The folder's last part. Where every run has one of that name, its run's too, as in `sft/adapter`."""
+    """The folder's name. A name that every run has follows the run's name, as in `sft/adapter`."""
     path = Path(folder).resolve()
     parts = [path.name]
-    # A home folder's name is its user's.
-    while _IN_EVERY_RUN.fullmatch(path.name) and (path := path.parent).name and path != Path.home().resolve():
+    home = Path.home().resolve()  # its name is the user's, so it is never shown
+    while _IN_EVERY_RUN.fullmatch(path.name) and path.parent.name and path.parent != home:
+        path = path.parent
         parts.insert(0, path.name)
     return "/".join(parts)
 

@@ -4,7 +4,7 @@ import csv
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import yaml
 
@@ -12,15 +12,24 @@ from lit_llm.checkpoint.history import Curve, RunHistory
 from lit_llm.export.markdown import fenced, folder_name, inline, public, table
 from lit_llm.export.options import ExportOptions, is_hub_id
 from lit_llm.export.plot import loss_plot
+from lit_llm.export.verification import Verification
 from lit_llm.policy import Policy
 from lit_llm.terminal import counted
 
-if TYPE_CHECKING:
-    from lit_llm.export.verification import Verification
-
-CARD, PLOT, METRICS = "README.md", "loss.svg", "metrics.csv"
+PLOT = "loss.svg"
+METRICS = "metrics.csv"
 
 _QUANTIZATIONS = {"int8": "int8 (LLM.int8)", "int4": "4 bits (NF4)"}
+_USAGE = """\
+{peft}from transformers import AutoModelForCausalLM, AutoTokenizer
+
+name = {name}
+tokenizer = AutoTokenizer.from_pretrained(name{trust})
+{loading}
+
+{prompt}
+output = model.generate(**inputs.to(model.device), max_new_tokens=64{stops})
+print(tokenizer.decode(output[0]))"""
 _CHAT_PROMPT = """\
 messages = [{"role": "user", "content": "Why is the sky blue?"}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")"""
@@ -38,9 +47,10 @@ class ModelCard:
     options: ExportOptions
     dtype: str | None
 
-    def write(self, folder: Path, check: "Verification | None" = None) -> None:
+    def write(self, folder: Path, verification: Verification | None = None) -> None:
         curves = self.history.curves
-        if plot := loss_plot(curves):
+        plot = loss_plot(curves)
+        if plot:
             (folder / PLOT).write_text(plot, encoding="utf-8")
         if curves:
             _write_metrics(curves, folder / METRICS)
@@ -49,12 +59,12 @@ class ModelCard:
             "Results": self._results(has_plot=bool(plot)),
             "Data": self._data(),
             "Settings": fenced(_as_yaml(self._settings()), "yaml"),
-            "Export check": _findings(check),
+            "Export check": _findings(verification),
         }
         title = self.options.hub_repo.partition("/")[2] if self.options.hub_repo else f"{self._base}, fine-tuned"
         parts = [f"---\n{_as_yaml(self._metadata())}---", f"# {inline(title)}", self._introduction()]
         parts += [f"## {heading}\n\n{body}" for heading, body in sections.items() if body]
-        (folder / CARD).write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+        (folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
     @property
     def _base_is_on_hub(self) -> bool:
@@ -69,22 +79,22 @@ class ModelCard:
     def _metadata(self) -> dict[str, Any]:
         objective = self.history.settings.get("module", "").removesuffix("Module")
         methods = [name.lower() for name in (objective, type(self.policy.tuning).__name__) if name not in ("", "Full")]
-        descends = self._base_is_on_hub and not self.policy.source.random_init
+        has_hub_base = self._base_is_on_hub and not self.policy.source.random_init
         return {
             "library_name": "transformers" if self.dtype else "peft",
             "pipeline_tag": "text-generation",
             "license": self.options.license,
-            "base_model": self._base if descends else None,
-            "base_model_relation": ("finetune" if self.dtype else "adapter") if descends else None,
+            "base_model": self._base if has_hub_base else None,
+            "base_model_relation": ("finetune" if self.dtype else "adapter") if has_hub_base else None,
             "datasets": self.history.hub_datasets,
             "tags": ["lit-llm", *dict.fromkeys(methods)],
         }
 
     def _introduction(self) -> str:
-        source, base = self.policy.source, inline(self._base)
+        base = inline(self._base)
         if self._base_is_on_hub:
             base = f"[{base}](https://huggingface.co/{self._base})"
-        start = f"random weights in the shape of {base}" if source.random_init else base
+        start = f"random weights in the shape of {base}" if self.policy.source.random_init else base
         length = f" for {counted(self.history.step, 'step')}" if self.history.step is not None else ""
         if self.dtype is None:
             files = "This is the adapter alone, for peft."
@@ -96,31 +106,24 @@ class ModelCard:
         return f"Trained from {start}{length}, with lit-llm {version('lit-llm')}. {files}"
 
     def _usage(self) -> str:
-        lines = [
-            *([] if self.dtype else ["from peft import PeftModel"]),
-            "from transformers import AutoModelForCausalLM, AutoTokenizer",
-            "",
-            f"name = {self.options.hub_repo!r}" if self.options.hub_repo else 'name = "."  # this folder',
-            f"tokenizer = AutoTokenizer.from_pretrained(name{self._trust})",
-            *([f"model = AutoModelForCausalLM.from_pretrained(name{self._trust})"] if self.dtype else self._adapting()),
-            "",
-            _CHAT_PROMPT if self.policy.chat else _TEXT_PROMPT,
-        ]
-        # An adapter has no generation config of its own.
-        stops = f", eos_token_id={self.policy.chat.stop_token_ids}" if self.policy.chat and not self.dtype else ""
-        lines.append(f"output = model.generate(**inputs.to(model.device), max_new_tokens=64{stops})")
-        return "\n".join([*lines, "print(tokenizer.decode(output[0]))"])
+        chat = self.policy.chat
+        trust = ", trust_remote_code=True" if self.policy.source.trust_remote_code else ""
+        loading = f"model = AutoModelForCausalLM.from_pretrained(name{trust})"
+        return _USAGE.format(
+            peft="" if self.dtype else "from peft import PeftModel\n",
+            name=repr(self.options.hub_repo) if self.options.hub_repo else '"."  # this folder',
+            trust=trust,
+            loading=loading if self.dtype else self._adapter_loading(trust),
+            prompt=_CHAT_PROMPT if chat else _TEXT_PROMPT,
+            # An adapter has no generation config of its own.
+            stops=f", eos_token_id={chat.stop_token_ids}" if chat and not self.dtype else "",
+        )
 
-    @property
-    def _trust(self) -> str:
-        return ", trust_remote_code=True" if self.policy.source.trust_remote_code else ""
-
-    def _adapting(self) -> list[str]:
+    def _adapter_loading(self, trust: str) -> str:
         source = self.policy.source
-        settings = {"revision": source.revision} if source.revision else {}
-        extra = "".join(f", {key}={value!r}" for key, value in settings.items()) + self._trust
+        revision = f", revision={source.revision!r}" if source.revision else ""
         base = self._base if self._base_is_on_hub else Path(self._base).name  # `run/model` would be sought on the hub
-        lines = [f"model = AutoModelForCausalLM.from_pretrained({base!r}{extra})"]
+        lines = [f"model = AutoModelForCausalLM.from_pretrained({base!r}{revision}{trust})"]
         if Path(source.name).is_dir():
             lines[0] += "  # put the base's folder here"
         if source.config_overrides:
@@ -131,7 +134,7 @@ class ModelCard:
         for number in range(1, len(source.adapters) + 1):
             lines.append(f'model = PeftModel.from_pretrained(model, name, subfolder="earlier/{number}")')
             lines.append("model = model.merge_and_unload()")
-        return [*lines, "model = PeftModel.from_pretrained(model, name)"]
+        return "\n".join([*lines, "model = PeftModel.from_pretrained(model, name)"])
 
     def _results(self, has_plot: bool) -> str:
         last = sorted(self.history.last.items(), key=lambda entry: not entry[0].startswith("val/"))
@@ -151,7 +154,7 @@ class ModelCard:
         ]
         dropped = ", ".join(f"{count:,} ({reason})" for reason, count in self.history.dropped.items())
         parts = [table(["source", "split", "format", "rows", "weight"], rows)] if rows else []
-        return "\n\n".join([*parts, f"Rows left out: {inline(dropped)}."] if dropped else parts)
+        return "\n\n".join([*parts, f"Dropped rows: {inline(dropped)}."] if dropped else parts)
 
     def _settings(self) -> dict[str, Any]:
         source = self.policy.source
@@ -161,11 +164,15 @@ class ModelCard:
         return self.history.settings | {"tuning": self.policy.tuning.describe()} | model
 
 
-def _findings(check: "Verification | None") -> str:
-    if check is None:
+def _findings(verification: Verification | None) -> str:
+    if verification is None:
         return "Not compared with the trained model."
-    fault = check.error and f"**This is not the trained model:** {inline(check.error)}"
-    return "\n\n".join(filter(None, [check.summary, check.warning and f"Warning: {check.warning}", fault]))
+    paragraphs = [verification.summary]
+    if verification.warning:
+        paragraphs.append(f"Warning: {verification.warning}")
+    if verification.error:
+        paragraphs.append(f"**This is not the trained model:** {inline(verification.error)}")
+    return "\n\n".join(paragraphs)
 
 
 def _as_yaml(values: dict[str, Any]) -> str:

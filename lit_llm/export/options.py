@@ -42,7 +42,8 @@ class ExportOptions:
 
     def __post_init__(self) -> None:
         for name, kind in (("checkpoint", Which), ("dtype", Dtype), ("quantize", Quantization)):
-            value, choices = getattr(self, name), get_args(kind)
+            value = getattr(self, name)
+            choices = get_args(kind)
             is_unset = value is None and name != "checkpoint"
             require(is_unset or value in choices, f"the export's {name} is one of {', '.join(choices)}, not {value}")
         for name in ("dtype", "quantize"):

@@ -6,8 +6,12 @@ from typing import Self
 
 from lit_llm.checkpoint.history import Curve
 
-_WIDTH, _HEIGHT = 720, 360
-_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 672, 44, 308
+_WIDTH = 720
+_HEIGHT = 360
+_LEFT = 64
+_RIGHT = 672
+_TOP = 44
+_BOTTOM = 308
 _LINES = {"train/loss": ("training", "#0072b2"), "val/loss": ("validation", "#d55e00")}
 _MOST_DOTS = 40
 
@@ -21,7 +25,8 @@ class _Axis:
     @classmethod
     def around(cls, values: list[float], start: int, end: int, least_gap: float = 0) -> Self:
         """An axis with round ticks, the outer ones beyond all `values`."""
-        low, high = min(values), max(values)
+        low = min(values)
+        high = max(values)
         rough = max(high - low, 1e-3 * abs(high), 6 * least_gap, 1e-9) / 6
         power = 10.0 ** math.floor(math.log10(rough))
         gap = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
@@ -34,7 +39,7 @@ class _Axis:
 
 
 def loss_plot(curves: dict[str, Curve]) -> str | None:
-    """The picture of a `History`'s `curves`, if they have a loss. It holds numbers and fixed words only."""
+    """The SVG of a run's `curves`, if they include a loss. It holds only numbers and fixed words."""
     shown = {tag: curves[tag] for tag in _LINES if tag in curves}
     if not shown:
         return None
@@ -54,7 +59,8 @@ def loss_plot(curves: dict[str, Curve]) -> str | None:
         parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.5"/>')
         if len(points) <= _MOST_DOTS:
             parts += [f'<circle cx="{across}" cy="{down}" r="3" fill="{colour}"/>' for across, down in points]
-        left, label = _LEFT + 110 + 260 * number, name + (f" (means of {curve.span:,})" if curve.span > 1 else "")
+        left = _LEFT + 110 + 260 * number
+        label = f"{name} (means of {curve.span:,})" if curve.span > 1 else name
         parts.append(f'<path d="M{left} 20h20" stroke="{colour}" stroke-width="3"/>')
         parts.append(f'<text x="{left + 26}" y="24">{label}</text>')
     return "\n".join([*parts, "</svg>\n"])

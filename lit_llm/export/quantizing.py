@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedMod
 
 from lit_llm import terminal
 from lit_llm.export.options import Quantization
-from lit_llm.inference.loading import roomy_device, weight_files
+from lit_llm.inference.loading import device_with_room, weight_files
 
 
 def quantize(folder: Path, kind: Quantization, dtype: torch.dtype, device: torch.device, trust_code: bool) -> None:
@@ -17,31 +17,32 @@ def quantize(folder: Path, kind: Quantization, dtype: torch.dtype, device: torch
         settings = BitsAndBytesConfig(load_in_8bit=True)
     else:
         settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
-    whole = weight_files(folder)
+    unquantized = weight_files(folder)
     model = AutoModelForCausalLM.from_pretrained(
         folder,
         quantization_config=settings,
         dtype=dtype,
-        device_map={"": roomy_device(sum(file.stat().st_size for file in whole), device)},
+        device_map={"": device_with_room(sum(file.stat().st_size for file in unquantized), device)},
         trust_remote_code=trust_code,
     )
-    if (share := _quantized_share(model)) < 0.5:
+    share = _quantized_share(model)
+    if share < 0.5:
         terminal.warn(
             f"only {share:.0%} of the weights outside the embeddings are quantised: "
             "bitsandbytes takes linear layers, and not fused experts"
         )
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         model.save_pretrained(scratch)
-        for file in whole:
+        for file in unquantized:
             file.unlink()
         for file in [*weight_files(Path(scratch)), Path(scratch, "config.json")]:
             file.replace(folder / file.name)
 
 
 def _quantized_share(model: PreTrainedModel) -> float:
-    ends = {id(end.weight) for end in (model.get_input_embeddings(), model.get_output_embeddings())}
-    inner = [weight for weight in model.parameters() if id(weight) not in ends]
-    left = sum(weight.numel() for weight in inner if weight.is_floating_point())
-    packing = 2 if getattr(model, "is_loaded_in_4bit", False) else 1
-    quantized = packing * sum(weight.numel() for weight in inner if not weight.is_floating_point())
-    return quantized / (quantized + left)
+    embeddings = {id(module.weight) for module in (model.get_input_embeddings(), model.get_output_embeddings())}
+    inner = [weight for weight in model.parameters() if id(weight) not in embeddings]
+    floats = sum(weight.numel() for weight in inner if weight.is_floating_point())
+    per_byte = 2 if getattr(model, "is_loaded_in_4bit", False) else 1
+    quantized = per_byte * sum(weight.numel() for weight in inner if not weight.is_floating_point())
+    return quantized / (quantized + floats)

@@ -15,7 +15,7 @@ from transformers import AutoTokenizer, PreTrainedModel
 from lit_llm.errors import first_line, require
 from lit_llm.export.comparison import LIMITS, Difference, ReferenceLogits, precision_of, probe_rows
 from lit_llm.export.options import Quantization
-from lit_llm.inference.loading import load_model, roomy_device, weight_files
+from lit_llm.inference.loading import device_with_room, load_model, weight_files
 from lit_llm.model.config import listed_ids
 from lit_llm.policy import Policy
 
@@ -24,15 +24,15 @@ _HEADROOM = 1.5  # a loaded model's memory with its activations and logits, over
 
 @dataclass
 class Verification:
-    """The comparison of one export with `policy`. Its methods raise nothing, and leave what they find here.
+    """The comparison of one export with `policy`. Its methods raise nothing, and record their findings in its fields.
 
     Attributes:
         rows: Token ids from the run's data, if they are known.
         device: Where the models compute, even if their weights are on the CPU.
         difference: Between the reloaded export and the trained model.
-        skipped: Why there is no difference.
-        warning: Something that may spoil the export.
-        error: Something that does.
+        skipped: Why no difference was measured.
+        warning: A finding that may make the export unusable.
+        error: Why the export is not the trained model.
     """
 
     policy: Policy = field(repr=False)
@@ -53,31 +53,34 @@ class Verification:
         """Verify a merge before it is rounded. Rounding could hide an error as large as the adapter's whole effect."""
         with self._recording():
             difference = self._reference.difference(merged)
-            is_sound = difference.error <= LIMITS[self._reference.coarsest(precision_of(merged))]
-            require(is_sound, f"merging changed the model: {difference}")
+            is_close = difference.error <= LIMITS[self._reference.coarsest(precision_of(merged))]
+            require(is_close, f"merging changed the model: {difference}")
 
     def model(self, folder: Path, quantization: Quantization | None) -> None:
         with self._recording():
             self._require_tokenizer(folder)
-            if device := self._room_for(sum(file.stat().st_size for file in weight_files(folder))):
+            size = sum(file.stat().st_size for file in weight_files(folder))
+            device = device_with_room(int(_HEADROOM * size), self.device)
+            if device.type == "cuda" or self._fits_on_cpu(size):
                 model = load_model(str(folder), device, trust_remote_code=self.policy.source.trust_remote_code)
                 stops = set(self.policy.chat.stop_token_ids if self.policy.chat else [])
                 require(stops <= set(listed_ids(model.generation_config.eos_token_id)), "it lacks the stop token")
-                self._judge(model, quantization)
+                self._compare(model, quantization)
 
     def adapter(self, folder: Path) -> None:
-        source, weights = self.policy.source, list(self.policy.model.parameters())
+        source = self.policy.source
+        weights = list(self.policy.model.parameters())
         with self._recording():
             self._require_tokenizer(folder)
             if self.policy.tuning.quantizes:
                 self.skipped = "it was trained on a quantised base, and the merged model is what is compared"
             elif not source.can_be_reloaded:
                 self.skipped = "its base was built in memory, and cannot be loaded again"
-            # The base passes through the host, in fp32 if earlier adapters are merged into it.
-            elif self._host_holds(sum(4 * one.numel() if source.adapters else one.nbytes for one in weights)):
+            # The base is loaded on the CPU, in fp32 if earlier adapters are merged into it.
+            elif self._fits_on_cpu(sum(4 * one.numel() if source.adapters else one.nbytes for one in weights)):
                 base, _ = source.load(min((one.dtype for one in weights), key=lambda dtype: dtype.itemsize), seed=0)
-                device = roomy_device(int(_HEADROOM * sum(one.nbytes for one in weights)), self.device)
-                self._judge(PeftModel.from_pretrained(base, folder, torch_device="cpu").to(device), None)
+                device = device_with_room(int(_HEADROOM * sum(one.nbytes for one in weights)), self.device)
+                self._compare(PeftModel.from_pretrained(base, folder, torch_device="cpu").to(device), None)
 
     @cached_property
     def _reference(self) -> ReferenceLogits:
@@ -85,7 +88,7 @@ class Verification:
         added = [*source.special_tokens.values(), *source.added_tokens]
         return ReferenceLogits(self.policy.model, probe_rows(source.tokenizer, self.rows, added), self.device)
 
-    def _judge(self, model: PreTrainedModel, quantization: Quantization | None) -> None:
+    def _compare(self, model: PreTrainedModel, quantization: Quantization | None) -> None:
         self.difference = self._reference.difference(model)
         precision = self._reference.coarsest(quantization or precision_of(model))
         advice = "; the range of float16 may be too small for it, so try bfloat16" if precision == "float16" else ""
@@ -96,20 +99,18 @@ class Verification:
             self.warning = f"the model takes quantising badly: {excess}. Try its answers before you rely on it."
 
     def _require_tokenizer(self, folder: Path) -> None:
-        source, chat = self.policy.source, self.policy.chat
+        source = self.policy.source
+        chat = self.policy.chat
         saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
         require(saved.get_vocab() == source.tokenizer.get_vocab(), "its tokenizer has other tokens")
         template = chat.template if chat and chat.template is not None else source.tokenizer.chat_template
         require(saved.chat_template == template, "its chat template is another one")
 
-    def _room_for(self, size: int) -> torch.device | None:
-        device = roomy_device(int(_HEADROOM * size), self.device)
-        return device if device.type == "cuda" or self._host_holds(size) else None
-
-    def _host_holds(self, size: int) -> bool:
-        if self.policy.is_mapped:  # so is the reloaded model, whatever its size
+    def _fits_on_cpu(self, size: int) -> bool:
+        if self.policy.is_mapped:  # the reloaded model is mapped from files too, so any size fits
             return True
-        needed, free = _HEADROOM * size, psutil.virtual_memory().available
+        needed = _HEADROOM * size
+        free = psutil.virtual_memory().available
         if needed > free:
             self.skipped = f"it is too large, as that takes {needed / 1e9:.3g} GB and {free / 1e9:.3g} GB are free"
         return needed <= free

@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from lit_llm.compat.transformers import fp32_module_patterns, mark_as_edited
 from lit_llm.errors import UserError, first_line, require
 from lit_llm.model.config import listed_ids
 from lit_llm.model.spilling import spill, spill_saved_weights
@@ -23,17 +24,17 @@ def require_vacant(folder: Path, overwrite: bool = False) -> None:
 
 
 @contextmanager
-def vacant(folder: Path, overwrite: bool) -> Iterator[Path]:
-    """A place to write in, which becomes `folder` once it is whole."""
-    folder = folder.expanduser().resolve()
+def staging_folder(folder: Path, overwrite: bool) -> Iterator[Path]:
+    """A temporary folder to write in, which becomes `folder` once all its files are written."""
+    folder = folder.resolve()
     require_vacant(folder, overwrite)
-    with atomically(folder) as place:
-        place.mkdir()
+    with atomically(folder) as staging:
+        staging.mkdir()
         try:
-            yield place
-        except SafetensorError as error:  # its name for a full disk, too
+            yield staging
+        except SafetensorError as error:  # safetensors raises this for a full disk too
             raise UserError(f"cannot write {folder}: {first_line(error)}") from error
-        _apply_umask(place)
+        _apply_umask(staging)
 
 
 def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, chat: Chat | None, folder: Path) -> None:
@@ -46,7 +47,7 @@ def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, chat:
     generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None
     if tokenizer.pad_token_id is not None:
         generation.pad_token_id = tokenizer.pad_token_id
-    generation._from_model_config = False  # or loading would prefer the stop token in the model's config
+    mark_as_edited(generation)
     generation.save_pretrained(folder)
 
 
@@ -59,10 +60,10 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerBase, chat: Chat | None, folder
 
 def cast(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
     """A copy to save, since saving changes a model's config. It shares the weights that have `dtype` already."""
-    exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    in_fp32 = fp32_module_patterns(model)
     weights = {}
     for name, weight in model.named_parameters():
-        stays = weight.dtype == dtype or not weight.is_floating_point() or any(part in name for part in exact)
+        stays = weight.dtype == dtype or not weight.is_floating_point() or any(part in name for part in in_fp32)
         weights[id(weight)] = weight if stays else nn.Parameter(spill(weight.detach().to("cpu", dtype)))
     return copy.deepcopy(model, weights)
 

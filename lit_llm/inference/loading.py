@@ -1,14 +1,14 @@
 """Loads an export as its users do, with plain transformers."""
 
 import json
-import logging
 from pathlib import Path
 from typing import Literal
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
-from transformers.utils import cached_file
 
+from lit_llm.compat.bitsandbytes import silence_int8_cast_warning
+from lit_llm.compat.transformers import optional_file
 from lit_llm.errors import UserError, first_line, require
 from lit_llm.extras import require_package
 from lit_llm.model.spilling import spill_loaded_weights
@@ -25,10 +25,10 @@ def load_model(
     config = AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
     if (getattr(config, "quantization_config", None) or {}).get("quant_method") == "bitsandbytes":
         require_package("bitsandbytes", f"the quantised model {source}")
-        logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_news)
+        silence_int8_cast_warning()
     try:
         with spill_loaded_weights():
-            model, found = AutoModelForCausalLM.from_pretrained(
+            model, loading_info = AutoModelForCausalLM.from_pretrained(
                 source,
                 dtype=dtype or "auto",
                 device_map={"": device},
@@ -39,13 +39,13 @@ def load_model(
         raise
     except Exception as error:  # damaged files fail in many ways
         raise UserError(f"cannot load the model {source}: {first_line(error)}") from error
-    missing = sorted(found["missing_keys"])
+    missing = sorted(loading_info["missing_keys"])
     require(not missing, f"{source} lacks weights, such as {', '.join(missing[:1])}")
     return model
 
 
-def roomy_device(size: int, preferred: torch.device) -> torch.device:
-    """`preferred` if it is a CUDA device with `size` bytes free, and otherwise the host."""
+def device_with_room(size: int, preferred: torch.device) -> torch.device:
+    """`preferred` if it is a CUDA device with `size` bytes free, and otherwise the CPU."""
     if preferred.type == "cuda":
         torch.cuda.empty_cache()
         if torch.cuda.mem_get_info(preferred)[0] > size:
@@ -63,18 +63,8 @@ def write_format(prompt_format: PromptFormat, folder: Path) -> None:
 
 def read_format(source: str) -> PromptFormat | None:
     """How the model was prompted in training, if it is an export of ours."""
-    file = cached_file(
-        source,
-        FORMAT_FILE,
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
-    )
+    file = optional_file(source, FORMAT_FILE)
     try:
         return json.loads(Path(file).read_bytes())["prompt_format"] if file else None
     except (ValueError, LookupError, TypeError):
         raise UserError(f"{file} is damaged; say how to prompt the model with --format") from None
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    """bitsandbytes warns at every single int8 product that it casts the input to float16."""
-    return "inputs will be cast" not in str(record.msg)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from torch import nn
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 
@@ -28,3 +29,14 @@ def without_dropout(model: PreTrainedModel) -> Iterator[None]:
             module.training = training
         for owner, name, rate in rates:
             setattr(owner, name, rate)
+
+
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

@@ -1,15 +1,14 @@
 """Chooses at start-up the fastest route that gives a model's own results, and says why a faster one was not taken."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Literal
 
 import torch
-from torch import nn
 from transformers import PreTrainedModel
 
 from lit_llm.errors import require
+from lit_llm.model.dropout import in_eval_mode
 from lit_llm.model.fallbacks import (
     attention_dropout,
     blockwise_line,
@@ -48,7 +47,7 @@ def choose_forward(
         device: Where the model computes, if that is not where its weights are kept.
         with_dropout: Whether the run leaves the model's dropout on.
     """
-    with _in_eval_mode(model):
+    with in_eval_mode(model):
         probe = Probe(model, precision, device or model.device)
         choice = fusing.choose(model, kernels, probe.device.type, probe.in_half)
         forward = _fastest(probe, longest, attention, choice)
@@ -180,14 +179,3 @@ def on_plain_path(forward: Forward, reason: str) -> Forward:
 
 def _noting(forward: Forward, *lines: str) -> Forward:
     return replace(forward, fallbacks=(*forward.fallbacks, *lines))
-
-
-@contextmanager
-def _in_eval_mode(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

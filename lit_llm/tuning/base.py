@@ -1,6 +1,5 @@
 """The base class of tunings, and full fine-tuning."""
 
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
@@ -67,16 +66,13 @@ class Tuning:
     def from_description(cls, description: dict[str, Any]) -> "Tuning":
         # Only classes that are imported already: a checkpoint must not be able to name code to run.
         name = description["class_path"]
-        for kind in cls._descendants():
-            if kind.__name__ == name:
-                return kind(**description.get("init_args", {}))
+        subclasses = cls.__subclasses__()
+        while subclasses:
+            subclass = subclasses.pop(0)
+            if subclass.__name__ == name:
+                return subclass(**description.get("init_args", {}))
+            subclasses += subclass.__subclasses__()
         raise UserError(f"the tuning {name} is unknown; import its class first, or give `lit-llm export` its --tuning")
-
-    @classmethod
-    def _descendants(cls) -> Iterator[type["Tuning"]]:
-        for kind in cls.__subclasses__():
-            yield kind
-            yield from kind._descendants()
 
 
 @dataclass

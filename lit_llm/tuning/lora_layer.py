@@ -6,7 +6,7 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from lit_llm.compat.hooks import forward_hooks, forward_pre_hooks
+from lit_llm.compat.torch_modules import forward_hooks, forward_pre_hooks
 from lit_llm.model.kernels.cpu_matmul import matmul
 
 

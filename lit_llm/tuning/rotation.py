@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
-from lit_llm.errors import UserError, require
+from lit_llm.errors import require
 from lit_llm.extras import require_package
 from lit_llm.model.layers import Settle, move_buffers
 from lit_llm.terminal import abridged, counted, warn

@@ -1,6 +1,6 @@
 """Divides a model's weights into the groups that rotation trains in turn."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -12,7 +12,7 @@ from lit_llm.model.projector import NAME as PROJECTOR
 @dataclass
 class Group:
     name: str
-    weights: list[nn.Parameter] = field(default_factory=list)
+    weights: list[nn.Parameter]
 
     @property
     def size(self) -> int:

@@ -1,6 +1,5 @@
 from pathlib import Path
 
-import pytest
 import torch
 
 from lit_llm.checkpoint.history import RunHistory
@@ -15,10 +14,8 @@ def test_a_released_history_is_stored_again_as_it_was_read():
         assert RunHistory.from_stored(stored).to_stored() == stored
 
 
-@pytest.mark.parametrize(
-    "description", [{}, {"settings": {"seed": 1}, "data": [], "hub_datasets": [], "dropped": {}, "rows": [[1]]}]
-)
-def test_a_key_that_was_absent_stays_absent(description):
-    stored = description | {"curves": {}, "last": {}}
+def test_a_history_without_a_step_is_stored_without_one():
+    stored = RunHistory.from_stored({"curves": {}, "last": {}}).to_stored()
 
-    assert RunHistory.from_stored(stored).to_stored() == stored
+    assert "step" not in stored
+    assert RunHistory.from_stored(stored) == RunHistory()

@@ -190,6 +190,29 @@ def test_bad_input_is_one_line_that_names_the_cause(arguments, message, chat, ca
     assert message in line
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("generate model hi --top_k many", "--top_k must be a whole number, not many"),
+        ("generate model hi there", "unrecognized arguments: there"),
+        ("export run out --quantize int2", "--quantize must be one of int8, int4, not int2"),
+        ("push model", "required: hub_repo"),
+    ],
+)
+def test_a_bad_flag_ends_with_the_usage_and_one_line(arguments, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        command(arguments)
+
+    assert capsys.readouterr().err.splitlines()[-1].endswith(message)
+
+
+@pytest.mark.parametrize("text", ["null", "007", "{a: b}"])
+def test_a_prompt_or_system_message_that_looks_like_yaml_stays_text(text, chat, prompts):
+    assert command(f"generate {chat} --system '{text}' '{text}' --max_new_tokens 1") == 0
+
+    assert prompts == [f"calm<|system|>{text}<|end|>\n<|user|>{text}<|end|>\n<|assistant|>"]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("model", ["model", "int8", "int4"])
 def test_a_gpu_gives_the_answer_too(model, chat, capsys):

@@ -1,8 +1,15 @@
 import torch
-from transformers import AutoModelForCausalLM
+from huggingface_hub import constants
+from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 
-from lit_llm.compat.transformers import attention_implementation, fp32_module_patterns, gemma_norm_method
+from lit_llm.compat.transformers import (
+    attention_implementation,
+    fp32_module_patterns,
+    gemma_norm_method,
+    mark_as_edited,
+    optional_file,
+)
 from tests import tiny
 
 
@@ -31,3 +38,21 @@ def test_gemmas_norm_method_holds_the_formula():
     x = torch.tensor([1.0, 2.0, 3.0, 4.0])
 
     assert gemma_norm_method(GemmaRMSNorm)(norm, x).equal(norm(x))
+
+
+def test_an_edited_generation_config_no_longer_counts_as_a_copy_of_the_models_config():
+    config = GenerationConfig.from_model_config(tiny.model().config)
+    assert config.to_dict()["_from_model_config"] is True
+
+    mark_as_edited(config)
+
+    assert config.to_dict()["_from_model_config"] is False
+
+
+def test_an_optional_file_is_none_if_it_is_missing_or_the_hub_is_offline(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    (tmp_path / "present.json").touch()
+
+    assert optional_file(str(tmp_path), "present.json") == str(tmp_path / "present.json")
+    assert optional_file(str(tmp_path), "absent.json") is None
+    assert optional_file("some-one/not-cached", "absent.json") is None
