@@ -41,7 +41,8 @@ def chat(tmp_path_factory):
 @pytest.fixture
 def prompts(monkeypatch):
     """The texts that reach the model."""
-    seen, generate = [], GenerationMixin.generate
+    seen = []
+    generate = GenerationMixin.generate
 
     def watched(model, **arguments):
         seen.append(tiny.tokenizer().decode(arguments["input_ids"][0]))
@@ -153,7 +154,8 @@ def test_sampling_is_that_of_plain_transformers(settings, llama, capsys):
     options = " ".join(f"--{name} {value}" for name, value in settings.items())
     assert command(f"generate {llama} hi --temperature 0.7 --seed 5 --max_new_tokens 12 --device cpu {options}") == 0
 
-    tokenizer, model = AutoTokenizer.from_pretrained(llama), AutoModelForCausalLM.from_pretrained(llama)
+    tokenizer = AutoTokenizer.from_pretrained(llama)
+    model = AutoModelForCausalLM.from_pretrained(llama)
     ids = tokenizer("<|user|>hi<|end|>\n<|assistant|>", return_tensors="pt")["input_ids"]
     torch.manual_seed(5)
     output = model.generate(ids, do_sample=True, temperature=0.7, max_new_tokens=12, **{"top_k": 0} | settings)
@@ -168,7 +170,7 @@ def test_sampling_is_that_of_plain_transformers(settings, llama, capsys):
         ("{chat} caf\udce9", "not valid UTF-8"),
         ("{chat} hi --top_p 0.9", "top_p needs a temperature"),
         ("{chat} hi --seed 1", "--seed needs a --temperature"),
-        ("{chat} hi --temperature nan", "temperature must be 0 or more"),
+        ("{chat} hi --temperature -1", "temperature must be 0 or more"),
         ("{chat} hi --format text --system Be.", "takes no system message"),
         ("{chat} hi --chat_template_kwargs mood", "takes a JSON object"),
         ("""{chat} hi --chat_template_kwargs '{{"mod": 1}}'""", "never reads"),
@@ -194,6 +196,7 @@ def test_bad_input_is_one_line_that_names_the_cause(arguments, message, chat, ca
     ("arguments", "message"),
     [
         ("generate model hi --top_k many", "--top_k must be a whole number, not many"),
+        ("generate model hi --temperature nan", "--temperature must be a number, not nan"),
         ("generate model hi there", "unrecognized arguments: there"),
         ("export run out --quantize int2", "--quantize must be one of int8, int4, not int2"),
         ("push model", "required: hub_repo"),

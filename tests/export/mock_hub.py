@@ -40,7 +40,9 @@ class Hub(HTTPServer):
         match = re.fullmatch(r"/api/(\w+/[^/]+/[^/]+)(?:/(\w+)/main)?", path)
         if not match or match[1] not in self.repos:
             return 404, {"error": "Repository not found"}
-        name, action, repo = match[1], match[2], self.repos[match[1]]
+        name = match[1]
+        action = match[2]
+        repo = self.repos[name]
         if action == "tree":
             return 200, [{"type": "file", "path": file, "size": 1, "oid": "0"} for file in repo.files]
         if action == "preupload":
@@ -76,7 +78,8 @@ class Handler(BaseHTTPRequestHandler):
         if self.headers.get("Authorization") == f"Bearer {TOKEN}":
             status, content = self.server.respond(urlsplit(self.path).path, body)
         else:
-            status, content = 401, {"error": "Invalid credentials"}
+            status = 401
+            content = {"error": "Invalid credentials"}
         reply = json.dumps(content).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")

@@ -32,7 +32,8 @@ def test_plain_transformers_gives_the_trained_logits(tuning, request, capsys):
 def test_a_chosen_dtype_is_the_trained_weights_rounded_once(name, full):
     export_model(full.policy, "out", ExportOptions(dtype=name))
 
-    saved, dtype = load_file("out/model.safetensors"), getattr(torch, name)
+    saved = load_file("out/model.safetensors")
+    dtype = getattr(torch, name)
     rounded = {key: weight.detach().to(dtype) for key, weight in full.module.model.named_parameters()}
     torch.testing.assert_close(saved, rounded, rtol=0, atol=0)  # with the tied head once
     assert AutoModelForCausalLM.from_pretrained("out").dtype == dtype
@@ -91,14 +92,16 @@ def test_full_tuning_has_no_adapter_and_leaves_no_folder(full):
     ("tuning", "export"), [("full", export_model), ("lora", export_model), ("lora", export_adapter)]
 )
 def test_an_export_leaves_the_policy_and_the_random_state_as_they_were(tuning, export, request):
-    model = (policy := request.getfixturevalue(tuning).policy).model.train()
+    policy = request.getfixturevalue(tuning).policy
+    model = policy.model.train()
     model.get_input_embeddings().eval()
 
     def state():
         flags = [one.training for one in model.modules()], [one.requires_grad for one in model.parameters()]
         return flags, model.config.to_dict(), model.generation_config.to_dict(), torch.get_rng_state().tolist()
 
-    weights, before = copy.deepcopy(model.state_dict()), state()
+    weights = copy.deepcopy(model.state_dict())
+    before = state()
 
     export(policy, "out", ExportOptions(dtype="bfloat16"))
 
@@ -135,7 +138,8 @@ def test_the_export_carries_the_template_and_stop_token_that_were_trained(llama)
 
     export_model(run.policy, "out")
 
-    tokenizer, model = AutoTokenizer.from_pretrained("out"), AutoModelForCausalLM.from_pretrained("out")
+    tokenizer = AutoTokenizer.from_pretrained("out")
+    model = AutoModelForCausalLM.from_pretrained("out")
     inputs = tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True, return_tensors="pt")
     said = tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0])
     assert said == "calm user:hi<|system|>calm assistant:yo<|system|>"

@@ -13,7 +13,8 @@ from lit_llm.export.hub import publish
 from lit_llm.export.options import ExportOptions
 from tests.export.mock_hub import TOKEN, Repo, serving
 
-MODEL, METRICS = "models/me/tiny", "datasets/me/runs"
+MODEL = "models/me/tiny"
+METRICS = "datasets/me/runs"
 BOTH = ExportOptions(hub_repo="me/tiny", metrics_repo="me/runs")
 
 

@@ -159,7 +159,8 @@ def test_the_code_in_the_card_loads_the_trained_model(export, llama):
     export_adapter(train(llama, tuning=LoRA()).policy, "first", UNCHECKED)
     run = train(llama, tuning=LoRA(), adapters="first", added_tokens=[f"<{number}>" for number in range(6)])
     export(run.policy, "out", history=run.history)
-    program, names = code(parsed(), "python").replace(repr(Path(llama).name), repr(llama)), {}
+    program = code(parsed(), "python").replace(repr(Path(llama).name), repr(llama))
+    names = {}
 
     os.chdir("out")
     exec(program.replace("max_new_tokens=64", "max_new_tokens=2"), names)
@@ -174,7 +175,8 @@ def test_each_point_of_the_plot_lies_where_the_axis_labels_say(means):
     picture = ElementTree.fromstring(loss_plot({"train/loss": Curve(steps, means)}))
 
     labels = [(float(one.text), float(one.get("y"))) for one in picture.findall(f"{SVG}text[@dy]")]
-    (low, bottom), (high, top) = labels[0], labels[-1]
+    (low, bottom) = labels[0]
+    (high, top) = labels[-1]
     heights = [(bottom - float(dot.get("cy"))) / (bottom - top) for dot in picture.findall(f"{SVG}circle")]
     assert [low + height * (high - low) for height in heights] == pytest.approx(means, abs=(high - low) / 1000)
     assert all(0 <= height <= 1 for height in heights)

@@ -70,7 +70,7 @@ def test_the_figures_are_those_of_plain_transformers(full):
         (setting("tokenizer_config.json", pad_token="<new>"), "tokenizer has other tokens"),
     ],
 )
-def test_a_fault_is_an_error_and_the_files_stay_with_a_card_that_says_so(change, message, full, spoil):
+def test_a_damaged_export_is_an_error_and_the_files_stay_with_a_card_that_says_so(change, message, full, spoil):
     spoil(full, change)
 
     with pytest.raises(UserError, match=f"out is written, but it is not the trained model: .*{message}"):

@@ -59,7 +59,8 @@ def test_adamw_8bit_keeps_8_bit_moments_and_stays_near_adamw(tuning, llama, rows
         module = SFTModule(llama, tuning=tuning, optimizer={"name": name, "lr": 3e-3})
         return module, fit(module, SFTData("chats.jsonl"), max_epochs=4)["train/loss"]
 
-    (module, losses), (_, expected) = run("adamw_8bit"), run("adamw")
+    (module, losses) = run("adamw_8bit")
+    (_, expected) = run("adamw")
 
     assert torch.uint8 in {state["state1"].dtype for state in module.trainer.optimizers[0].state.values()}
     assert losses == pytest.approx(expected, abs=0.05 * (expected[0] - expected[-1]))
@@ -85,7 +86,8 @@ def test_a_bf16_file_trains_quantised_under_mixed_precision(device, tuning, rows
 
 @pytest.mark.parametrize("tuning", [LoRA(quantize="int8"), Rotation(quantize_inactive=True)], ids=["qlora", "rotation"])
 def test_experts_are_quantised_but_not_their_routers_or_biases(tuning, rows):
-    fit(module := SFTModule(tiny.saved("model", "gpt_oss"), tuning=tuning), SFTData("chats.jsonl"))
+    module = SFTModule(tiny.saved("model", "gpt_oss"), tuning=tuning)
+    fit(module, SFTData("chats.jsonl"))
 
     names = [name for name, weight in module.named_parameters() if isinstance(weight, QuantizedTensor)]
     assert any(name.endswith("gate_up_proj") for name in names)

@@ -27,7 +27,8 @@ class Watch(L.Callback):
     """At each step: the names with a gradient, and the numbers in the optimizer's state."""
 
     def __init__(self):
-        self.trained, self.state = [], []
+        self.trained = []
+        self.state = []
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         self.trained.append({name for name, one in module.model.named_parameters() if one.grad is not None})
@@ -40,7 +41,8 @@ class Watch(L.Callback):
 def test_the_schedule_keeps_the_budget_and_visits_every_group_once_a_cycle(seed):
     draw = random.Random(seed)
     sizes = [draw.randint(1, 30) for _ in range(draw.randint(2, 20))]
-    budget, churn = draw.randint(max(sizes), sum(sizes) - 1), draw.choice([0.01, 0.3, 0.5, 1.0])
+    budget = draw.randint(max(sizes), sum(sizes) - 1)
+    churn = draw.choice([0.01, 0.3, 0.5, 1.0])
     schedule = RotationSchedule(sizes, budget, churn, seed)
     active = [schedule.active(period) for period in range(3 * len(sizes))]
 
@@ -69,16 +71,19 @@ def test_with_a_budget_that_holds_everything_the_run_is_a_full_one(quantize, lla
 @pytest.mark.parametrize("churn", [0.3, 1.0])
 def test_a_group_that_stays_keeps_its_moments_and_a_new_one_starts_afresh(churn, llama, rows):
     options = {"lr": 1e-2, "eps": 1e-3}  # Adam multiplies a small gradient's rounding error by lr / eps
-    module, watch = RotationModule(llama, tuning=Rotation(13_000, 1, churn), optimizer=options, **CONSTANT), Watch()
+    module = RotationModule(llama, tuning=Rotation(13_000, 1, churn), optimizer=options, **CONSTANT)
+    watch = Watch()
 
     curves = fit(module, in_order(1), callbacks=[watch], gradient_clip_val=None)
 
-    expected, optimizers = AutoModelForCausalLM.from_pretrained(llama), {}
+    expected = AutoModelForCausalLM.from_pretrained(llama)
+    optimizers = {}
     weights = dict(expected.named_parameters())
     for row, names, loss in zip(rows, watch.trained, curves["train/loss"], strict=True):
         optimizers = {name: optimizers.get(name) or torch.optim.Adam([weights[name]], **options) for name in names}
         expected.zero_grad()
-        (own := plain.sft_loss(expected, [row])).backward()
+        own = plain.sft_loss(expected, [row])
+        own.backward()
         assert own.item() == pytest.approx(loss, abs=2e-5)
         for optimizer in optimizers.values():
             optimizer.step()
@@ -89,7 +94,8 @@ def test_a_group_that_stays_keeps_its_moments_and_a_new_one_starts_afresh(churn,
 @pytest.mark.parametrize("quantize", [False, True])
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "qwen3_moe", "bamba"])
 def test_a_cycle_changes_every_tensor_within_the_budget(family, quantize, rows):
-    folder, watch = tiny.saved("model", family), Watch()
+    folder = tiny.saved("model", family)
+    watch = Watch()
     budget = {"gpt2": 25_000, "bamba": 10_000}.get(family, BUDGET)
     tuning = Rotation(budget, every_n_steps=1, quantize_inactive=quantize)
     module = RotationModule(folder, tuning=tuning, optimizer={"lr": 0.01}, gradient_checkpointing=True, **CONSTANT)
@@ -141,7 +147,9 @@ def test_memory_is_flat_over_twenty_exchanges(quantize, llama, rows):
 
 
 def test_the_backward_pass_stops_below_the_lowest_active_layer(rows):
-    model, watch, reached = tiny.model(tie_word_embeddings=False, num_hidden_layers=4), Watch(), []
+    model = tiny.model(tie_word_embeddings=False, num_hidden_layers=4)
+    watch = Watch()
+    reached = []
     for number, layer in enumerate(model.model.layers):
         layer.register_forward_hook(
             lambda layer, _, out, n=number: reached.append(n) if layer.training and out.requires_grad else None
