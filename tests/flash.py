@@ -1,4 +1,4 @@
-"""CPU stand-ins for aten's variable-length flash operators. Nothing here comes from lit_llm.
+"""CPU fakes of aten's variable-length flash operators. Nothing here comes from lit_llm.
 
 They refuse what CUDA's kernels refuse (`mha_varlen_fwd` and `mha_varlen_bwd` in torch's flash_api.cpp), and also what
 those would misread with no error. They round only their results, as the kernels do.
@@ -105,7 +105,7 @@ def backward(
 
 
 @contextmanager
-def stand_ins(forward=forward, backward=backward):
+def fake_kernels(forward=forward, backward=backward):
     """Context in which the operators take CPU tensors. Gives a list of each forward call's (queries, keys)."""
     calls = []
 

@@ -9,7 +9,7 @@ from lit_llm.forecast.tracing import Tracer, Untraceable
 from lit_llm.model.scoring import CHUNK_LOGITS
 
 _SHARED_PREFIX = 32  # its length does not matter: any prefix brings in the buffers that merge attention's calls
-_ROUGH_NUMBERS_PER_WIDTH = 40  # that a layer saves for a token. Llama's own code saves about 35.
+_ROUGH_NUMBERS_PER_WIDTH = 40  # saved by a layer for each token and hidden unit. Llama's code saves about 35.
 
 
 class Usage(NamedTuple):
@@ -21,7 +21,7 @@ class Usage(NamedTuple):
 
 
 class Activations:
-    """Every token is taken to be a target, and every sequence to be as long as the longest."""
+    """Every token is assumed to be a target, and every sequence to be as long as the longest."""
 
     def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer
@@ -32,18 +32,17 @@ class Activations:
         """With `is_first`, the peak includes the gradients, which the micro-batch is the first to make."""
         if self.why_rough is None:
             try:
-                return (
-                    self._in_tree(tokens, is_first) if self.tracer.forward.kernel else self._in_rows(tokens, is_first)
-                )
-            except Untraceable as obstacle:
-                self.why_rough = str(obstacle)
+                estimate = self._in_tree if self.tracer.forward.kernel else self._in_rows
+                return estimate(tokens, is_first)
+            except Untraceable as error:
+                self.why_rough = str(error)
         return self._roughly(tokens)
 
     def _in_tree(self, tokens: int, is_first: bool) -> Usage:
         prefix = min(_SHARED_PREFIX, tokens)
         branch = max(self.tracer.longest - prefix, _SHARED_PREFIX)
-        whole, rest = divmod(tokens - prefix, branch)
-        lengths = tuple(filter(None, [prefix, *[branch] * whole, rest]))
+        branches, rest = divmod(tokens - prefix, branch)
+        lengths = tuple(filter(None, [prefix, *[branch] * branches, rest]))
         return self._traced(lengths, tokens, is_first)
 
     def _in_rows(self, tokens: int, is_first: bool) -> Usage:
@@ -68,8 +67,8 @@ class Activations:
         config = tracer.source.config.get_text_config()
         layers = config.num_hidden_layers
         recomputed = math.ceil(layers / tracer.checkpointing) if tracer.checkpointing else 0
-        kept_whole = layers - recomputed + (2 if recomputed else 0)
-        numbers = tokens * config.hidden_size * (kept_whole * _ROUGH_NUMBERS_PER_WIDTH + recomputed)
+        fully_saved = layers - recomputed + (2 if recomputed else 0)
+        numbers = tokens * config.hidden_size * (fully_saved * _ROUGH_NUMBERS_PER_WIDTH + recomputed)
         saved = numbers * tracer.computing_dtype.itemsize
         logits = 8 * min(tokens, self._chunk_tokens) * config.vocab_size
         head_gradients = 0 if tracer.tuning.freezes_base else 8 * config.vocab_size * config.hidden_size

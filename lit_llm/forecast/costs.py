@@ -10,6 +10,7 @@ import torch
 from lit_llm.compat import torch_ops
 from lit_llm.compat.torch_ops import OpOverload, named_arguments, tensors_in
 from lit_llm.forecast.gpus import Gpu, Unit
+from lit_llm.model.flops import causal_pairs
 
 aten = torch.ops.aten
 
@@ -40,9 +41,9 @@ _GATHERING = {aten.embedding, aten.index_select, aten.gather, aten.index}
 # They touch only as much of their first argument as their source has.
 _SCATTERING = {aten.index_add_, aten.index_copy_, aten.index_put_, aten.scatter_, aten.scatter_add_}
 
-_PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.addmm_, aten.baddbmm, aten.baddbmm_, torch_ops.GROUPED_MM}
-# Forward there are two products for each pair. Backward there are five, since the scores are computed again.
-_ATTENTION_PRODUCTS = {
+_MATMULS = {aten.mm, aten.bmm, aten.addmm, aten.addmm_, aten.baddbmm, aten.baddbmm_, torch_ops.GROUPED_MM}
+# Forward there are two matmuls for each pair. Backward there are five, since the scores are recomputed.
+_ATTENTION_MATMULS = {
     torch_ops.CUDA_FLASH_FORWARD: 2,
     torch_ops.CUDA_FLASH_BACKWARD: 5,
     torch_ops.CPU_FLASH_FORWARD: 2,
@@ -52,7 +53,7 @@ _ATTENTION_PRODUCTS = {
 
 @dataclass(frozen=True)
 class Cost:
-    """One kernel. Only products and attention have FLOPs: all others are taken to wait for memory alone."""
+    """One kernel. Only matmuls and attention have FLOPs: all others are assumed to be memory-bound."""
 
     operator: str
     bytes: int
@@ -70,14 +71,14 @@ def cost_of(operator: OpOverload, args: tuple, kwargs: dict[str, Any], result: A
     if operator.is_view or packet in _FREE:
         return None
     moved = _bytes_moved(packet, args, kwargs, result)
-    if packet in _PRODUCTS:
+    if packet in _MATMULS:
         named = named_arguments(operator, args, kwargs)
         right = named["mat2"] if "mat2" in named else named["batch2"]
         left = named.get("mat1", named.get("batch1", named["self"]))
         flops = 2 * left.numel() * right.shape[-1]
         return Cost(packet.__name__, moved, flops, "fp32" if left.dtype == torch.float32 else "half")
-    if packet in _ATTENTION_PRODUCTS:
-        flops = _ATTENTION_PRODUCTS[packet] * _score_flops(named_arguments(operator, args, kwargs))
+    if packet in _ATTENTION_MATMULS:
+        flops = _ATTENTION_MATMULS[packet] * _score_flops(named_arguments(operator, args, kwargs))
         return Cost(packet.__name__, moved, flops, "flash")
     return Cost(packet.__name__, moved)
 
@@ -94,7 +95,7 @@ def _bytes_moved(packet: Any, args: tuple, kwargs: dict[str, Any], result: Any) 
 
 
 def _bytes(values: Any) -> int:
-    """Of the tensors among `values`. A broadcast dimension is read once."""
+    """The bytes of the tensors among `values`. A broadcast dimension is read once."""
     total = 0
     for tensor in tensors_in(values):
         sizes = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
@@ -103,7 +104,7 @@ def _bytes(values: Any) -> int:
 
 
 def _score_flops(named: dict[str, Any]) -> int:
-    """Of one product over all the (query, key) pairs that an attention call does not mask."""
+    """The FLOPs of one matmul over all the (query, key) pairs that an attention call does not mask."""
     query = named["query"]
     if "cum_seq_q" in named:  # [tokens, heads, width]
         queries = np.diff(named["cum_seq_q"].tolist())
@@ -114,13 +115,7 @@ def _score_flops(named: dict[str, Any]) -> int:
     if named.get("is_causal"):
         left = named.get("window_size_left")
         reach = keys if left is None or left < 0 else np.minimum(keys, left + 1)
-        pairs = _causal_pairs(keys, reach) - _causal_pairs(keys - queries, reach)
+        pairs = causal_pairs(keys, reach) - causal_pairs(keys - queries, reach)
     else:
-        pairs = queries * keys
-    return 2 * int(pairs.sum()) * query.shape[1] * query.shape[-1]
-
-
-def _causal_pairs(lengths: np.ndarray, reach: np.ndarray) -> np.ndarray:
-    """In sequences of these lengths, where a query sees at most `reach` keys."""
-    ramp = np.minimum(lengths, reach)
-    return ramp * (ramp + 1) // 2 + (lengths - ramp) * ramp
+        pairs = int((queries * keys).sum())
+    return 2 * pairs * query.shape[1] * query.shape[-1]

@@ -1,15 +1,15 @@
-"""The GPUs that a forecast knows, and the rates that it assumes for them."""
+"""The GPUs that a dry run knows, and the rates that it assumes for them."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from lit_llm.errors import UserError
 
-# What computes an operator's FLOPs: a matrix product in 16 bits, in TF32 or in fp32, or the flash kernel.
+# What computes an operator's FLOPs: a matmul in 16 bits, in TF32 or in fp32, or the flash kernel.
 Unit = Literal["half", "tf32", "fp32", "flash"]
 
 # What an H100 is assumed to sustain. No GPU has measured these. Only a measurement may change them.
-H100_PRODUCT_TFLOPS = 800
+H100_MATMUL_TFLOPS = 800
 H100_FLASH_TFLOPS = 300
 H100_TERABYTES_PER_SECOND = 3.0
 
@@ -33,7 +33,7 @@ class Gpu:
         """The same share of the data sheet's rate as an H100 is assumed to sustain."""
         if unit == "flash":
             return self.half * 1e12 * H100_FLASH_TFLOPS / H100.half
-        return getattr(self, unit) * 1e12 * H100_PRODUCT_TFLOPS / H100.half
+        return getattr(self, unit) * 1e12 * H100_MATMUL_TFLOPS / H100.half
 
     @property
     def bytes_per_second(self) -> float:

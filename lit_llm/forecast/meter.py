@@ -13,33 +13,33 @@ from lit_llm.tuning.quantized import QuantizedTensor
 aten = torch.ops.aten
 
 _FACTORIES = {aten.empty, aten.empty_strided, aten.zeros, aten.ones, aten.full}
-_MOST_KERNELS = 50_000  # about a minute of tracing. A recurrence that loops over the tokens would take far longer.
+_MAX_KERNELS = 50_000  # about a minute of tracing. A recurrence that loops over the tokens would take far longer.
 
 
 class Meter(TorchDispatchMode):
     """Floating-point tensors that are made under it are fake. Indices stay real, so attention's pairs can be counted.
 
     Args:
-        whole_widths: Under tensor parallelism, a tensor whose last dimension is one of these is not divided.
-        tensor_ranks: The others are, by this.
+        hidden_size: Under tensor parallelism, a tensor with this last dimension is replicated.
+        tensor_ranks: The number of ranks over which every other tensor is sharded.
 
     Attributes:
-        live: The bytes that were allocated under it, and are not yet freed.
-        peak: The most that were.
+        live: The bytes that were allocated under the meter, and are not yet freed.
+        peak: The highest value of `live`.
     """
 
-    def __init__(self, fake_mode: FakeTensorMode, whole_widths: tuple[int, ...] = (), tensor_ranks: int = 1) -> None:
+    def __init__(self, fake_mode: FakeTensorMode, hidden_size: int | None = None, tensor_ranks: int = 1) -> None:
         super().__init__()
         self.costs: list[Cost] = []
         self.live = 0
         self.peak = 0
         self._fake_mode = fake_mode
-        self._whole_widths = whole_widths
+        self._hidden_size = hidden_size
         self._tensor_ranks = tensor_ranks
 
     def __torch_dispatch__(self, operator: OpOverload, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         if QuantizedTensor in types:
-            return NotImplemented  # it unpacks itself, and those operators come back here
+            return NotImplemented  # it dequantises itself, and those operators come back here
         kwargs = kwargs or {}
         if operator.namespace == "prim":  # a question about a tensor, such as its device
             return operator(*args, **kwargs)
@@ -48,10 +48,11 @@ class Meter(TorchDispatchMode):
                 result = operator(*args, **kwargs)
         else:
             result = operator(*args, **kwargs)
-        if cost := cost_of(operator, args, kwargs, result):
+        cost = cost_of(operator, args, kwargs, result)
+        if cost:
             self.costs.append(cost)
-        if len(self.costs) > _MOST_KERNELS:
-            raise RuntimeError(f"a micro-batch launches more than {_MOST_KERNELS:,} kernels")
+        if len(self.costs) > _MAX_KERNELS:
+            raise RuntimeError(f"a micro-batch launches more than {_MAX_KERNELS:,} kernels")
         if not operator.is_view:
             self._count_new(tensors_in(result), tensors_in((args, kwargs)))
         return result
@@ -63,8 +64,8 @@ class Meter(TorchDispatchMode):
             if any(storage is other for other in known):
                 continue
             known.append(storage)
-            is_whole = not tensor.ndim or tensor.shape[-1] in self._whole_widths
-            size = storage.nbytes() // (1 if is_whole else self._tensor_ranks)
+            is_replicated = not tensor.ndim or tensor.shape[-1] == self._hidden_size
+            size = storage.nbytes() // (1 if is_replicated else self._tensor_ranks)
             self.live += size
             weakref.finalize(storage, self._free, size)
         self.peak = max(self.peak, self.live)

@@ -24,7 +24,7 @@ class Speed:
 
 @dataclass(frozen=True)
 class Stopwatch:
-    """Times a tracer's kernels at a GPU's rates. With `tf32`, fp32 products run as TF32."""
+    """Times a tracer's kernels at a GPU's rates. With `tf32`, fp32 matmuls run as TF32."""
 
     tracer: Tracer
     gpu: Gpu
@@ -37,7 +37,7 @@ class Stopwatch:
         return Speed(seconds, flops / seconds / (self.tracer.trainer_settings.ranks * self._peak_flops))
 
     def seconds_forward(self, steps: StepBatches) -> float:
-        """The mean time to score a step with no backward pass."""
+        """The mean time of a step's forward passes alone."""
         return self._seconds_per_step(steps, backward=False)
 
     def _seconds_per_step(self, steps: StepBatches, backward: bool) -> float:
@@ -51,9 +51,9 @@ class Stopwatch:
             flops = [self._flops(call) for call in self._calls(batches)]
             return float(np.interp(flops, list(samples), times).sum())
 
-        # Ranks that share the same micro-batches are taken to divide their work evenly.
-        team = self.tracer.trainer_settings.ranks / len(steps[0])
-        return fmean(max(map(of_rank, step)) for step in steps) / team + self._seconds(traces[0].step_costs)
+        # Ranks that share the same micro-batches are assumed to divide their work evenly.
+        model_ranks = self.tracer.trainer_settings.ranks / len(steps[0])
+        return fmean(max(map(of_rank, step)) for step in steps) / model_ranks + self._seconds(traces[0].step_costs)
 
     def _calls(self, batches: Sequence[Batch]) -> Iterator[Batch]:
         """What the model is called with: micro-batches, or on the plain path each of their sequences."""

@@ -64,8 +64,8 @@ class Tracer:
         checkpointing: N for every Nth layer, or 0 for none.
         longest: The length of the longest sequence.
         sums_log_probs: Whether the objective needs only the sum of its targets' log-probs.
-        is_sharded: Then the strategy hands each layer its weights in the dtype that they compute in.
-        checked_route: What the self-check has found, once it has run.
+        is_sharded: Whether a strategy shards the weights, and all-gathers them in the dtype that they compute in.
+        checked_forward: What the self-check has found, once it has run.
     """
 
     source: ModelSource
@@ -101,29 +101,36 @@ class Tracer:
 
     @cached_property
     def forward(self) -> Forward:
-        """The route that the run is expected to take, with the lines that it would print."""
+        """The forward pass that the run is expected to take, with the lines that it would print."""
         if self.checked_forward:
             return self.checked_forward
-        settings = self.trainer_settings.device, self.computing_dtype, self.attention, self.kernels
-        with _deterministic(self.trainer_settings.is_deterministic):
-            forward = expected_forward(self.model, self.longest, *settings, with_dropout=self.with_dropout)
+        forward = expected_forward(
+            self.model,
+            self.longest,
+            device_type=self.trainer_settings.device,
+            dtype=self.computing_dtype,
+            attention=self.attention,
+            kernels=self.kernels,
+            with_dropout=self.with_dropout,
+            deterministic=self.trainer_settings.is_deterministic,
+        )
         config = self.model.config.get_text_config()
         cap = getattr(config, "final_logit_softcapping", None)
         forward = replace(forward, logit_map=LogitMap(config.vocab_size, cap=cap))
         try:
             self._run(excerpt(self.model), forward, synthetic_batch([2]), backward=False)
-        except Unsupported as obstacle:
-            return on_plain_path(replace(forward, kernel=None, fallbacks=()), str(obstacle))
+        except Unsupported as error:
+            return on_plain_path(replace(forward, kernel=None, fallbacks=()), str(error))
         except Untraceable:
-            pass  # whoever asks for a trace learns of it
+            pass  # `trace` raises the error again
         return forward
 
     def trace(self, batch: Batch, *, is_first: bool = False, backward: bool = True) -> Trace:
-        """With `is_first`, there are no gradients yet to add to, and `peak` includes those that are made."""
+        """With `is_first`, there are no gradients yet to add to, and `peak` includes the new gradients."""
         return self._run(self.model, self.forward, batch, is_first, backward)
 
     def most_working_weights(self) -> int:
-        """A bound on their bytes that takes no trace."""
+        """An upper bound on the working weights' bytes, found without a trace."""
         masters = (weight for weight in self.model.parameters() if weight.dtype == torch.float32)
         return sum(2 * master.numel() for master in masters) if self._has_working_weights else 0
 
@@ -133,7 +140,7 @@ class Tracer:
         forward = self._on_fake_tensors(model, forward)
         for weight in model.parameters():
             weight.grad = torch.empty_like(weight) if weight.requires_grad and not is_first else None
-        meter = Meter(self._fake_mode, (model.config.get_text_config().hidden_size,), self.tensor_ranks)
+        meter = Meter(self._fake_mode, model.config.get_text_config().hidden_size, self.tensor_ranks)
         at_head = []
 
         with ExitStack() as stack:
@@ -153,13 +160,14 @@ class Tracer:
                 loss = forward.score(batch, self.sums_log_probs).log_probs.sum()
             if backward:
                 loss.backward()
-        return Trace(meter.costs[casts:], meter.costs[:casts], working, max(at_head) - working, meter.peak - working)
+        activations = max(at_head) - working
+        return Trace(meter.costs[casts:], meter.costs[:casts], working, activations, peak=meter.peak - working)
 
     def _autocast_rules(self) -> AbstractContextManager:
         return CudaAutocast() if self.trainer_settings.device == "cuda" else nullcontext()
 
     def _checkpoint_contexts(self) -> tuple[AbstractContextManager, AbstractContextManager]:
-        """For the forward pass and for computing again. The backward pass suspends the rules that were in force."""
+        """For the forward pass and for the recomputation. The backward pass suspends the autocast rules."""
         return nullcontext(), self._autocast_rules()
 
     def _on_fake_tensors(self, model: PreTrainedModel, forward: Forward) -> Forward:
@@ -201,14 +209,3 @@ def _as_untraceable() -> Iterator[None]:
         raise
     except Exception as error:
         raise Untraceable(first_line(error)) from error
-
-
-@contextmanager
-def _deterministic(is_wanted: bool) -> Iterator[None]:
-    """As a Trainer would have set it."""
-    before = torch.get_deterministic_debug_mode()
-    torch.set_deterministic_debug_mode(max(before, int(is_wanted)))
-    try:
-        yield
-    finally:
-        torch.set_deterministic_debug_mode(before)

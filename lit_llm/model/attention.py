@@ -26,16 +26,16 @@ class Unsupported(Exception):
 
 
 @dataclass(frozen=True)
-class _Locality:
-    """Takes the place of a local layer's mask."""
+class _LocalMask:
+    """Replaces the mask of a layer with sliding-window or chunked attention."""
 
     size: int
     slides: bool
 
 
-def _describe_mask(config: PreTrainedConfig, local_size: int | None = None, **_: Any) -> _Locality | None:
-    # Some models tell their attention function of a window, but all of them put it in the mask.
-    return _Locality(local_size, local_size != getattr(config, "attention_chunk_size", None)) if local_size else None
+def _describe_mask(config: PreTrainedConfig, local_size: int | None = None, **_: Any) -> _LocalMask | None:
+    # Only some models pass their window to the attention function, but all of them pass it to the mask function.
+    return _LocalMask(local_size, local_size != getattr(config, "attention_chunk_size", None)) if local_size else None
 
 
 def tree_attention(
@@ -54,7 +54,7 @@ def tree_attention(
     """Attend from `query` [1, heads, tokens, width], giving [1, tokens, heads, width]. `s_aux` are sink logits."""
     if prefix_tree is None:
         raise Unsupported("its layers do not pass arguments on to their attention")
-    if not isinstance(attention_mask, _Locality | None) or others.get("position_bias") is not None:
+    if not isinstance(attention_mask, _LocalMask | None) or others.get("position_bias") is not None:
         raise Unsupported("its attention has a mask or bias of its own")
     if attention_mask and not attention_mask.slides:
         raise Unsupported("it attends in chunks")
@@ -76,7 +76,7 @@ def tree_attention(
         has_sinks=sinks is not None,
     )
     prefix_tree.specs.append(spec)
-    # Going backward `squeeze` is a view, where an index would copy the gradient into zeros.
+    # In the backward pass `squeeze` is a view, where an index would copy the gradient into zeros.
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
     output = attend(query, key, value, sinks, prefix_tree, spec)
     return prefix_tree.returned(output[None]).contiguous(), None
@@ -86,7 +86,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, tree
     """From `query`, `key` and `value` [tokens, heads, width], and `sinks` [heads], to [tokens, heads, value width]."""
     window = spec.window if spec.window and spec.window < tree.longest else None
     has_flash = tree.kernel == "varlen" or tree.uses_cpu_kernels
-    if not has_flash or flash_obstacle(spec, tree.kernel):
+    if not has_flash or why_no_flash(spec, tree.kernel):
         return Blockwise.apply(query, key, value, sinks, tree.plan(blocks, window, spec.heads), spec)
 
     if key.dtype == torch.float32 and sinks is None:
@@ -94,7 +94,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, tree
         # coarse to merge calls by. In 16 bits the output's own rounding is as coarse.
         key = key - key.detach().mean(0)
 
-    # Both flash kernels want one width for all three. Zeros change no score, and the output's are cut off again.
+    # Both flash kernels need one width for q, k and v. Zero padding changes no score, and is cut off the output.
     width = max(spec.key_width, spec.value_width)
     if tree.kernel == "varlen":
         width += -width % WIDTH_MULTIPLE
@@ -103,8 +103,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, tree
     return output if width == spec.value_width else output[..., : spec.value_width]
 
 
-def flash_obstacle(spec: AttentionSpec, kernel: Kernel) -> str | None:
-    """Why such a layer goes block by block, and not through the flash kernel: CUDA's for "varlen", else the CPU's."""
+def why_no_flash(spec: AttentionSpec, kernel: Kernel) -> str | None:
+    """Why such a layer cannot use the flash kernel, which is CUDA's for "varlen" and otherwise the CPU's."""
     if spec.softcap is not None:
         return "the flash kernel has no soft cap"
     if spec.dropout:

@@ -13,7 +13,7 @@ _OF_EVERY_ROPE_TYPE = ("rope_theta", "partial_rotary_factor")
 
 
 def overridden(config: PreTrainedConfig, written: dict[str, Any], overrides: dict[str, Any]) -> PreTrainedConfig:
-    """A config made anew from what its file has `written`, so that derived values follow the `overrides`."""
+    """A new config from the values `written` in its file, so that derived values follow the `overrides`."""
     try:
         changed = type(config).from_dict(_values(config, written, overrides))
     except Exception as error:  # configs validate themselves, with errors of many types
@@ -23,7 +23,8 @@ def overridden(config: PreTrainedConfig, written: dict[str, Any], overrides: dic
 
 
 def _values(config: PreTrainedConfig, written: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    values, known = dict(written), config.to_dict()
+    values = dict(written)
+    known = config.to_dict()
     rope = known.get("rope_parameters")
     for name, value in overrides.items():
         key = config.attribute_map.get(name, name)
@@ -33,14 +34,15 @@ def _values(config: PreTrainedConfig, written: dict[str, Any], overrides: dict[s
             values["rope_parameters"] = rope
         elif key not in known:
             raise UserError(f'{type(config).__name__} has no setting "{name}"{_hint(key, known)}')
-        elif isinstance(value, dict) and isinstance(inner := getattr(config, key), PreTrainedConfig):
-            values[key] = _values(inner, values.get(key) or known[key], value)
+        elif isinstance(value, dict) and isinstance(getattr(config, key), PreTrainedConfig):
+            values[key] = _values(getattr(config, key), values.get(key) or known[key], value)
         elif isinstance(value, dict) and isinstance(values.get(key), dict):
             values[key] = values[key] | value
         else:
             values[key] = value
 
-    if isinstance(layers := overrides.get("num_hidden_layers"), int):
+    layers = overrides.get("num_hidden_layers")
+    if isinstance(layers, int):
         for key, value in written.items():
             per_layer = "layer" in key and isinstance(value, list) and len(value) == config.num_hidden_layers
             if per_layer and key not in overrides:
@@ -56,9 +58,10 @@ def _hint(key: str, known: dict[str, Any]) -> str:
 
 
 def _changed_rope(rope: dict[str, Any], key: str, change: Any) -> dict[str, Any]:
-    """`rope_parameters` after a `change`. transformers would pass over several of the faults that are refused here."""
+    """`rope_parameters` after a `change`. transformers would ignore several of the mistakes that are refused here."""
     require(isinstance(change, dict | None), f"{key} takes settings, as in {{rope_type: yarn, factor: 2.0}}")
-    if kinds := [kind for kind, settings in rope.items() if isinstance(settings, dict)]:
+    kinds = [kind for kind, settings in rope.items() if isinstance(settings, dict)]
+    if kinds:
         changes = dict.fromkeys(kinds) if change is None else change
         require(
             changes.keys() <= set(kinds),
@@ -69,11 +72,12 @@ def _changed_rope(rope: dict[str, Any], key: str, change: Any) -> dict[str, Any]
 
     change = {"rope_type": "default"} if change is None else change
     change = {"rope_type" if name == "type" else name: setting for name, setting in change.items()}
-    was, types = rope.get("rope_type"), ["default", *ROPE_INIT_FUNCTIONS]
-    if (now := change.get("rope_type", was)) != was:
-        require(now in types, f'there is no rope_type "{now}"; the types are {", ".join(types)}')
+    new_type = change.get("rope_type", rope.get("rope_type"))
+    if new_type != rope.get("rope_type"):
+        types = ["default", *ROPE_INIT_FUNCTIONS]
+        require(new_type in types, f'there is no rope_type "{new_type}"; the types are {", ".join(types)}')
         rope = {name: setting for name, setting in rope.items() if name in _OF_EVERY_ROPE_TYPE}
-    require(now != "default" or "factor" not in change, f"{key}: factor has no effect without a rope_type")
+    require(new_type != "default" or "factor" not in change, f"{key}: factor has no effect without a rope_type")
     return rope | change
 
 
@@ -85,7 +89,7 @@ def expert_count(config: PreTrainedConfig) -> int:
 
 def listed_ids(ids: int | list[int | None] | None) -> list[int]:
     """Configs give a token as one id, several or none."""
-    return [one for one in (ids if isinstance(ids, list) else [ids]) if one is not None]
+    return [token for token in (ids if isinstance(ids, list) else [ids]) if token is not None]
 
 
 def max_positions(config: PreTrainedConfig) -> int | None:

@@ -1,6 +1,6 @@
 """Switches dropout off, and leaves gradient checkpointing on."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from torch import nn
@@ -8,35 +8,34 @@ from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 
 @contextmanager
-def without_dropout(model: PreTrainedModel) -> Iterator[None]:
-    # A layer checkpoints only in training mode, so those that do stay in it, with any rates of their own at 0.
-    modes = {module: module.training for module in model.modules()}
-    layers = [one for one in modes if isinstance(one, GradientCheckpointingLayer) and one.gradient_checkpointing]
-    rates = [
-        (owner, name, rate)
-        for owner in (*layers, model.config.get_text_config())
-        for name, rate in vars(owner).items()
-        if "drop" in name and isinstance(rate, float) and rate
-    ]
-    for module in modes.keys() - layers:
+def in_eval_mode(model: nn.Module, excluded: Collection[nn.Module] = ()) -> Iterator[None]:
+    """Context in which all modules but the `excluded` are in eval mode. Each then returns to its own mode."""
+    switched = [module for module in model.modules() if module.training and module not in excluded]
+    for module in switched:
         module.training = False
-    for owner, name, _ in rates:
-        setattr(owner, name, 0.0)
     try:
         yield
     finally:
-        for module, training in modes.items():
-            module.training = training
-        for owner, name, rate in rates:
-            setattr(owner, name, rate)
+        for module in switched:
+            module.training = True
 
 
 @contextmanager
-def in_eval_mode(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
+def without_dropout(model: PreTrainedModel) -> Iterator[None]:
+    # A layer checkpoints only in training mode. So checkpointed layers stay in that mode, with dropout rates of 0.
+    layers = [part for part in model.modules() if isinstance(part, GradientCheckpointingLayer)]
+    checkpointed = {layer for layer in layers if layer.gradient_checkpointing}
+    rates = [
+        (owner, name, rate)
+        for owner in (*checkpointed, model.config.get_text_config())
+        for name, rate in vars(owner).items()
+        if "drop" in name and isinstance(rate, float) and rate
+    ]
+    for owner, name, _ in rates:
+        setattr(owner, name, 0.0)
     try:
-        yield
+        with in_eval_mode(model, excluded=checkpointed):
+            yield
     finally:
-        for module, training in modes.items():
-            module.training = training
+        for owner, name, rate in rates:
+            setattr(owner, name, rate)

@@ -1,17 +1,13 @@
 """What keeps a model off the fastest path, as far as its config and modules tell, and the lines that say so."""
 
-from collections.abc import Iterable
-from dataclasses import replace
-
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from lit_llm.model.attention import flash_obstacle
-from lit_llm.model.tree import AttentionSpec, Kernel
+from lit_llm.model.tree import AttentionSpec
 
 
-def known_obstacle(model: PreTrainedModel, longest: int) -> str | None:
+def why_no_tree_attention(model: PreTrainedModel, longest: int) -> str | None:
     """What rules out tree attention for sequences of up to `longest` tokens. The weights may be on the meta device."""
     config = model.config.get_text_config()
     if any(isinstance(module, nn.Conv1d) for module in model.modules()):
@@ -22,7 +18,7 @@ def known_obstacle(model: PreTrainedModel, longest: int) -> str | None:
     if getattr(config, "attn_temperature_tuning", False):
         return "its attention's temperature depends on a token's place in the row"
     rope = getattr(config, "rope_parameters", None) or {}
-    for settings in [one for one in rope.values() if isinstance(one, dict)] or [rope]:
+    for settings in [value for value in rope.values() if isinstance(value, dict)] or [rope]:
         if settings.get("rope_type") in ("dynamic", "longrope"):
             limit = min(config.max_position_embeddings, settings.get("original_max_position_embeddings", longest))
             if longest > limit:
@@ -47,16 +43,10 @@ def configured_spec(model: PreTrainedModel, dtype: torch.dtype) -> AttentionSpec
 
 
 def attention_dropout(model: PreTrainedModel) -> float:
-    """The rate in training mode, in which the self-check never runs the model."""
+    """The dropout rate in training mode, in which the self-check never runs the model."""
     config = model.config.get_text_config()
     names = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
     return max(getattr(config, name, None) or 0.0 for name in names)
-
-
-def flash_obstacles(specs: Iterable[AttentionSpec], kernel: Kernel, dropout: float) -> list[str]:
-    """Each reason why one of these layers cannot use the flash kernel."""
-    reasons = (flash_obstacle(replace(spec, dropout=dropout), kernel) for spec in specs)
-    return list(dict.fromkeys(filter(None, reasons)))
 
 
 def plain_path_line(reason: str) -> str:

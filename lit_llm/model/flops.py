@@ -1,38 +1,44 @@
 """The floating-point operations that training on a batch needs, from shapes alone.
 
-Only matrix products count, at two operations for each multiply-add. Going backward, a product is done once more if
-its weight trains, and once more if anything before it does. What is computed twice to save memory counts once.
+Only matmuls count, at two operations for each multiply-add. The backward pass repeats a matmul once if its weight
+trains, and once more if any earlier weight trains. Recomputation by gradient checkpointing is not counted.
 """
 
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from lit_llm.batch import Batch, Segment
 from lit_llm.model.config import expert_count
 from lit_llm.model.projector import NAME as PROJECTOR
+from lit_llm.model.tree import Tree
 
 
 def training_flops(model: PreTrainedModel, batches: Iterable[Batch], runs_head: bool = True) -> float:
     """The forward and backward passes of `batches`, with the weights that train now. It reads no tensor's values."""
     batches = [batch for batch in batches if not batch.is_dummy]
     tokens = sum(len(batch.input_ids) for batch in batches)
-    scored = sum(len(batch.targets) for batch in batches) if runs_head else 0
+    targets = sum(len(batch.targets) for batch in batches) if runs_head else 0
     config = model.config.get_text_config()
     # A feature projector is too small to count, but if it trains, gradients must reach it through every layer.
     projector = _parts(getattr(model, PROJECTOR, None))
-    lookups, head = _parts(model.get_input_embeddings()) | projector, _parts(model.get_output_embeddings())
+    lookups = _parts(model.get_input_embeddings()) | projector
+    head = _parts(model.get_output_embeddings())
     active_share = _active_share(config)
     pairs: dict[int | None, int] = {}
-    total, gradient_flows = 0.0, any(map(_trains, projector))
+    total = 0.0
+    gradient_flows = any(map(_trains, projector))
 
-    for path, module in _inside_out(model):
+    for path, module in _post_order(model):
         if module not in lookups and not isinstance(module, nn.Embedding):
-            rows = scored if module in head else tokens * (active_share if "experts" in path else 1)
-            total += sum(2 * rows * size * (1 + trains + gradient_flows) for size, trains in _matrices(module))
+            rows = targets if module in head else tokens * (active_share if "experts" in path else 1)
+            matmuls = 2 if gradient_flows else 1
+            total += sum(2 * rows * size * (matmuls + 1 if trains else matmuls) for size, trains in _matrices(module))
         gradient_flows = gradient_flows or _trains(module)
         if _attends(module, config):
             window = _window(module, config)
@@ -42,26 +48,25 @@ def training_flops(model: PreTrainedModel, batches: Iterable[Batch], runs_head: 
     return total
 
 
+def causal_pairs(lengths: np.ndarray, window: np.ndarray | int) -> int:
+    """The (query, key) pairs of sequences of these `lengths`, in which a query sees at most `window` keys."""
+    ramp = np.minimum(lengths, window)
+    return int((ramp * (ramp + 1) // 2 + (lengths - ramp) * ramp).sum())
+
+
 def _attended_pairs(segments: tuple[Segment, ...], window: int | None) -> int:
     """How many (query, key) pairs a prefix tree has."""
-
-    def in_sequence(length: int) -> int:
-        reach = min(length, window or length)
-        return reach * (reach + 1) // 2 + (length - reach) * reach
-
-    pairs, depths = 0, list[int]()
-    for segment in segments:
-        before = depths[segment.parent] if segment.parent >= 0 else 0
-        depths.append(before + segment.end - segment.start)
-        pairs += in_sequence(depths[-1]) - in_sequence(before)
-    return pairs
+    tree = Tree(segments, torch.device("cpu"))
+    starts = np.array(tree.positions)
+    ends = starts + [len(span) for span in tree.spans]
+    return causal_pairs(ends, window or tree.longest) - causal_pairs(starts, window or tree.longest)
 
 
-def _inside_out(module: nn.Module, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], nn.Module]]:
-    """Each module after its parts, which is close to the order of the forward pass."""
+def _post_order(module: nn.Module, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], nn.Module]]:
+    """Each module after its children, which is close to the order of the forward pass."""
     for name, child in module.named_children():
         if name != "original_module":  # peft keeps it beside the copy that runs
-            yield from _inside_out(child, (*path, name))
+            yield from _post_order(child, (*path, name))
     yield path, module
 
 
@@ -75,35 +80,37 @@ def _trains(module: nn.Module) -> bool:
 
 def _matrices(module: nn.Module) -> list[tuple[int, bool]]:
     """The size of each matrix that the module itself multiplies by, and whether it trains."""
-    weights = [(_shape(one), one) for name, one in module.named_parameters(recurse=False) if not name.endswith("bias")]
-    found = [(math.prod(shape), weight.requires_grad) for shape, weight in weights if len(shape) > 1]
+    weights = [weight for name, weight in module.named_parameters(recurse=False) if not name.endswith("bias")]
+    found = [(math.prod(_shape(weight)), weight.requires_grad) for weight in weights if len(_shape(weight)) > 1]
     if not found and hasattr(module, "in_features") and next(module.children(), None) is None:
         return [(module.in_features * module.out_features, False)]  # type: ignore[operator,list-item]  # quantised
     return found
 
 
 def _shape(weight: Any) -> tuple[int, ...]:
-    """The whole matrix's shape, where ZeRO-3 leaves an empty tensor and bitsandbytes a packed one."""
-    packed = getattr(weight, "quant_state", None)
-    return getattr(weight, "ds_shape", None) or getattr(packed, "shape", None) or weight.shape
+    """The full shape, also where ZeRO-3 leaves an empty tensor or bitsandbytes a quantised one."""
+    quant_state = getattr(weight, "quant_state", None)
+    return getattr(weight, "ds_shape", None) or getattr(quant_state, "shape", None) or weight.shape
 
 
 def _active_share(config: Any) -> float:
-    """The share of a mixture's experts that one token passes through."""
-    experts, chosen = expert_count(config), getattr(config, "num_experts_per_tok", None)
-    return chosen / experts if isinstance(chosen, int) and experts else 1.0
+    """The share of a layer's experts that one token passes through."""
+    experts = expert_count(config)
+    top_k = getattr(config, "num_experts_per_tok", None)
+    return top_k / experts if isinstance(top_k, int) and experts else 1.0
 
 
 def _attends(module: nn.Module, config: Any) -> bool:
-    def is_attention(one: nn.Module) -> bool:
-        return type(one).__name__.endswith("Attention")
+    def is_attention(part: nn.Module) -> bool:
+        return type(part).__name__.endswith("Attention")
 
     is_innermost = is_attention(module) and not any(map(is_attention, module.children()))
     return is_innermost and _layer_type(module, config) != "linear_attention"
 
 
 def _layer_type(attention: nn.Module, config: Any) -> str | None:
-    types, layer = getattr(config, "layer_types", None), getattr(attention, "layer_idx", None)
+    types = getattr(config, "layer_types", None)
+    layer = getattr(attention, "layer_idx", None)
     return types[layer] if types and layer is not None else None
 
 

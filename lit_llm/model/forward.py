@@ -60,7 +60,7 @@ class Forward:
                 stack.callback(model.set_attn_implementation, own_attention)
                 model.set_attn_implementation(TREE_ATTENTION)
                 if attention_implementation(model) != TREE_ATTENTION:
-                    raise Unsupported("its attention cannot be exchanged")
+                    raise Unsupported("its attention cannot be replaced")
             if not self.with_dropout:
                 stack.enter_context(without_dropout(model))
             yield
@@ -97,9 +97,10 @@ class Forward:
         """Context that records the routers' logits and feeds in features, for the batch's tokens from `start` on."""
         with ExitStack() as stack:
             if self.routers:
-                stack.enter_context(self.routers.watching())
+                stack.enter_context(self.routers.recording())
             if self.projector:
-                stack.enter_context(self.projector.feeding(batch, start))
+                assert batch.frames is not None and batch.frame_places is not None
+                stack.enter_context(self.projector.replacing(batch.frames, batch.frame_places - start))
             yield
 
     def _record_routing(self, batch: Batch) -> None:
@@ -110,7 +111,7 @@ class Forward:
 
 
 def _rows(batch: Batch) -> list[Tensor]:
-    assert all(segment.parent < 0 for segment in batch.segments), "the plain path takes batches that share nothing"
+    assert all(segment.parent < 0 for segment in batch.segments), "the plain path takes no shared prefixes"
     rows = [batch.input_ids[None, segment.start : segment.end] for segment in batch.segments]
     return rows + [rows[0][:, :2]] * batch.dummy_rows
 

@@ -1,4 +1,4 @@
-"""Checks kernels by themselves, on random inputs, where a model's large activations cannot hide a fault."""
+"""Checks kernels by themselves, on random inputs, where a model's large activations cannot hide an error."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -12,27 +12,28 @@ from lit_llm.model.attention import attend
 from lit_llm.model.tree import AttentionSpec, Kernel, Tree
 
 # One sequence by itself, then a tree of three levels.
-_SEGMENTS = tuple(Segment(*one) for one in [(0, 5, -1), (5, 8, -1), (8, 10, 1), (10, 19, 2), (19, 21, 2), (21, 24, 1)])
+_SEGMENTS = tuple(Segment(*row) for row in [(0, 5, -1), (5, 8, -1), (8, 10, 1), (10, 19, 2), (19, 21, 2), (21, 24, 1)])
+_TOKENS = _SEGMENTS[-1].end
 _WINDOW = 8  # in place of a model's own, which these sequences would not fill
 
-# The relative error of an output or a gradient. bf16 rounds to 0.4%, and one wrong key a query costs more than 10%.
+# The relative error of an output or a gradient. bf16 rounds to 0.4%, and a wrong key per query costs more than 10%.
 _TOLERANCE = 0.03
 
 
-def attention_fault(specs: Iterable[AttentionSpec], kernel: Kernel, device: torch.device) -> str | None:
+def attention_mismatch(specs: Iterable[AttentionSpec], kernel: Kernel, device: torch.device) -> str | None:
     """How tree attention differs from its formula for one of these kinds of layers, forward or backward."""
     for spec in specs:
-        # A model's own scale may count on small queries.
+        # A model's own scale may rely on small queries.
         spec = replace(spec, window=spec.window and _WINDOW, scale=spec.key_width**-0.5)
-        draw = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(0)
         shapes = [
             (spec.heads, spec.key_width),
             (spec.key_heads, spec.key_width),
             (spec.key_heads, spec.value_width),
             (spec.heads, spec.value_width),
         ]
-        *inputs, d_output = (torch.randn(_SEGMENTS[-1].end, *shape, generator=draw).to(spec.dtype) for shape in shapes)
-        sinks = torch.randn(spec.heads, generator=draw) if spec.has_sinks else None
+        *inputs, d_output = (torch.randn(_TOKENS, *shape, generator=generator).to(spec.dtype) for shape in shapes)
+        sinks = torch.randn(spec.heads, generator=generator) if spec.has_sinks else None
 
         with torch.enable_grad():
             exact = [part.double().requires_grad_() for part in inputs]
@@ -50,13 +51,13 @@ def attention_fault(specs: Iterable[AttentionSpec], kernel: Kernel, device: torc
     return None
 
 
-def compiler_fault(device: torch.device) -> str | None:
+def compiler_error(device: torch.device) -> str | None:
     """Why `torch.compile` cannot make kernels for `device`, as when there is no C++ compiler."""
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.zeros(8, device=device))
-    except Exception as failure:
-        raise_if_out_of_memory(failure)
-        return f"torch.compile fails ({first_line(getattr(failure, 'inner_exception', failure))})"
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        return f"torch.compile fails ({first_line(getattr(error, 'inner_exception', error))})"
     return None
 
 
@@ -75,14 +76,13 @@ def _formula(inputs: list[Tensor], sinks: Tensor | None, spec: AttentionSpec) ->
 
 def _visible(window: int | None) -> Tensor:
     """[queries, keys]."""
-    tokens = _SEGMENTS[-1].end
-    visible = torch.zeros(tokens, tokens, dtype=torch.bool)
+    visible = torch.zeros(_TOKENS, _TOKENS, dtype=torch.bool)
     sequences: list[list[int]] = []
     for start, end, parent in _SEGMENTS:
         sequence = [*sequences[parent]] if parent >= 0 else []
         for token in range(start, end):
             sequence.append(token)
-            visible[token, sequence[-(window or tokens) :]] = True
+            visible[token, sequence[-(window or _TOKENS) :]] = True
         sequences.append(sequence)
     return visible
 

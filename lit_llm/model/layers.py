@@ -17,7 +17,7 @@ Settle = Callable[[nn.Parameter, torch.device], None]  # moves a weight to a dev
 def layers_of(model: nn.Module) -> nn.ModuleList:
     """The list of modules that holds the most weights, which is the stack whatever a model calls it."""
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    return max(lists, key=lambda one: sum(weight.numel() for weight in one.parameters()), default=nn.ModuleList())
+    return max(lists, key=lambda stack: sum(weight.numel() for weight in stack.parameters()), default=nn.ModuleList())
 
 
 def weights_outside(model: nn.Module) -> list[nn.Parameter]:
@@ -27,7 +27,7 @@ def weights_outside(model: nn.Module) -> list[nn.Parameter]:
 
 
 def checkpoint_layers(model: PreTrainedModel, every: int, name: str, **options: Any) -> None:
-    """Have every Nth layer computed again in the backward pass, or with 0 none. `options` are torch's."""
+    """Gradient checkpointing for every Nth layer, or with 0 for none. `options` go to torch's `checkpoint`."""
     if every:
         require(model.supports_gradient_checkpointing, f"{name} has no gradient checkpointing")
         model.activation_checkpointing_enable({"use_reentrant": False, **options}, int(every))
@@ -41,38 +41,38 @@ def move_buffers(model: nn.Module, device: torch.device) -> None:
 
 
 @contextmanager
-def visiting(weights: list[nn.Parameter], device: torch.device, settle: Settle) -> Iterator[None]:
-    at_home = [weight.data for weight in weights]
+def _on_device(weights: list[nn.Parameter], device: torch.device, settle: Settle) -> Iterator[None]:
+    originals = [weight.data for weight in weights]
     for weight in weights:
         settle(weight, device)
     try:
         yield
     finally:
-        for weight, data in zip(weights, at_home, strict=True):
+        for weight, data in zip(weights, originals, strict=True):
             weight.data = data
 
 
 @contextmanager
 def streamed(model: nn.Module, device: torch.device, settle: Settle) -> Iterator[None]:
-    """Lets a model on the host run forward on `device`, where only one layer is at a time."""
-    with ExitStack() as stack, ExitStack() as present:
+    """Context in which a model in CPU memory runs forward on `device`, which holds one layer at a time."""
+    with ExitStack() as stack, ExitStack() as current_layer:
 
-        def arrive(layer: nn.Module, _: Any) -> None:
-            present.close()
-            present.enter_context(visiting(list(layer.parameters()), device, settle))
+        def load_layer(layer: nn.Module, _: Any) -> None:
+            current_layer.close()
+            current_layer.enter_context(_on_device(list(layer.parameters()), device, settle))
 
         move_buffers(model, device)
-        stack.enter_context(visiting(weights_outside(model), device, settle))
+        stack.enter_context(_on_device(weights_outside(model), device, settle))
         for layer in layers_of(model):
-            stack.enter_context(layer.register_forward_pre_hook(arrive))
+            stack.enter_context(layer.register_forward_pre_hook(load_layer))
         yield
 
 
 def excerpt(model: PreTrainedModel) -> PreTrainedModel:
     """A model of the same weights, with only as many of the first layers as it takes to have one of each kind."""
-    layers = layers_of(model)
     kinds = list(getattr(model.config.get_text_config(), "layer_types", None) or [None])
     shared = {id(weight): weight for weight in model.parameters()}
     shorter = copy.deepcopy(model, shared)
-    del layers_of(shorter)[min(max(2, *(kinds.index(kind) + 1 for kind in kinds)), len(layers)) :]
+    kept = max(2, *(kinds.index(kind) + 1 for kind in kinds))
+    del layers_of(shorter)[kept:]
     return shorter

@@ -98,7 +98,7 @@ class ModelSource:
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        tokenizer = self._own_tokenizer()
+        tokenizer = self._load_tokenizer()
         self._known_tokens = len(tokenizer)
         for role in self.special_tokens.keys() - set(tokenizer.SPECIAL_TOKENS_ATTRIBUTES):
             roles = ", ".join(tokenizer.SPECIAL_TOKENS_ATTRIBUTES)
@@ -113,15 +113,17 @@ class ModelSource:
 
         With `lazily`, weights may keep the dtype of their files, in which they are mapped and take no memory.
         """
-        for place in range(len(self.adapters)):
-            check_adapter(self.adapters, place)
+        for index in range(len(self.adapters)):
+            check_adapter(self.adapters, index)
+        # Adapters are merged in fp32, where their small changes are not rounded away one by one.
+        load_dtype = torch.float32 if self.adapters else dtype
         with seeded(seed, "model"):
-            # Adapters are merged in fp32, where their small changes are not rounded away one by one.
-            model = self._weights(torch.float32 if self.adapters else dtype, lazily and not self.adapters)
-            rows, tokens = model.get_input_embeddings().weight.shape[0], len(self.tokenizer)
+            model = self._weights(load_dtype, lazily and not self.adapters)
+            rows = model.get_input_embeddings().weight.shape[0]
+            tokens = len(self.tokenizer)
             if tokens > rows and self.resize_embeddings:
-                for end in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
-                    end.to(torch.float32 if self.adapters else dtype)
+                for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+                    layer.to(load_dtype)
                 model.resize_token_embeddings(tokens)
                 terminal.note(f"The embeddings grew from {rows:,} to {tokens:,} rows, for the tokenizer's new tokens")
             model = merge_earlier_adapters(model, self.adapters)
@@ -132,24 +134,24 @@ class ModelSource:
         return model, list(range(first_new, min(tokens, model.get_input_embeddings().weight.shape[0])))
 
     def with_weights(self, weights: dict[str, Tensor], dtype: torch.dtype) -> PreTrainedModel:
-        """The model for `dtype`, made of these very tensors. Its own weights are neither read nor initialised."""
+        """The model for `dtype`, made of `weights` without a copy. Its own weights are neither read nor initialised."""
         meta_model = self.meta_model(dtype)
         meta_model.generation_config = self.generation_config
         # `from_pretrained` notes how the files name and stack their tensors, and an export is written the same way.
         model = self._pretrained(dtype, device_map="meta", use_kernels=False) if self.can_be_reloaded else meta_model
-        _take_constants(model, meta_model)
+        _copy_constants(model, meta_model)
         if len(self.tokenizer) > model.get_input_embeddings().weight.shape[0] and self.resize_embeddings:
             model.resize_token_embeddings(len(self.tokenizer), mean_resizing=False)
 
-        own = model.state_dict(keep_vars=True)
-        unfit = [name for name, one in own.items() if name not in weights or weights[name].shape != one.shape]
-        require(not unfit, f"the checkpoint is of another model: {len(unfit)} tensors differ, such as {unfit[:1]}")
+        expected = model.state_dict(keep_vars=True)
+        wrong = [name for name, meta in expected.items() if name not in weights or weights[name].shape != meta.shape]
+        require(not wrong, f"the checkpoint is of another model: {len(wrong)} tensors differ, such as {wrong[:1]}")
         replacements: dict[Tensor, Tensor] = {}  # a tied weight has several names, and one replacement
-        for name, empty in own.items():
-            is_weight = isinstance(empty, torch.nn.Parameter)
-            tensor = torch.nn.Parameter(weights[name], empty.requires_grad) if is_weight else weights[name]
+        for name, meta in expected.items():
+            is_weight = isinstance(meta, torch.nn.Parameter)
+            tensor = torch.nn.Parameter(weights[name], meta.requires_grad) if is_weight else weights[name]
             owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, replacements.setdefault(empty, tensor))
+            setattr(model.get_submodule(owner), attribute, replacements.setdefault(meta, tensor))
         return model
 
     @cached_property
@@ -163,7 +165,7 @@ class ModelSource:
         return read_projector(self.projector_file, width) if self.projector_file else None
 
     def require_weights(self) -> None:
-        """See that the model is there, without fetching its weights."""
+        """Check that the model exists, without downloading its weights."""
         is_local = self.config and isinstance(self.pretrained, str) and Path(self.pretrained).is_dir()
         if not is_local or self.random_init:
             return
@@ -178,9 +180,8 @@ class ModelSource:
 
     def meta_model(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
         """The model with its shapes and buffers, and no weights."""
-        config = copy.deepcopy(self.config)
         with torch.random.fork_rng([]), init_empty_weights(include_buffers=False):
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
+            model = self._from_config(dtype)
         model.tie_weights()
         return model
 
@@ -188,15 +189,17 @@ class ModelSource:
     def _hub_options(self) -> dict[str, Any]:
         return {"revision": self.revision, "cache_dir": self.cache_dir, "trust_remote_code": self.trust_remote_code}
 
-    def _own_tokenizer(self) -> PreTrainedTokenizerBase:
+    def _load_tokenizer(self) -> PreTrainedTokenizerBase:
         if not isinstance(self.tokenizer_source, str | None):
             return copy.deepcopy(self.tokenizer_source)
         # An earlier stage's adapter brings the tokens and the template that it was trained with.
         inherited = [folder for folder in self.adapters if (Path(folder) / "tokenizer_config.json").is_file()]
-        name, options = self.tokenizer_source or next(reversed(inherited), None), self._hub_options | {"revision": None}
+        name = self.tokenizer_source or next(reversed(inherited), None)
+        options = self._hub_options | {"revision": None}
         if name is None:
             require(self.config.name_or_path, "this model was built without a name, so pass its `tokenizer` too")
-            name, options = self.config.name_or_path, self._hub_options
+            name = self.config.name_or_path
+            options = self._hub_options
         with _explained("tokenizer", name):
             tokenizer = AutoTokenizer.from_pretrained(name, **options)
         has_words = len(tokenizer) > len(set(tokenizer.all_special_ids)) + 1
@@ -207,14 +210,17 @@ class ModelSource:
         if not isinstance(self.pretrained, str):
             return self.pretrained
         if self.random_init:
-            config = copy.deepcopy(self.config)
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
+            model = self._from_config(dtype)
             model.generation_config = self.generation_config
             return model
         model = self._pretrained("auto" if lazily else dtype)
         if model.dtype != dtype and lazily:
-            _take_constants(model, self.meta_model(dtype))
+            _copy_constants(model, self.meta_model(dtype))
         return model
+
+    def _from_config(self, dtype: torch.dtype) -> PreTrainedModel:
+        config = copy.deepcopy(self.config)
+        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
 
     def _pretrained(self, dtype: torch.dtype | str, **options: Any) -> PreTrainedModel:
         config = copy.deepcopy(self.config)
@@ -229,23 +235,25 @@ class ModelSource:
                 **self._hub_options,
                 **options,
             )
-        if lacking := sorted([*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])]):
+        missing = sorted([*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])])
+        if missing:
             raise UserError(
-                f"{self.name} has no weights of the right shape for {terminal.counted(len(lacking), 'tensor')}, "
-                f"such as {lacking[0]}. Check config_overrides, or set random_init to start from random weights."
+                f"{self.name} has no weights of the right shape for {terminal.counted(len(missing), 'tensor')}, "
+                f"such as {missing[0]}. Check config_overrides, or set random_init to start from random weights."
             )
-        if unused := sorted(found["unexpected_keys"]):
+        unused = sorted(found["unexpected_keys"])
+        if unused:
             terminal.note(f"{self.name}: {terminal.counted(len(unused), 'tensor')} not used, such as {unused[0]}")
         return model
 
 
-def _take_constants(model: PreTrainedModel, meta_model: PreTrainedModel) -> None:
-    """Some models compute constants in their dtype, such as the embeddings' scale. These must not be the files'."""
+def _copy_constants(model: PreTrainedModel, meta_model: PreTrainedModel) -> None:
+    """Some models compute constants, such as the embeddings' scale, in their dtype. Use the run's, not the files'."""
     saved = model.state_dict().keys()
     for name, buffer in meta_model.named_buffers():
         if name not in saved:
-            owner, _, own = name.rpartition(".")
-            setattr(model.get_submodule(owner), own, buffer)
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, buffer)
 
 
 @contextmanager
@@ -263,5 +271,5 @@ def _explained(what: str, name: str) -> Iterator[None]:
         if "trust_remote_code" in str(error):
             advice = "set model.trust_remote_code, or for an export pass --trust_remote_code"
             raise UserError(f"{name} runs code of its own; if you trust it, {advice}") from error
-        place = "" if is_local else " (it is no folder here, so the hub was asked)"
-        raise UserError(f"cannot load the {what} {name}{place}: {first_line(error)}") from error
+        note = "" if is_local else " (it is no folder here, so the hub was asked)"
+        raise UserError(f"cannot load the {what} {name}{note}: {first_line(error)}") from error

@@ -1,4 +1,4 @@
-"""Watches a mixture of experts' routers, for the experts' load and the loss that balances it.
+"""Records the router logits of a mixture of experts, for the experts' load and the load-balancing loss.
 
 The loss is transformers' own, taken over each sequence by itself. So it does not depend on how a step is split.
 """
@@ -21,58 +21,58 @@ class Routers:
     """A model's routers, in the order of its layers.
 
     Attributes:
-        load: [layers, experts] how often each was chosen in training, since this was last cleared.
-        imbalance: Of the last batch, the sum over its examples. Even routing gives each `top_k`.
+        load: [layers, experts] how often each expert was chosen in training, since `load` was last cleared.
+        imbalance: The last micro-batch's load-balancing loss, summed over examples. Even routing gives each `top_k`.
     """
 
-    def __init__(self, routers: dict[nn.Module, int], experts: int, top_k: int) -> None:
-        self._routers, self.experts, self._top_k = routers, experts, top_k
+    def __init__(self, routers: list[nn.Module], logits_index: int, experts: int, top_k: int) -> None:
+        self._routers = routers
+        self._logits_index = logits_index  # where the logits are, if a router returns a tuple
+        self._top_k = top_k
+        self.experts = experts
         self.load = torch.zeros(len(routers), experts)
         self.imbalance = torch.zeros(())
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> Self | None:
-        """By the model's own account of where its router logits come from."""
+        """The modules that the model itself names as the source of its router logits. None for a dense model."""
         config = model.config.get_text_config()
-        accounts = (part.can_record_outputs for part in model.modules() if isinstance(part, PreTrainedModel))
-        spec = next((account["router_logits"] for account in accounts if "router_logits" in account), None)
-        kind, index = getattr(spec, "target_class", spec), getattr(spec, "index", 1)
-        if (
-            not isinstance(kind, type)
-            or not (experts := expert_count(config))
-            or not hasattr(config, "num_experts_per_tok")
-        ):
+        experts = expert_count(config)
+        recordable = (part.can_record_outputs for part in model.modules() if isinstance(part, PreTrainedModel))
+        spec = next((outputs["router_logits"] for outputs in recordable if "router_logits" in outputs), None)
+        kind = getattr(spec, "target_class", spec)
+        if not (isinstance(kind, type) and experts and hasattr(config, "num_experts_per_tok")):
             return None
-        ending = getattr(spec, "layer_name", None) or ""
-        found: dict[Any, int] = {
-            one: index for name, one in model.named_modules() if isinstance(one, kind) and name.endswith(ending)
-        }
-        return cls(found, experts, config.num_experts_per_tok) if found else None
+        suffix = getattr(spec, "layer_name", None) or ""
+        named = (part for name, part in model.named_modules() if name.endswith(suffix))
+        found = [part for part in named if issubclass(type(part), kind)]
+        return cls(found, getattr(spec, "index", 1), experts, config.num_experts_per_tok) if found else None
 
     def keep(self, model: nn.Module) -> None:
-        """Let go of the routers that a pipeline stage does not have. They keep their rows in `load`."""
+        """Release the routers that a pipeline stage does not have. They keep their rows in `load`."""
         present = set(model.modules())
-        self._routers = {one if one in present else nn.Identity(): index for one, index in self._routers.items()}
+        self._routers = [router if router in present else nn.Identity() for router in self._routers]
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def recording(self) -> Iterator[None]:
         self._logits: dict[nn.Module, list[Tensor]] = defaultdict(list)
 
-        def note(router: nn.Module, _: Any, output: Any) -> None:
-            logits = output[self._routers[router]] if isinstance(output, tuple) else output
+        def record(router: nn.Module, _: Any, output: Any) -> None:
+            logits = output[self._logits_index] if isinstance(output, tuple) else output
             self._logits[router].append(logits.reshape(-1, self.experts))
 
         with ExitStack() as hooks:
             for router in self._routers:
-                hooks.enter_context(router.register_forward_hook(note))
+                hooks.enter_context(router.register_forward_hook(record))
             yield
 
     def routing(self, members: Tensor, is_load: bool) -> Tensor:
-        """[tokens, 2 * experts]: each token's probabilities and its choices, summed over the layers just watched.
+        """[tokens, 2 * experts]: each token's probabilities and its choices, summed over the layers just recorded.
 
-        `members` [sequences, tokens] is 1 where a sequence has a token, so a shared one counts as often as it occurs.
+        `members` [sequences, tokens] is 1 where a sequence has a token, so a shared token counts as often as it occurs.
         """
-        total, self.load = members.new_zeros(members.shape[1], 2 * self.experts), self.load.to(members.device)
+        total = members.new_zeros(members.shape[1], 2 * self.experts)
+        self.load = self.load.to(members.device)
         for layer, router in enumerate(self._routers):
             if router in self._logits:
                 probabilities = torch.cat(self._logits.pop(router))[: len(total)].float().softmax(-1)
@@ -83,14 +83,13 @@ class Routers:
         return total
 
     def balance(self, batch: Batch, members: Tensor, routing: Tensor, summed: Callable[[Tensor], Tensor]) -> None:
-        """Set `imbalance`. `summed` adds up over the ranks that each have some of the tokens."""
+        """Set `imbalance`. `summed` all-reduces over the ranks that each have some of the tokens."""
         with torch.autocast(members.device.type, enabled=False):
             totals = summed(members @ F.pad(routing, (0, 1), value=len(self._routers)))
         probabilities, choices = (totals[:, :-1] / totals[:, -1:]).chunk(2, dim=1)
-        example_ids = [owner for _, owner in batch.leaves]
-        shares = torch.tensor([1 / example_ids.count(owner) for owner in example_ids]).to(
-            members.device, non_blocking=True
-        )
+        example_ids = [example for _, example in batch.leaves]
+        shares = torch.tensor([1 / example_ids.count(example) for example in example_ids])
+        shares = shares.to(members.device, non_blocking=True)
         self.imbalance = self.experts * (shares[:, None] * probabilities * choices).sum()
 
 

@@ -1,4 +1,4 @@
-"""A few random sequences, on which the self-check compares a route with the model's own forward and backward pass."""
+"""A few random sequences, on which the self-check compares a `Forward` with the model's own code."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -14,20 +14,20 @@ from lit_llm.batch import Batch, Segment
 from lit_llm.errors import first_line, raise_if_out_of_memory, require
 from lit_llm.model.attention import Unsupported
 from lit_llm.model.forward import Forward, tree_states
-from lit_llm.model.kernel_check import attention_fault
+from lit_llm.model.kernel_check import attention_mismatch
 from lit_llm.model.layers import weights_outside
 from lit_llm.model.scoring import LogitMap, from_logits
 from lit_llm.model.tree import AttentionSpec, Tree
 
-# One sequence by itself, then a stem with two branches: no later token's place in the row is its position.
+# One sequence by itself, then a shared prefix with two branches. No later token's index equals its position.
 _SEGMENTS = (Segment(0, 7, -1), Segment(7, 12, -1), Segment(12, 16, 1), Segment(16, 22, 1))
 _SEQUENCES = (list(range(7)), list(range(7, 16)), [*range(7, 12), *range(16, 22)])
-_PLACES = [place for sequence in _SEQUENCES for place in sequence]
+_TOKEN_INDICES = [index for sequence in _SEQUENCES for index in sequence]
 
 # The backward pass starts from this target alone. Its token has another sequence, a sibling branch and later tokens
 # that it must not see. Their gradients are then exactly zero, in any precision.
-_WATCHED_TARGET = _PLACES.index(19)
-_WEAKEST_INFLUENCE = 1e-3  # a token that has this share of the largest gradient must have some gradient on any route
+_WATCHED_TARGET = _TOKEN_INDICES.index(19)
+_WEAKEST_INFLUENCE = 1e-3  # a token that has this share of the largest gradient must have some gradient on any path
 
 # The mean error of a log-prob that rounding explains, as a share of the largest logit.
 _FP32_ERROR = 1e-5
@@ -45,7 +45,7 @@ class _Expected:
 
     precision: Precision
     log_probs: Tensor  # [targets]
-    gradient: Tensor  # [places, width] of the watched target's log-prob, by each token's embedding
+    gradient: Tensor  # [tokens, width] of the watched target's log-prob, by each token's embedding
     tolerance: float
     gradient_tolerance: float
 
@@ -58,12 +58,12 @@ class Probe:
         self.precision = precision
         self.device = device
         vocabulary = min(model.config.get_text_config().vocab_size, 1000)
-        draw = torch.Generator().manual_seed(0)
-        self.ids = torch.randint(vocabulary, (_SEGMENTS[-1].end,), generator=draw).to(device)
-        self.places = torch.tensor(_PLACES, device=device)
-        self.targets = torch.randint(vocabulary, self.places.shape, generator=draw).to(device)
+        generator = torch.Generator().manual_seed(0)
+        self.ids = torch.randint(vocabulary, (_SEGMENTS[-1].end,), generator=generator).to(device)
+        self.token_indices = torch.tensor(_TOKEN_INDICES, device=device)
+        self.targets = torch.randint(vocabulary, self.token_indices.shape, generator=generator).to(device)
 
-        # fp32 shows the smallest faults, but only the run's own precision reaches the kernels that it will use.
+        # fp32 shows the smallest errors, but only the run's own precision reaches the kernels that it will use.
         with precision():
             autocasts = torch.is_autocast_enabled(device.type)
         in_fp32 = all(weight.dtype == torch.float32 for weight in weights_outside(model))
@@ -82,28 +82,28 @@ class Probe:
         try:
             with self.precision(), self.model.get_output_embeddings().register_forward_hook(substitute):
                 logits = self.model(input_ids=self.ids[None, :2], use_cache=False).logits[0]
-        except Exception as failure:
-            raise_if_out_of_memory(failure)
+        except Exception as error:
+            raise_if_out_of_memory(error)
             return None
         small, large = logits[:, 0].tolist()
         scale = 1.0 if abs(small / tiny - 1) < 1e-6 else small / tiny
         return LogitMap(logits.shape[-1], scale, cap=large if large < scale * huge / 2 else None)
 
-    def fault(self, forward: Forward) -> str | None:
+    def mismatch(self, forward: Forward) -> str | None:
         """Why `forward` does not give the model's own results, if it does not."""
         where = " on packed sequences" if forward.kernel else ""
         try:
             for expected in self.expected:
-                fault = self._mismatch(forward, expected)
-                if fault:
-                    return fault + where
+                difference = self._compare(forward, expected)
+                if difference:
+                    return difference + where
             if forward.kernel:
-                return attention_fault(self.specs(forward), forward.kernel, self.device)
-        except Unsupported as obstacle:
-            return str(obstacle)
-        except Exception as failure:
-            raise_if_out_of_memory(failure)
-            return f"it fails{where} ({first_line(failure)})"
+                return attention_mismatch(self.specs(forward), forward.kernel, self.device)
+        except Unsupported as error:
+            return str(error)
+        except Exception as error:
+            raise_if_out_of_memory(error)
+            return f"it fails{where} ({first_line(error)})"
         return None
 
     def specs(self, forward: Forward) -> list[AttentionSpec]:
@@ -120,29 +120,29 @@ class Probe:
         rows: list[Tensor] = []
 
         def score() -> Tensor:
-            whole = self.model(input_ids=padded, use_cache=False).logits
-            rows.extend(row[: len(places)] for row, places in zip(whole, _SEQUENCES, strict=True))
+            logits = self.model(input_ids=padded, use_cache=False).logits
+            rows.extend(row[: len(sequence)] for row, sequence in zip(logits, _SEQUENCES, strict=True))
             return from_logits(torch.cat(rows), self.targets).log_probs
 
         with precision():
-            log_probs, (by_row,) = self._both_ways(score)
+            log_probs, (by_row,) = self._forward_and_backward(score)
             autocasts = torch.is_autocast_enabled(self.device.type)
         rounds = autocasts or self.model.dtype != torch.float32 or torch.get_float32_matmul_precision() != "highest"
         tolerance = (_HALF_ERROR if rounds else _FP32_ERROR) * max(torch.cat(rows).abs().max().item(), 1.0)
-        sees_ahead = (rows[1][:5] - rows[2][:5]).abs().mean() > tolerance  # those two begin with the same five tokens
+        sees_ahead = (rows[1][:5] - rows[2][:5]).abs().mean() > tolerance  # both begin with the same five tokens
         require(not sees_ahead, "the model attends to later tokens, and would see its targets; try is_decoder: true")
 
-        unpadded = [row[: len(places)] for row, places in zip(by_row, _SEQUENCES, strict=True)]
+        unpadded = [row[: len(sequence)] for row, sequence in zip(by_row, _SEQUENCES, strict=True)]
         gradient_tolerance = tolerance + (_HALF_GRADIENT_ERROR if rounds else _FP32_GRADIENT_ERROR)
-        return _Expected(precision, log_probs, self._by_place(torch.cat(unpadded)), tolerance, gradient_tolerance)
+        return _Expected(precision, log_probs, self._by_token(torch.cat(unpadded)), tolerance, gradient_tolerance)
 
-    def _mismatch(self, forward: Forward, expected: _Expected) -> str | None:
+    def _compare(self, forward: Forward, expected: _Expected) -> str | None:
         batch = self._tree() if forward.kernel else self._rows()
         with torch.enable_grad(), expected.precision(), forward.patched():
-            log_probs, by_call = self._both_ways(lambda: forward.score(batch).log_probs)
+            log_probs, by_call = self._forward_and_backward(lambda: forward.score(batch).log_probs)
         gradient = torch.cat([rows[0] for rows in by_call])
         if not forward.kernel:
-            gradient = self._by_place(gradient)
+            gradient = self._by_token(gradient)
 
         error = (log_probs - expected.log_probs).abs().mean().item()
         if not error <= expected.tolerance:
@@ -152,7 +152,7 @@ class Probe:
         influence = gradient.abs().amax(1)
         own_influence = expected.gradient.abs().amax(1)
         is_hidden = torch.ones_like(influence, dtype=torch.bool)
-        is_hidden[[place for place in _SEQUENCES[2] if place <= _PLACES[_WATCHED_TARGET]]] = False
+        is_hidden[[index for index in _SEQUENCES[2] if index <= _TOKEN_INDICES[_WATCHED_TARGET]]] = False
         if (is_hidden & (own_influence == 0) & (influence > 0)).any():
             return "a token sees tokens that the mask should hide"
         if ((own_influence > _WEAKEST_INFLUENCE * own_influence.max()) & (influence == 0)).any():
@@ -163,15 +163,15 @@ class Probe:
             return f"its gradients are off by {error / max(size, error):.1%}"
         return None
 
-    def _both_ways(self, score: Callable[[], Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """The log-probs that `score` gives, and the watched one's gradient by the embeddings of each model call."""
+    def _forward_and_backward(self, score: Callable[[], Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """The log-probs that `score` gives, and the watched target's gradient by the embeddings of each model call."""
         embedded: list[Tensor] = []
 
         def watch(embeddings: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
             embedded.append(output.detach().requires_grad_())
-            return embedded[-1].clone()  # some models scale their embeddings in place
+            return embedded[-1].clone()  # some models scale their embeddings in index
 
-        # A model that passes through the device a layer at a time swaps each weight's data before the backward pass.
+        # A model that is streamed to the device a layer at a time swaps each weight's data before the backward pass.
         keeping_data = saved_tensors_hooks(Tensor.detach, lambda saved: saved)
         with torch.enable_grad(), keeping_data, self.model.get_input_embeddings().register_forward_hook(watch):
             log_probs = score()
@@ -180,19 +180,19 @@ class Probe:
             gradients = torch.autograd.grad(watched, embedded, materialize_grads=True)
         return log_probs.detach(), [gradient.float() for gradient in gradients]
 
-    def _by_place(self, by_target: Tensor) -> Tensor:
+    def _by_token(self, by_target: Tensor) -> Tensor:
         """Sums the rows of the tokens that sequences share."""
-        return by_target.new_zeros(len(self.ids), by_target.shape[1]).index_add_(0, self.places, by_target)
+        return by_target.new_zeros(len(self.ids), by_target.shape[1]).index_add_(0, self.token_indices, by_target)
 
     def _tree(self) -> Batch:
-        positions = torch.empty_like(self.ids).scatter_(0, self.places, self._positions())
-        return self._batch(self.ids, positions, _SEGMENTS, self.places)
+        positions = torch.empty_like(self.ids).scatter_(0, self.token_indices, self._positions())
+        return self._batch(self.ids, positions, _SEGMENTS, self.token_indices)
 
     def _rows(self) -> Batch:
         bounds = accumulate(map(len, _SEQUENCES), initial=0)
         segments = tuple(Segment(start, end, -1) for start, end in pairwise(bounds))
-        logit_indices = torch.arange(len(self.places), device=self.ids.device)
-        return self._batch(self.ids[self.places], self._positions(), segments, logit_indices)
+        logit_indices = torch.arange(len(self.token_indices), device=self.ids.device)
+        return self._batch(self.ids[self.token_indices], self._positions(), segments, logit_indices)
 
     def _positions(self) -> Tensor:
         return torch.cat([torch.arange(len(sequence)) for sequence in _SEQUENCES]).to(self.ids.device)

@@ -10,12 +10,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from lit_llm.batch import Batch
 from lit_llm.compat.torch_modules import without_child
 from lit_llm.errors import UserError, require
 
 NAME = "mm_projector"  # as in the files of LLaVA and VTimeLLM
-FILE, BESIDE_AN_ADAPTER = "projector.safetensors", "non_lora_trainables.bin"
+FILE = "projector.safetensors"
+BESIDE_AN_ADAPTER = "non_lora_trainables.bin"
 
 
 @dataclass(frozen=True)
@@ -38,40 +38,34 @@ class ProjectorOptions:
 
 
 class Projector(nn.Linear):
-    """A part of the model, which steps in behind its embeddings. So the model's own code needs no change."""
+    """A submodule of the model that runs in a hook on the embeddings, so the model's own code needs no change."""
 
     def attach(self, model: nn.Module, embeddings: nn.Module) -> None:
         model.add_module(NAME, self)
         self._embeddings = [embeddings]  # in a list, so that they do not become a part of this module
 
     @contextmanager
-    def feeding(self, batch: Batch, start: int = 0) -> Iterator[None]:
-        """While this lasts, the model is given the batch's row from `start` on: whole, or one sequence at a time."""
-        assert batch.frames is not None and batch.frame_places is not None
-        with self.replacing(batch.frames, batch.frame_places - start):
-            yield
-
-    @contextmanager
     def replacing(self, frames: Tensor, places: Tensor) -> Iterator[None]:
-        """`places` count on through all the tokens that are embedded meanwhile."""
-        done = 0
+        """Context in which projected `frames` replace the embeddings at `places`, counted across all model calls."""
+        offset = 0
 
         def substitute(_: nn.Module, __: Any, embedded: Tensor) -> Tensor:
-            nonlocal done
-            own, done = places - done, done + embedded.shape[1]
+            nonlocal offset
+            tokens = embedded.shape[1]
+            indices = places - offset
+            offset += tokens
             # All frames are projected, even none: the ranks of a sharded model must call the same modules.
             projected = self(frames.to(self.weight.dtype)).to(embedded.dtype)
-            # Those of other calls go to a spare row at the end, which needs no look at the device's values.
-            own = own.masked_fill((own < 0) | (own >= embedded.shape[1]), embedded.shape[1])
-            return torch.cat([embedded[0], embedded[0, :1]]).index_put((own,), projected)[None, :-1]
+            # The frames of other calls go to a spare row at the end, which avoids a device synchronisation.
+            indices = indices.masked_fill((indices < 0) | (indices >= tokens), tokens)
+            return torch.cat([embedded[0], embedded[0, :1]]).index_put((indices,), projected)[None, :-1]
 
         with self._embeddings[0].register_forward_hook(substitute):
             yield
 
     def save(self, folder: Path) -> None:
-        save_file(
-            {f"{NAME}.{name}": one.to("cpu", torch.float32) for name, one in self.state_dict().items()}, folder / FILE
-        )
+        tensors = {f"{NAME}.{name}": tensor.to("cpu", torch.float32) for name, tensor in self.state_dict().items()}
+        save_file(tensors, folder / FILE)
 
 
 def file_in(folder: str | Path) -> Path | None:
@@ -85,14 +79,14 @@ def read_tensors(file: Path) -> dict[str, Tensor]:
         found = load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
     except Exception as error:  # a damaged file fails in many ways
         raise UserError(f"{file} is damaged, or holds more than tensors, and code is never run from a file") from error
-    is_named = isinstance(found, dict) and all(isinstance(one, Tensor) for one in found.values())
+    is_named = isinstance(found, dict) and all(isinstance(value, Tensor) for value in found.values())
     require(is_named, f"{file} does not map names to tensors")
     return found
 
 
 def weights_among(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """A projector's `weight` and `bias`, whatever prefix their names have."""
-    return {own: one for name, one in tensors.items() for own in ("weight", "bias") if name.endswith(f"{NAME}.{own}")}
+    return {key: tensors[name] for name in tensors for key in ("weight", "bias") if name.endswith(f"{NAME}.{key}")}
 
 
 def projector_file(options: ProjectorOptions, model: str, adapters: list[str]) -> Path | None:
@@ -104,19 +98,21 @@ def projector_file(options: ProjectorOptions, model: str, adapters: list[str]) -
         require(files[0], f"projector.path: there is no file {path}, nor a folder with {FILE} or {NAME}.bin")
     for folder in adapters:
         beside = Path(folder) / BESIDE_AN_ADAPTER
-        files += [beside if beside.is_file() and weights_among(read_tensors(beside)) else None, file_in(folder)]
+        if beside.is_file() and weights_among(read_tensors(beside)):
+            files.append(beside)
+        files.append(file_in(folder))
     return next(filter(None, reversed(files)), None)
 
 
 def read_projector(file: Path, width: int) -> Projector:
-    """`width` is that of the model's embeddings."""
+    """Load a projector for a model whose embeddings have this `width`."""
     weights = weights_among(read_tensors(file))
     require(len(weights) == 2, f"{file} has no tensors whose names end in {NAME}.weight and {NAME}.bias")
     shape = list(weights["weight"].shape)
     fits = len(shape) == 2 and shape[0] == width and weights["bias"].shape == (width,)
     require(fits, f"the projector in {file} has the shape {shape}, and the model's embeddings the width {width}")
     projector = Projector(shape[1], width, device="meta")
-    projector.load_state_dict({name: one.float() for name, one in weights.items()}, assign=True)
+    projector.load_state_dict({name: weight.float() for name, weight in weights.items()}, assign=True)
     return projector
 
 

@@ -1,4 +1,4 @@
-"""Log-probs of the scored tokens, a chunk at a time, so that memory never grows with tokens times vocabulary."""
+"""Log-probs of the target tokens, a chunk at a time, so that memory never grows with tokens times vocabulary."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,13 +9,13 @@ from torch.utils.checkpoint import checkpoint
 
 from lit_llm.model.kernels.cpu_matmul import matmul
 
-# Logits in a chunk. A GPU needs larger products to be kept busy.
+# Logits in a chunk. A GPU needs larger matmuls to be kept busy.
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
 
 
 class Scores(NamedTuple):
-    log_probs: Tensor  # [scored] in fp32, or their sum where only that was asked for
-    correct: Tensor  # [scored] whether the target is the likeliest token
+    log_probs: Tensor  # [targets] in fp32, or their sum where only that was asked for
+    correct: Tensor  # [targets] whether the target is the likeliest token
 
 
 @dataclass(frozen=True)
@@ -43,32 +43,33 @@ def chunk_size(device: torch.device, vocabulary: int, chunk_logits: int | None =
 
 
 def from_logits(logits: Tensor, targets: Tensor) -> Scores:
-    """Score `targets` [scored] by `logits` [scored, vocabulary]."""
+    """Score `targets` [targets] by `logits` [targets, vocabulary]."""
     log_probs = logits.float().log_softmax(-1).gather(1, targets[:, None])[:, 0]
     return Scores(log_probs, logits.argmax(-1) == targets)
 
 
 def from_hidden(hidden: Tensor, targets: Tensor, head: nn.Module, logit_map: LogitMap, summed: bool) -> Scores:
-    """Score `targets` [scored] by `hidden` [scored, width]. With `summed`, give only the log-probs' sum."""
-    size = chunk_size(hidden.device, logit_map.vocabulary, logit_map.chunk_logits)
-    head_learns = torch.is_grad_enabled() and any(weight.requires_grad for weight in head.parameters())
-    if type(head) is nn.Linear and (summed or not head_learns):
-        settings = logit_map, size, summed, torch.is_grad_enabled()
-        return Scores(*_OnePass.apply(hidden, head.weight, head.bias, targets, *settings))
+    """Score `targets` [targets] by `hidden` [targets, width]. With `summed`, give only the log-probs' sum."""
+    grad_enabled = torch.is_grad_enabled()
+    head_trains = grad_enabled and any(weight.requires_grad for weight in head.parameters())
+    if type(head) is nn.Linear and (summed or not head_trains):
+        results = _ChunkedLogProbs.apply(hidden, head.weight, head.bias, targets, logit_map, summed, grad_enabled)
+        return Scores(*results)
 
-    # An adapted head, or one that learns from tokens of unequal weight, makes each chunk again going backward.
-    # It goes round the head's hooks, since ranks have different numbers of chunks and those hooks may communicate.
+    # For an adapted head, or a head that trains on unequally weighted tokens, the backward pass recomputes each chunk.
+    # The head's hooks are bypassed, since they may communicate and ranks have different numbers of chunks.
     def score(states: Tensor, ids: Tensor) -> Scores:
         return from_logits(logit_map(head.forward(states)), ids)
 
+    size = chunk_size(hidden.device, logit_map.vocabulary, logit_map.chunk_logits)
     chunks = zip(hidden.split(size), targets.split(size), strict=True)
     scores = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks]
     log_probs, correct = (torch.cat(parts) for parts in zip(*scores, strict=True))
     return Scores(log_probs.sum() if summed else log_probs, correct)
 
 
-class _OnePass(torch.autograd.Function):
-    """Forms the gradients while a chunk's logits are at hand, so that the backward pass only scales them."""
+class _ChunkedLogProbs(torch.autograd.Function):
+    """Computes the gradients while a chunk's logits are in memory, so that the backward pass only scales them."""
 
     @staticmethod
     def forward(
@@ -78,34 +79,38 @@ class _OnePass(torch.autograd.Function):
         bias: Tensor | None,
         targets: Tensor,
         logit_map: LogitMap,
-        size: int,
         summed: bool,
         grad_enabled: bool,
     ) -> tuple[Tensor, Tensor]:
-        d_hidden, d_weight, d_bias = gradients = [
+        gradients = [
             torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and needed and grad_enabled else None
             for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
-        if torch.is_autocast_enabled(device := hidden.device.type):
-            weight = weight.to(torch.get_autocast_dtype(device))
+        d_hidden, d_weight, d_bias = gradients
+        if torch.is_autocast_enabled(hidden.device.type):
+            weight = weight.to(torch.get_autocast_dtype(hidden.device.type))
         log_probs = torch.empty_like(targets, dtype=torch.float32)
         correct = torch.empty_like(targets, dtype=torch.bool)
         bias = None if bias is None else bias.to(weight.dtype)
+        size = chunk_size(hidden.device, logit_map.vocabulary, logit_map.chunk_logits)
         for start in range(0, len(targets), size):
             chunk = slice(start, start + size)
-            states, ids = hidden[chunk].to(weight.dtype), targets[chunk, None]
+            states = hidden[chunk].to(weight.dtype)
+            ids = targets[chunk, None]
             logits = logit_map(matmul(states, weight.T, bias))
             slope = None if logit_map.cap is None else 1 - (logits / logit_map.cap).square()
             highest, likeliest = logits.max(-1, keepdim=True)
-            own = logits.sub_(highest).gather(1, ids)
+            target_logit = logits.sub_(highest).gather(1, ids)
             total = logits.exp_().sum(-1, keepdim=True)
-            log_probs[chunk], correct[chunk] = (own - total.log())[:, 0], (likeliest == ids)[:, 0]
+            log_probs[chunk] = (target_logit - total.log())[:, 0]
+            correct[chunk] = (likeliest == ids)[:, 0]
             if all(gradient is None for gradient in gradients):
                 del logits, slope
                 continue
 
-            # A log-prob's gradient at the logits is the one-hot target less the probabilities.
-            d_logits = logits.mul_(-logit_map.scale / total).scatter_add_(1, ids, torch.full_like(own, logit_map.scale))
+            # A log-prob's gradient at the logits is the one-hot target minus the probabilities.
+            d_logits = logits.mul_(-logit_map.scale / total)
+            d_logits.scatter_add_(1, ids, torch.full_like(target_logit, logit_map.scale))
             d_logits = (d_logits if slope is None else d_logits.mul_(slope)).to(weight.dtype)
             if d_hidden is not None:
                 d_hidden[chunk] = matmul(d_logits, weight)
@@ -115,7 +120,7 @@ class _OnePass(torch.autograd.Function):
                 d_weight += d_logits.T @ states
             if d_bias is not None:
                 d_bias += d_logits.sum(0, dtype=torch.float32)
-            del logits, slope, d_logits  # before the next chunk's are made
+            del logits, slope, d_logits  # freed before the next chunk is computed
         ctx.gradients = gradients
         ctx.mark_non_differentiable(correct)
         return log_probs.sum() if summed else log_probs, correct
@@ -126,4 +131,4 @@ class _OnePass(torch.autograd.Function):
         factor = upstream[0][:, None] if upstream[0].ndim else upstream[0]
         gradients = [None if gradient is None else gradient.mul_(factor) for gradient in ctx.gradients]
         del ctx.gradients
-        return *gradients, None, None, None, None, None
+        return *gradients, None, None, None, None

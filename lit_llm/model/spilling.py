@@ -1,4 +1,4 @@
-"""Keeps a model that is too large for CPU memory in files, from which its tensors are mapped.
+"""Keeps a model that is too large for CPU memory in files, from which its tensors are memory-mapped.
 
 Weights that are loaded as they were saved are mapped already. This is for computed ones: stacked, cast, merged or
 gathered. Each file is named after its contents, so the ranks of a node, which compute the same tensors, share one copy.
@@ -24,31 +24,32 @@ from torch.overrides import TorchFunctionMode
 from lit_llm import terminal
 from lit_llm.storage import atomically, cache_folder
 
-_files: ContextVar["_Files | None"] = ContextVar("spill_files", default=None)
+_spill_folder: ContextVar["_SpillFolder | None"] = ContextVar("spill_folder", default=None)
 
 
 @contextmanager
 def spilling(enabled: bool = True) -> Iterator[None]:
-    """Context in which `spill` takes effect. Its tensors outlive it, and each one's disk space is freed with it."""
+    """Context in which `spill` takes effect. A spilled tensor outlives the context, and uses disk until freed."""
     if is_spilling() or not enabled:
         yield
         return
     with ExitStack() as stack:
-        stack.callback(_files.reset, _files.set(_Files(stack)))
+        token = _spill_folder.set(_SpillFolder(stack))
+        stack.callback(_spill_folder.reset, token)
         yield
 
 
 def is_spilling() -> bool:
-    return _files.get() is not None
+    return _spill_folder.get() is not None
 
 
 def spill(tensor: Tensor) -> Tensor:
     """While `spilling`, a copy of a CPU tensor that is mapped from a file. Otherwise the tensor itself."""
-    files = _files.get()
-    if files is None or not tensor.is_cpu or not tensor.numel():
+    folder = _spill_folder.get()
+    if folder is None or not tensor.is_cpu or not tensor.numel():
         return tensor
     is_mapped = not tensor.untyped_storage().resizable()  # torch can resize only what it has allocated
-    return tensor if is_mapped else files.mapped(tensor)
+    return tensor if is_mapped else folder.mapped(tensor)
 
 
 @contextmanager
@@ -79,7 +80,7 @@ class _SpillCopies(TorchFunctionMode):
         return spill(result) if is_copy else result
 
 
-class _Files:
+class _SpillFolder:
     """The node's spill folder, which is opened at the first tensor and closed by `stack`."""
 
     def __init__(self, stack: ExitStack) -> None:

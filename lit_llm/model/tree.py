@@ -1,4 +1,4 @@
-"""A micro-batch's prefix tree as attention sees it, and what a layer asks of attention."""
+"""A micro-batch's prefix tree as attention sees it, and the settings of a layer's attention."""
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ class Tree:
             is seen by exactly the queries from itself up to there.
         longest: The length of the longest sequence.
         uses_cpu_kernels: False for "varlen" on any device, so that a trace on a CPU makes the calls of a GPU.
-        specs: Those of the layers that have attended so far, for the self-check.
+        specs: The spec of each layer that has run so far, for the self-check.
     """
 
     def __init__(self, segments: tuple[Segment, ...], device: torch.device, kernel: Kernel = "sdpa") -> None:

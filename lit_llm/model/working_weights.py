@@ -1,6 +1,6 @@
 """Mixed precision with one cast a step: bf16 working weights compute, and fp32 masters sum the gradients.
 
-Autocast alone casts every weight again in every micro-batch, and leaves the experts' grouped products in fp32.
+Autocast alone casts every weight again in every micro-batch, and leaves the experts' grouped matmuls in fp32.
 The masters stay the model's parameters, so the optimizer, DDP and checkpoints see nothing else.
 """
 
@@ -20,22 +20,22 @@ def working_weights(model: nn.Module, with_frozen_linears: bool = True) -> Itera
     """Context in which the model computes with bf16 copies of its fp32 weights, forward and backward.
 
     Args:
-        with_frozen_linears: If false, autocast casts those as they are used, so their copies never exist all at once.
+        with_frozen_linears: If false, autocast casts frozen linear layers on use, so their copies never all exist.
     """
-    places = list(_places(model, with_frozen_linears))
-    copies = {master: _Cast.apply(master) for master in dict.fromkeys(master for _, _, master in places)}
+    slots = list(_slots(model, with_frozen_linears))
+    copies = {master: _Cast.apply(master) for master in dict.fromkeys(master for _, _, master in slots)}
     # An instance attribute hides the parameter from `module.weight`, and not from `parameters()` or `state_dict()`.
-    for module, name, master in places:
+    for module, name, master in slots:
         vars(module)[name] = copies[master]
     try:
         yield
     finally:
-        for module, name, _ in places:
+        for module, name, _ in slots:
             del vars(module)[name]
 
 
-def _places(model: nn.Module, with_frozen_linears: bool) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
-    """Each (module, name, master) that gets a working weight. A tied weight has several places."""
+def _slots(model: nn.Module, with_frozen_linears: bool) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
+    """Each (module, name, master) that gets a working weight. A tied weight has several slots."""
     kept_in_fp32 = fp32_module_patterns(model)
     for path, module in model.named_modules():
         for name, master in module.named_parameters(recurse=False):

@@ -30,7 +30,7 @@ def check_launch(trainer_settings: TrainerSettings, backend: Backend, module: An
     )
     require(reason is None, reason or "")
     has_flash = trainer_settings.device == "cuda" and trainer_settings.precision != "32-true"
-    require(has_flash or module.attention != "flash", f"attention: flash cannot serve: {FLASH_NEEDS}")
+    require(has_flash or module.attention != "flash", f"attention: flash is not supported: {FLASH_NEEDS}")
     if module.kernels == "liger":
         require(trainer_settings.device == "cuda", "kernels: liger needs a CUDA device")
         require_package("liger_kernel", "kernels: liger")

@@ -28,11 +28,11 @@ def test_an_h100_takes_a_second_for_each_of_its_assumed_rates():
 
 
 def test_other_gpus_scale_by_their_data_sheets():
-    product = Cost("mm", 0, 800 * 10**12)
+    matmul = Cost("mm", 0, 800 * 10**12)
     copy = Cost("add", 3 * 10**12)
 
-    assert product.seconds(gpu_named("a100")) == pytest.approx(989 / 312)
-    assert product.seconds(gpu_named("H200")) == pytest.approx(1)
+    assert matmul.seconds(gpu_named("a100")) == pytest.approx(989 / 312)
+    assert matmul.seconds(gpu_named("H200")) == pytest.approx(1)
     assert copy.seconds(gpu_named("H200")) == pytest.approx(3.35 / 4.8)
 
 

@@ -42,7 +42,7 @@ def peak_of_real_allocations(function):
     [("llama", Full(), 0), ("llama", Full(), 1), ("llama", LoRA(), 0), ("gpt_neox", Full(), 0), ("bloom", Full(), 0)],
     ids=["full", "checkpointed", "lora", "neox", "plain"],
 )
-def test_a_trace_has_the_peak_and_the_products_of_the_real_pass(family, tuning, checkpointing, monkeypatch):
+def test_a_trace_has_the_peak_and_the_matmuls_of_the_real_pass(family, tuning, checkpointing, monkeypatch):
     monkeypatch.setattr(cpu_matmul, "prefers_onednn", lambda: False)  # torch's FLOP counter does not know it
     traced = tracer(tiny.model(family, **WIDER), tuning, "cpu", "32-true", checkpointing=checkpointing)
     model = tuning.apply(tiny.model(family, **WIDER), []).train()
@@ -57,8 +57,8 @@ def test_a_trace_has_the_peak_and_the_products_of_the_real_pass(family, tuning, 
 
     assert traced.forward.supports_trees == forward.supports_trees
     assert trace.peak == pytest.approx(peak_of_real_allocations(lambda: train_on(batch, model, forward)), rel=0.03)
-    products = sum(cost.flops for cost in trace.costs if cost.operator in ("mm", "bmm", "addmm", "baddbmm"))
-    assert products == real.get_total_flops()
+    matmuls = sum(cost.flops for cost in trace.costs if cost.operator in ("mm", "bmm", "addmm", "baddbmm"))
+    assert matmuls == real.get_total_flops()
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -124,7 +124,7 @@ def test_cuda_keeps_a_layer_norm_s_input_in_fp32_where_a_cpu_does_not(checkpoint
 
 
 def test_a_trace_that_would_take_too_long_gives_way_to_the_rough_estimate(monkeypatch):
-    monkeypatch.setattr(meter, "_MOST_KERNELS", 1000)
+    monkeypatch.setattr(meter, "_MAX_KERNELS", 1000)
     activations = Activations(tracer(tiny.model("mamba")))
 
     assert activations.of(100).peak > 0

@@ -56,7 +56,8 @@ def small_model(family):
     settings |= {name: 0.0 for name in known if re.search("dropout|pdrop|jitter|layerdrop", name) and known[name]}
     if "kv_lora_rank" in known:  # latent attention has as many key heads as query heads
         settings["num_key_value_heads"] = 4
-    if len(kinds := sorted(set(known.get("layer_types") or ()))) == 2:
+    kinds = sorted(set(known.get("layer_types") or ()))
+    if len(kinds) == 2:
         settings["layer_types"] = kinds[::-1]
     return tiny.model(family, **settings | OWN.get(family, {}))
 

@@ -156,7 +156,7 @@ def test_the_flash_calls_give_plain_attention_on_random_trees(dtype, seeds):
         window = draw.choice([None, None, 1, 2, 5, 12])
         options = OPTIONS[draw.choice(["plain", "scaled", "sinks"])]
 
-        with flash.stand_ins() as calls:
+        with flash.fake_kernels() as calls:
             assert_is_plain_attention(segments, parts, "varlen", window, **options)
 
         assert calls
@@ -168,7 +168,7 @@ def test_the_flash_calls_give_plain_attention_on_random_trees(dtype, seeds):
     ids=["lone sequences", "256 branches", "100 turns"],
 )
 def test_flash_calls_are_few_and_none_has_a_token_twice(segments, most_calls):
-    with flash.stand_ins() as calls:
+    with flash.fake_kernels() as calls:
         assert_is_plain_attention(segments, inputs(segments, dtype=torch.float16), "varlen")
 
     assert len(calls) <= most_calls
@@ -178,7 +178,7 @@ def test_flash_calls_are_few_and_none_has_a_token_twice(segments, most_calls):
 def test_under_a_window_no_flash_call_has_more_than_twice_the_rows_keys():
     segments = fan(100, 64, 2)
 
-    with flash.stand_ins() as calls:
+    with flash.fake_kernels() as calls:
         assert_is_plain_attention(segments, inputs(segments, dtype=torch.float16), "varlen", window=80)
 
     assert max(keys for _, keys in calls) <= 2 * segments[-1].end
@@ -194,7 +194,7 @@ def test_many_branches_gradients_for_one_key_are_summed_in_fp32(kernel, window, 
     query, key, value = (torch.zeros_like(part, requires_grad=True) for part in inputs(segments, 4, torch.bfloat16))
     tree = Tree(segments, CPU, kernel)
 
-    with flash.stand_ins():
+    with flash.fake_kernels():
         output, _ = tree_attention(None, query, key, value, local(window), prefix_tree=tree, **options)
         output[:, 8:].sum().backward()
 
@@ -225,7 +225,7 @@ def test_values_may_be_of_another_width_than_keys(widths):
 def test_what_the_flash_kernel_cannot_do_is_kept_from_it(dtype, width, options):
     segments = chat(3, 4)
 
-    with flash.stand_ins() as calls:
+    with flash.fake_kernels() as calls:
         assert_is_plain_attention(segments, inputs(segments, dtype=dtype, widths=(width, width)), "varlen", **options)
 
     assert not calls

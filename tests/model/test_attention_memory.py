@@ -36,7 +36,7 @@ def saved_bytes(model, kernel, examples):
         return tensor
 
     hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
-    with flash.stand_ins(), forward.patched(), torch.autocast("cpu", torch.bfloat16), hooks:
+    with flash.fake_kernels(), forward.patched(), torch.autocast("cpu", torch.bfloat16), hooks:
         forward.score(batch, summed=True)
     for weight in model.parameters():
         storages.pop(weight.untyped_storage().data_ptr(), None)

@@ -14,7 +14,7 @@ PROMPT = list(range(20))
 
 
 def packed(*sequences, is_dummy=False):
-    """Sequences whose last five tokens are scored."""
+    """Sequences whose last five tokens are targets."""
     tokens = [Tokens(np.array(ids, np.int32), np.arange(len(ids)) >= len(ids) - 5) for ids in sequences]
     return Packer().pack([Example((one,)) for one in tokens], is_dummy)
 
@@ -29,12 +29,13 @@ def counted(model, batch):
         output = model(batch.input_ids[None], logits_to_keep=5, output_attentions=True, use_cache=False)
         output.logits.sum().backward()
     hidden = sum(int((weights == 0).sum()) * (3 if weights.requires_grad else 1) for weights in output.attentions)
-    return counter.get_total_flops() - hidden * 4 * 8  # two products of heads 8 wide
+    return counter.get_total_flops() - hidden * 4 * 8  # two matmuls of heads 8 wide
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "mistral", "gemma2", "qwen3_moe", "gpt_oss"])
 def test_full_training_counts_as_torch_does(family):
-    model, batch = tiny.model(family), packed(range(31))
+    model = tiny.model(family)
+    batch = packed(range(31))
 
     # The rest is the outer product that makes the rotary angles.
     assert training_flops(model, [batch]) == pytest.approx(counted(model, batch), abs=30 * 8 * 2)
@@ -50,7 +51,8 @@ def test_lora_needs_no_gradient_for_frozen_weights(settings):
 
 
 def test_the_count_follows_the_weights_that_train_now():
-    model, batch = tiny.model(num_hidden_layers=3, tie_word_embeddings=False), packed(range(31))
+    model = tiny.model(num_hidden_layers=3, tie_word_embeddings=False)
+    batch = packed(range(31))
 
     # Within the first layer that trains, gradients are taken to flow in the order of its modules.
     for part in ("model.layers.1.mlp.down_proj", "model.layers.2.self_attn.v_proj", "lm_head", "model.embed_tokens"):
@@ -59,7 +61,8 @@ def test_the_count_follows_the_weights_that_train_now():
 
 
 def test_a_projector_that_trains_alone_needs_the_backward_pass_of_every_layer():
-    model, batch = tiny.model().requires_grad_(False), packed(range(31))
+    model = tiny.model().requires_grad_(False)
+    batch = packed(range(31))
     model.enable_input_require_grads()
     expected = counted(model, batch)
     model.mm_projector = torch.nn.Linear(8, 32)
@@ -69,7 +72,9 @@ def test_a_projector_that_trains_alone_needs_the_backward_pass_of_every_layer():
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_a_shared_prefix_counts_once_and_a_filler_not_at_all(family):
-    model, first, second = tiny.model(family), [*PROMPT, *range(30, 40)], [*PROMPT, *range(50, 65)]
+    model = tiny.model(family)
+    first = [*PROMPT, *range(30, 40)]
+    second = [*PROMPT, *range(50, 65)]
     head = 3 * 2 * 5 * 32 * 264
     prefix = counted(model, packed([*PROMPT, 0])) - head
     expected = counted(model, packed(first)) + counted(model, packed(second)) - prefix
@@ -80,7 +85,8 @@ def test_a_shared_prefix_counts_once_and_a_filler_not_at_all(family):
 
 
 def test_recomputation_placeholders_and_packed_weights_change_nothing_and_no_value_is_read():
-    model, batch = tiny.model(), packed(range(31))
+    model = tiny.model()
+    batch = packed(range(31))
     mlp = model.model.layers[1].mlp.requires_grad_(False)
     expected = counted(model, batch)
     model.activation_checkpointing_enable()
@@ -88,7 +94,8 @@ def test_recomputation_placeholders_and_packed_weights_change_nothing_and_no_val
     mlp.up_proj.weight.data = torch.empty(48 * 16, 1, dtype=torch.uint8)
     mlp.down_proj.weight = None
     for weight in model.model.layers[0].parameters():
-        weight.ds_shape, weight.data = weight.shape, torch.empty(0)
+        weight.ds_shape = weight.shape
+        weight.data = torch.empty(0)
 
     flops = training_flops(model, [batch.map(lambda tensor: tensor.to("meta"))])
 
@@ -99,7 +106,8 @@ def test_recomputation_placeholders_and_packed_weights_change_nothing_and_no_val
 def test_bitsandbytes_weights_count_unpacked():
     from bitsandbytes.nn import Params4bit
 
-    model, batch = tiny.model(), packed(range(31))
+    model = tiny.model()
+    batch = packed(range(31))
     layer = model.model.layers[1].mlp.up_proj.requires_grad_(False)
     expected = counted(model, batch)
     layer.weight = Params4bit(layer.weight.data, requires_grad=False, quant_type="nf4").to("cpu")

@@ -115,7 +115,7 @@ def test_a_models_own_code_runs_only_if_it_is_trusted(rows, monkeypatch, tmp_pat
     assert loss == pytest.approx(plain.sft_loss(tiny.model(), rows).item(), abs=1e-5)
 
 
-FAULTS = {
+DAMAGED_FOLDERS = {
     "no config": (lambda: Path("model/config.json").unlink(), "cannot load the model model"),
     "broken config": (lambda: Path("model/config.json").write_text("{"), "not a valid JSON"),
     "unknown type": (lambda: edit_config("model", model_type="novel"), "novel"),
@@ -128,11 +128,11 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_folder_that_cannot_be_loaded_is_refused_in_one_line(fault, llama, rows):
+@pytest.mark.parametrize("case", DAMAGED_FOLDERS)
+def test_a_folder_that_cannot_be_loaded_is_refused_in_one_line(case, llama, rows):
     shutil.copytree(llama, "model")
-    spoil, cause = FAULTS[fault]
-    spoil()
+    damage, cause = DAMAGED_FOLDERS[case]
+    damage()
 
     with pytest.raises(UserError, match=cause) as refusal:
         first_loss(SFTModule("model"))

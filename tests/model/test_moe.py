@@ -31,7 +31,8 @@ def balanced(model, rows):
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 def test_the_balancing_loss_is_transformers_own_over_each_sequence(family, asked, split, rows):
     folder = tiny.saved("model", family)
-    module, expected = SFTModule(folder, **asked, **SGD), AutoModelForCausalLM.from_pretrained(folder)
+    module = SFTModule(folder, **asked, **SGD)
+    expected = AutoModelForCausalLM.from_pretrained(folder)
 
     curves = fit(module, in_order(**split))
 

@@ -6,7 +6,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_llm.model.scoring import CHUNK_LOGITS, LogitMap, from_hidden
 
-TOKENS, WIDTH, VOCABULARY, CHUNK = 45, 6, 50, 7
+TOKENS = 45
+WIDTH = 6
+VOCABULARY = 50
+CHUNK = 7
 
 
 @pytest.fixture(autouse=True)
@@ -27,8 +30,9 @@ def make_inputs(size=1.0):
 @pytest.mark.parametrize("summed", [True, False])
 @pytest.mark.parametrize("kind", ["trained", "no bias", "frozen", "adapted"])
 @pytest.mark.parametrize(("scale", "cap"), [(1.0, None), (0.3, None), (1.0, 0.8), (2.5, 1.5)])
-def test_log_probs_and_gradients_equal_those_of_whole_logits(scale, cap, kind, summed):
-    head, (hidden, targets) = make_head(kind), make_inputs()
+def test_log_probs_and_gradients_equal_those_of_full_logits(scale, cap, kind, summed):
+    head = make_head(kind)
+    hidden, targets = make_inputs()
     logits = scale * head(hidden) if cap is None else cap * torch.tanh(scale * head(hidden) / cap)
     targets[::3] = logits.argmax(-1)[::3]
     expected = -F.cross_entropy(logits, targets, reduction="sum" if summed else "none")
@@ -37,12 +41,14 @@ def test_log_probs_and_gradients_equal_those_of_whole_logits(scale, cap, kind, s
 
     torch.testing.assert_close(log_probs, expected)
     assert correct.equal(logits.argmax(-1) == targets)
-    leaves, upstream = [hidden, *(one for one in head.parameters() if one.requires_grad)], torch.randn_like(expected)
+    leaves = [hidden, *(one for one in head.parameters() if one.requires_grad)]
+    upstream = torch.randn_like(expected)
     torch.testing.assert_close(*(torch.autograd.grad(one, leaves, upstream) for one in (log_probs, expected)))
 
 
 def test_a_head_learns_under_a_frozen_body():
-    head, (hidden, targets) = make_head("trained"), make_inputs()
+    head = make_head("trained")
+    hidden, targets = make_inputs()
     (expected,) = torch.autograd.grad(-F.cross_entropy(head(hidden), targets, reduction="sum"), head.weight)
 
     from_hidden(hidden.detach(), targets, head, LogitMap(VOCABULARY), summed=True).log_probs.backward()
@@ -51,7 +57,8 @@ def test_a_head_learns_under_a_frozen_body():
 
 
 def test_huge_logits_do_not_overflow():
-    head, (hidden, targets) = make_head("frozen"), make_inputs(size=1e4)
+    head = make_head("frozen")
+    hidden, targets = make_inputs(size=1e4)
 
     log_probs, _ = from_hidden(hidden, targets, head, LogitMap(VOCABULARY), summed=False)
 
@@ -59,8 +66,9 @@ def test_huge_logits_do_not_overflow():
 
 
 @pytest.mark.parametrize("kind", ["trained", "adapted"])
-def test_under_autocast_the_product_is_rounded_and_the_softmax_is_not(kind):
-    head, (hidden, targets) = make_head(kind), make_inputs()
+def test_under_autocast_the_matmul_is_rounded_and_the_softmax_is_not(kind):
+    head = make_head(kind)
+    hidden, targets = make_inputs()
     with torch.autocast("cpu", torch.bfloat16):
         expected = -F.cross_entropy(head(hidden).float(), targets, reduction="sum")
         log_prob, _ = from_hidden(hidden, targets, head, LogitMap(VOCABULARY), summed=True)
@@ -84,7 +92,9 @@ class LargestTensor(TorchDispatchMode):
 @pytest.mark.parametrize("summed", [True, False])
 @pytest.mark.parametrize("kind", ["trained", "frozen", "adapted"])
 def test_no_more_than_a_chunk_of_logits_is_made_and_none_is_kept(kind, summed):
-    head, (hidden, targets), kept = make_head(kind), make_inputs(), []
+    head = make_head(kind)
+    hidden, targets = make_inputs()
+    kept = []
 
     def keep(tensor):
         kept.append(tensor.shape[-1:])

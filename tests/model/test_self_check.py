@@ -1,4 +1,4 @@
-"""Which route a model gets, and that every route gives the model's own log-probs."""
+"""Which forward pass a model gets, and that each gives the model's own log-probs."""
 
 import pytest
 import torch
@@ -26,7 +26,7 @@ def scores(model, forward, chats):
 
 
 def checked_forward(model):
-    """The model's route, once it has given the log-probs of plain transformers."""
+    """The model's `Forward`, once it has given the log-probs of plain transformers."""
     forward = choose_forward(model.eval(), LONGEST)
     expected = [plain.score(model, chat)[0].item() for chat in CHATS]
     assert [one.sum().item() for one in scores(model, forward, CHATS)] == pytest.approx(expected, rel=1e-6)
@@ -40,7 +40,8 @@ def test_changing_one_example_leaves_its_neighbours_log_probs_alone(family):
     system, question, *rest = CHATS[1]
     changed = [CHATS[0], [system, question | {"content": question["content"] + " and more"}, *rest], *CHATS[2:]]
 
-    before, after = scores(model, forward, CHATS), scores(model, forward, changed)
+    before = scores(model, forward, CHATS)
+    after = scores(model, forward, changed)
 
     assert not torch.allclose(before.pop(1), after.pop(1), atol=1e-3)
     torch.testing.assert_close(after, before)
@@ -76,7 +77,7 @@ def test_a_window_longer_than_the_probe_is_kept_on_the_fast_path():
 @pytest.mark.parametrize(
     "change", [lambda logits: logits + torch.linspace(0, 1, 264), torch.sin], ids=["bias", "not linear"]
 )
-def test_a_model_that_changes_its_logits_is_scored_by_its_own(change):
+def test_a_model_that_changes_its_logits_gives_log_probs_from_its_own_logits(change):
     model = tiny.model()
     model.register_forward_hook(lambda _, __, output: type(output)(logits=change(output.logits)))
 
@@ -102,7 +103,7 @@ def test_a_model_that_ignores_given_positions_takes_the_plain_path():
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "cohere"])
-def test_half_precision_is_not_taken_for_a_fault(family):
+def test_half_precision_is_not_taken_for_an_error(family):
     assert choose_forward(tiny.model(family), LONGEST, lambda: torch.autocast("cpu", torch.bfloat16)).kernel
     assert choose_forward(tiny.model(family).bfloat16(), LONGEST).kernel
 
@@ -110,7 +111,8 @@ def test_half_precision_is_not_taken_for_a_fault(family):
 def test_the_check_sees_past_dropout_and_leaves_the_model_and_the_random_state_as_they_were():
     model = tiny.model("gpt2", resid_pdrop=0.5).train()
     model.transformer.drop.eval()
-    modes, attention = [one.training for one in model.modules()], model.config._attn_implementation
+    modes = [one.training for one in model.modules()]
+    attention = model.config._attn_implementation
     state = torch.get_rng_state()
 
     assert choose_forward(model, LONGEST).kernel
@@ -137,9 +139,9 @@ WRONG_MASKS = {
 }
 
 
-@pytest.mark.parametrize("fault", WRONG_MASKS)
-def test_a_wrong_mask_is_caught_in_bf16_however_large_the_logits(fault, monkeypatch):
-    change, reason = WRONG_MASKS[fault]
+@pytest.mark.parametrize("case", WRONG_MASKS)
+def test_a_wrong_mask_is_caught_in_bf16_however_large_the_logits(case, monkeypatch):
+    change, reason = WRONG_MASKS[case]
     assert choose_forward(loud_in_bf16(), LONGEST).kernel
     monkeypatch.setattr("lit_llm.model.forward.Tree", lambda old, *rest: Tree(tuple(change(old)), *rest))
 
@@ -161,8 +163,8 @@ def test_a_window_that_is_off_by_one_is_caught_though_the_probe_is_shorter(monke
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    candidates = self_check._candidates
-    monkeypatch.setattr(self_check, "_candidates", lambda attention, _, in_half: candidates(attention, "cuda", in_half))
+    kernels = self_check._attention_kernels
+    monkeypatch.setattr(self_check, "_attention_kernels", lambda wanted, _, in_half: kernels(wanted, "cuda", in_half))
 
 
 def fails(*_, **__):
@@ -176,7 +178,7 @@ def loses_key_gradients(*arguments, **options):
 
 @pytest.mark.usefixtures("as_on_a_gpu")
 def test_a_sound_flash_kernel_is_taken_without_a_word():
-    with flash.stand_ins():
+    with flash.fake_kernels():
         forward = choose_forward(loud_in_bf16(), LONGEST)
 
     assert forward.kernel == "varlen"
@@ -193,7 +195,7 @@ def test_a_sound_flash_kernel_is_taken_without_a_word():
     ],
 )
 def test_a_flash_kernel_that_fails_either_way_gives_way_with_one_line(kernels, reason):
-    with flash.stand_ins(**kernels):
+    with flash.fake_kernels(**kernels):
         forward = choose_forward(loud_in_bf16(), LONGEST)
 
     assert forward.kernel == "sdpa"
@@ -202,11 +204,11 @@ def test_a_flash_kernel_that_fails_either_way_gives_way_with_one_line(kernels, r
 
 
 @pytest.mark.usefixtures("as_on_a_gpu")
-def test_running_out_of_memory_is_not_taken_for_a_fault_of_the_kernel():
+def test_running_out_of_memory_is_not_taken_for_an_error_of_the_kernel():
     def has_no_room(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    with flash.stand_ins(forward=has_no_room), pytest.raises(torch.OutOfMemoryError):
+    with flash.fake_kernels(forward=has_no_room), pytest.raises(torch.OutOfMemoryError):
         choose_forward(loud_in_bf16(), LONGEST)
 
 

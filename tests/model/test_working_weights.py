@@ -92,11 +92,11 @@ def test_a_step_casts_each_fp32_weight_once(tuning, llama, rows):
     assert sorted(one for one in cast if one in masters) == sorted(masters)
 
 
-def test_experts_are_grouped_products_in_bf16(rows):
+def test_experts_are_grouped_matmuls_in_bf16(rows):
     calls = calls_of_one_step(SFTModule(tiny.saved("model", "qwen3_moe")))
 
     dtypes = [(args[0].dtype, args[1].dtype) for operator, args in calls if operator is aten._grouped_mm.default]
-    # Two products in each of two layers: one forward and two backward, in each of four micro-batches.
+    # Two matmuls in each of two layers: one forward and two backward, in each of four micro-batches.
     assert dtypes == [(torch.bfloat16, torch.bfloat16)] * (2 * 2 * 3 * 4)
 
 

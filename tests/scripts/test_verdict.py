@@ -91,4 +91,4 @@ def test_the_latest_run_that_started_is_read_from_the_folders_of_several_calls()
 def test_the_measured_rates_stand_beside_those_that_the_forecast_uses():
     assumed = {rate for name, (_, rate) in verdict.RATES.items() if name != "launch_microseconds"}
 
-    assert assumed == {gpus.H100_PRODUCT_TFLOPS, gpus.H100_FLASH_TFLOPS, gpus.H100_TERABYTES_PER_SECOND}
+    assert assumed == {gpus.H100_MATMUL_TFLOPS, gpus.H100_FLASH_TFLOPS, gpus.H100_TERABYTES_PER_SECOND}

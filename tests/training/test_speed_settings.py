@@ -33,7 +33,7 @@ def test_each_kind_of_attention_gives_a_plain_loop_s_run(attention, llama, rows)
     [("llama", "flash", "it needs a CUDA device"), ("lfm2", "sdpa", "it has recurrent")],
 )
 def test_a_kernel_that_is_named_and_cannot_serve_is_refused(family, attention, reason, rows):
-    with pytest.raises(UserError, match=f"attention: {attention} cannot serve: {reason}"):
+    with pytest.raises(UserError, match=f"attention: {attention} is not supported: {reason}"):
         fit(SFTModule(tiny.saved("model", family), attention=attention), in_order())
 
 

@@ -1,12 +1,11 @@
-"""Tree attention for what no flash kernel takes: a block of queries at a time, computed again going backward.
+"""Tree attention for layers that no flash kernel supports: a block of queries at a time, recomputed for backward.
 
-Depth first, a stretch of the row sees only itself and the ancestors of its first token. So a block needs those keys
+Depth first, a span of the row sees only itself and the ancestors of its first token. So a block needs those keys
 once, however many branches it holds, and the number of blocks does not depend on the tree's depth.
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import get_device_states, set_device_states
 
 from lit_llm.model.tree import AttentionSpec, TokenIndex, Tree, add_at, take
 
@@ -38,7 +38,7 @@ class Block:
     window: int | None
 
     def visible(self) -> Tensor:
-        """[queries, keys]. Made anew each time, since all blocks' masks together would be quadratic."""
+        """[queries, keys]. Not cached, since all blocks' masks together would be quadratic."""
         query_index, _, query_position = self.layout[self.queries, :, None].unbind(1)
         key_index, key_subtree_end, key_position = take(self.layout, self.keys).unbind(1)
         visible = (key_index <= query_index) & (query_index < key_subtree_end)
@@ -49,8 +49,8 @@ class Block:
 
 def blocks(tree: Tree, window: int | None, heads: int) -> list[Block]:
     """Blocks that cover each query once."""
-    most_queries = _CPU_QUERIES if tree.uses_cpu_kernels else _GPU_QUERIES
-    most_scores = _CPU_SCORES if tree.uses_cpu_kernels else _GPU_SCORES
+    max_queries = _CPU_QUERIES if tree.uses_cpu_kernels else _GPU_QUERIES
+    max_scores = _CPU_SCORES if tree.uses_cpu_kernels else _GPU_SCORES
     layout = tree.plan(_layout)
     starts = [segment.start for segment in tree.segments]
     tokens = tree.segments[-1].end
@@ -58,10 +58,9 @@ def blocks(tree: Tree, window: int | None, heads: int) -> list[Block]:
     found = []
     start = 0
     while start < tokens:
-        most_keys = most_queries + sum(
-            map(len, _earlier_keys(tree, starts, range(start, start + most_queries), window))
-        )
-        size = max(1, min(most_queries, most_scores // (heads * most_keys)))
+        earlier = _earlier_keys(tree, starts, range(start, start + max_queries), window)
+        max_keys = max_queries + sum(map(len, earlier))
+        size = max(1, min(max_queries, max_scores // (heads * max_keys)))
         stop = min(start + size, tokens)
         last_start = starts[bisect_right(starts, stop) - 1]
         if stop < tokens and last_start > start + size // 2:  # then the next block needs fewer earlier keys
@@ -111,7 +110,8 @@ class Blockwise(torch.autograd.Function):
         ctx.save_for_backward(query, key, value, sinks)
         ctx.blocks = blocks
         ctx.spec = spec
-        ctx.random_state = _random_state(query.device) if spec.dropout else None
+        ctx.cpu_rng_state = torch.get_rng_state() if spec.dropout else None
+        ctx.rng_devices, ctx.rng_states = get_device_states(query) if spec.dropout else ([], [])
         output = query.new_empty(*query.shape[:2], value.shape[-1])
         for block in blocks:
             inputs = query[block.queries], take(key, block.keys), take(value, block.keys)
@@ -129,7 +129,10 @@ class Blockwise(torch.autograd.Function):
             sinks = sinks.detach().float().requires_grad_()
             d_sinks = torch.zeros_like(sinks)
 
-        with _replaying(ctx.random_state, query.device):
+        with torch.random.fork_rng(ctx.rng_devices, enabled=ctx.spec.dropout > 0, device_type=query.device.type):
+            if ctx.spec.dropout:  # draw the forward pass's dropout masks again
+                torch.set_rng_state(ctx.cpu_rng_state)
+                set_device_states(ctx.rng_devices, ctx.rng_states, device_type=query.device.type)
             for block in ctx.blocks:
                 parts = query[block.queries], take(key, block.keys), take(value, block.keys)
                 q, k, v = (part.detach().requires_grad_() for part in parts)
@@ -149,7 +152,7 @@ def _attend(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, block: Block, spec: AttentionSpec
 ) -> Tensor:
     query, key, value = (part.transpose(0, 1) for part in (query, key, value))
-    with torch.autocast(query.device.type, enabled=False):  # the same both ways, though backward runs outside autocast
+    with torch.autocast(query.device.type, enabled=False):  # as in backward, which runs outside autocast
         # SDPA may choose another kernel once gradients are wanted, and that one would drop other weights.
         if spec.softcap is None and sinks is None and not spec.dropout:
             output = _sdpa(query, key, value, block.visible(), spec.scale)
@@ -160,7 +163,7 @@ def _attend(
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float) -> Tensor:
     group = len(query) // len(key)
-    if group > 1:  # the CUDA kernel that takes masks and fp32 knows no grouped heads
+    if group > 1:  # the CUDA kernel that takes masks and fp32 does not support grouped heads
         key = key.repeat_interleave(group, dim=0)
         value = value.repeat_interleave(group, dim=0)
     return F.scaled_dot_product_attention(query[None], key[None], value[None], visible, scale=scale)[0]
@@ -169,44 +172,19 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: flo
 def _explicit(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, visible: Tensor, spec: AttentionSpec
 ) -> Tensor:
-    """Attention written out, on [heads, tokens, width]. The heads of a group share one product with their keys."""
+    """Attention written out, on [heads, tokens, width]. The heads of a group share one matmul with their keys."""
     heads, queries, width = query.shape
-    products = torch.baddbmm(  # scaled before they are rounded, or fp16 could overflow
+    raw_scores = torch.baddbmm(  # scaled before they are rounded, or fp16 could overflow
         query.new_empty(()), query.reshape(len(key), -1, width), key.mT, beta=0, alpha=spec.scale / (spec.softcap or 1)
     )
-    scores = products.view(heads, queries, -1).float()
+    scores = raw_scores.view(heads, queries, -1).float()
     if spec.softcap is not None:
         scores = scores.tanh()
     scores = torch.where(visible, 0.0, -torch.inf).add(scores, alpha=spec.softcap or 1)
 
     weights = F.dropout(scores.softmax(-1).to(value.dtype), spec.dropout)
-    output = (weights.view_as(products) @ value).view(heads, queries, -1)
+    output = (weights.view_as(raw_scores) @ value).view(heads, queries, -1)
     if sinks is None:
         return output
     kept = (scores.logsumexp(-1) - sinks[:, None]).sigmoid()  # the share of the softmax that the sink leaves
     return (output * kept[..., None]).to(output.dtype)
-
-
-def _random_state(device: torch.device) -> Tensor:
-    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-
-
-def _set_random_state(state: Tensor, device: torch.device) -> None:
-    if device.type == "cpu":
-        torch.set_rng_state(state)
-    else:
-        torch.get_device_module(device).set_rng_state(state, device)
-
-
-@contextmanager
-def _replaying(state: Tensor | None, device: torch.device) -> Iterator[None]:
-    """Draw the forward pass's dropout masks again, and leave the generator as it was."""
-    if state is None:
-        yield
-        return
-    current = _random_state(device)
-    _set_random_state(state, device)
-    try:
-        yield
-    finally:
-        _set_random_state(current, device)

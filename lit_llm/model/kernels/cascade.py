@@ -1,7 +1,7 @@
 """Attention as several calls of a fused kernel, each over some of the (query, key) pairs, merged by their LSEs.
 
-The LSE is the log of a softmax's denominator. Going backward, each call gets the merged output and LSE, from which its
-kernel finds the true weights of its own keys. So only the inputs, the output and the LSE are saved.
+The LSE is the log of a softmax's denominator. In the backward pass each call gets the merged output and LSE, from
+which its kernel finds the true weights of its own keys. So only the inputs, the output and the LSE are saved.
 """
 
 from collections.abc import Sequence
@@ -79,7 +79,7 @@ class Cascade(torch.autograd.Function):
 def _merged(query: Tensor, key: Tensor, value: Tensor, calls: Sequence[Call], scale: float) -> tuple[Tensor, Tensor]:
     """The output and LSE over all calls."""
     dtype = _sum_dtype(query, calls)
-    if _is_whole(calls[0].queries, query):
+    if _covers_all(calls[0].queries, query):
         output, lse = calls[0].forward(*_inputs(calls[0], query, key, value), scale)
         output = output.to(dtype)
         calls = calls[1:]
@@ -110,7 +110,7 @@ class _Sum:
         self.tensor: Tensor | None = None
 
     def add(self, tokens: TokenIndex, part: Tensor) -> None:
-        if self.tensor is None and _is_whole(tokens, self.like):
+        if self.tensor is None and _covers_all(tokens, self.like):
             self.tensor = part.to(self.dtype)
             return
         if self.tensor is None:
@@ -129,9 +129,9 @@ def _sum_dtype(query: Tensor, calls: Sequence[Call]) -> torch.dtype:
 
 
 def _is_one_plain_call(calls: Sequence[Call]) -> bool:
-    """Then no key's gradient is a sum."""
+    """Whether one call takes each key once, so that no key's gradient is a sum."""
     return len(calls) == 1 and isinstance(calls[0].keys, slice)
 
 
-def _is_whole(tokens: TokenIndex, tensor: Tensor) -> bool:
+def _covers_all(tokens: TokenIndex, tensor: Tensor) -> bool:
     return isinstance(tokens, slice) and tokens == slice(0, len(tensor))

@@ -4,6 +4,7 @@ Depth first, the queries that see a run of keys are the run itself and the token
 subtree. That is one causal call, with no mask and no copy. Under a sliding window the calls are masked blocks.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -15,7 +16,7 @@ from lit_llm.compat.torch_ops import CPU_FLASH_BACKWARD, CPU_FLASH_FORWARD
 from lit_llm.model.kernels.blockwise import Block, blocks
 from lit_llm.model.tree import TokenIndex, Tree
 
-# They skip the hidden half of a triangle only in blocks of 512 keys, so a shorter segment is worth cutting up.
+# The kernel skips masked causal pairs only in blocks of 512 keys, so a shorter segment is worth cutting up.
 _RUN_KEYS = 192
 _LONG_SEGMENT = 1024
 
@@ -52,7 +53,7 @@ def cpu_calls(tree: Tree, window: int | None) -> list[CpuCall]:
         return [CpuCall(block.queries, block.keys, is_first=True, block=block) for block in blocks(tree, window, 1)]
     calls = []
     for (start, end, parent), subtree_end in zip(tree.segments, tree.subtree_ends, strict=True):
-        runs = 1 if end - start > _LONG_SEGMENT else -(-(end - start) // _RUN_KEYS)
+        runs = 1 if end - start > _LONG_SEGMENT else math.ceil((end - start) / _RUN_KEYS)
         cuts = [start + (end - start) * number // runs for number in range(runs + 1)]
         for first, stop in pairwise(cuts):
             is_first = parent < 0 and first == start

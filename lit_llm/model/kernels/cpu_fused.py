@@ -18,7 +18,8 @@ class RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, scale), d_output = ctx.saved_tensors, upstream[0].contiguous()
+        x, weight, scale = ctx.saved_tensors
+        d_output = upstream[0].contiguous()
         # The layer norm's kernel does this in one pass, given a mean of 0, but for a term that centres the gradient.
         wanted = [True, ctx.needs_input_grad[1], False]
         scale = scale.contiguous()
@@ -29,7 +30,7 @@ class RMSNorm(torch.autograd.Function):
 
 
 class SwiGLU(torch.autograd.Function):
-    """`silu(gate) * up`. Going backward, the two inputs are overwritten with their gradients."""
+    """`silu(gate) * up`. In the backward pass, the two inputs are overwritten with their gradients."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ class _Piece(NamedTuple):
 class FlashCall:
     """A `cascade.Call`. If it is causal, the kernel aligns each sequence's last query with its last key.
 
-    It uses aten's operators, since `varlen_attn` takes no merged LSE going backward, nor grouped heads in torch 2.11.
+    It uses aten's operators, since `varlen_attn` takes no merged LSE for backward, nor grouped heads in torch 2.11.
     """
 
     queries: TokenIndex
@@ -95,16 +95,16 @@ def flash_calls(tree: Tree, window: int | None) -> list[FlashCall]:
         else:
             causal.append(_Piece([span], [*tree.context(number, span.start, window), span]))
 
-    groups = _grouped(causal, most_keys=2 * tree.segments[-1].end)
+    groups = _grouped(causal, max_keys=2 * tree.segments[-1].end)
     calls = [_call(tree, pieces, is_causal=True, window=window) for pieces in groups]
     return calls + [_call(tree, pieces, is_causal=False, window=None) for pieces in _ancestor_pieces(tree, see_all)]
 
 
-def _grouped(pieces: list[_Piece], most_keys: int) -> Iterator[list[_Piece]]:
+def _grouped(pieces: list[_Piece], max_keys: int) -> Iterator[list[_Piece]]:
     group: list[_Piece] = []
     keys = 0
     for piece in pieces:
-        if keys + _length(piece.keys) > most_keys:
+        if keys + _length(piece.keys) > max_keys:
             yield group
             group = []
             keys = 0

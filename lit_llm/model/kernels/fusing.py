@@ -1,4 +1,4 @@
-"""Fused kernels for a model's norms, MLPs and RoPE, lent to it for as long as it scores batches."""
+"""Fused kernels for a model's norms, MLPs and RoPE, patched in only while it computes log-probs and gradients."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,8 +22,8 @@ from lit_llm.model.kernels.cpu_fused import RMSNorm, Rope, SwiGLU
 from lit_llm.model.kernels.matching import gate_activation, has_llama_rope, norm_formula, with_rope
 from lit_llm.model.layers import layers_of
 
-# `liger-traced` is for forecasts: it moves and keeps the same tensors as `liger`, and computes nothing.
-# `compiled-traced` takes the compiler to do as well as Liger on the parts that are compiled, which leave out RoPE.
+# `liger-traced` is for dry runs: it moves and keeps the same tensors as `liger`, and computes nothing.
+# `compiled-traced` assumes that the compiler does as well as Liger on the compiled parts, which exclude RoPE.
 Fusing = Literal["cpu", "liger", "liger-traced", "compiled", "compiled-traced"]
 Kernels = Literal["auto", "liger", "plain", "compiled"]
 
@@ -69,13 +69,13 @@ def _liger_choice(model: PreTrainedModel) -> FusingChoice:
         return FusingChoice(reason="liger-kernel is not installed")
     try:
         import_module(_LIGER_OPS["liger"])
-    except ImportError as failure:
-        return FusingChoice(reason=f"liger-kernel cannot be imported ({first_line(failure)})")
+    except ImportError as error:
+        return FusingChoice(reason=f"liger-kernel cannot be imported ({first_line(error)})")
     return liger_fit(model)
 
 
 def liger_fit(model: PreTrainedModel) -> FusingChoice:
-    """The choice wherever Liger is installed, which it need not be here."""
+    """The choice on a machine that has Liger. This function does not need Liger."""
     parts = replacements(model, "liger-traced")
     if not parts:
         return FusingChoice(reason="the model has no part like Llama's")
@@ -83,7 +83,8 @@ def liger_fit(model: PreTrainedModel) -> FusingChoice:
     if getattr(model.config.get_text_config(), "rope_parameters", None):
         kinds["RoPE"] = has_llama_rope
     unfused = [name for name, recognises in kinds.items() if not any(map(recognises, parts))]
-    return FusingChoice("liger", f"Liger's kernels do not fit the model's {' and '.join(unfused)}" if unfused else None)
+    reason = f"Liger's kernels do not fit the model's {' and '.join(unfused)}" if unfused else None
+    return FusingChoice("liger", reason)
 
 
 @contextmanager
@@ -100,14 +101,14 @@ def fused(model: nn.Module, fusing: Fusing | None) -> Iterator[None]:
 
 
 def replacements(model: nn.Module, fusing: Fusing) -> dict[nn.Module, Callable]:
-    """The parts that `fusing` fits, each with its forward pass. A part that has been given another keeps it."""
+    """The parts that `fusing` fits, each with its forward pass. A part that is already patched is left out."""
     found = _found.setdefault(model, {})
     if fusing not in found:
         found[fusing] = WeakKeyDictionary(_find(model, fusing))
     forwards = {part: forward for part, forward in found[fusing].items() if "forward" not in vars(part)}
     if fusing == "compiled":
         return forwards
-    return {part: forward for part, forward in forwards.items() if not _is_watched_mlp(part)}
+    return {part: forward for part, forward in forwards.items() if not _is_hooked_mlp(part)}
 
 
 def _find(model: nn.Module, fusing: Fusing) -> dict[nn.Module, Callable]:
@@ -124,7 +125,7 @@ def _find(model: nn.Module, fusing: Fusing) -> dict[nn.Module, Callable]:
     return {part: forward for part, forward in forwards.items() if forward}
 
 
-def _is_watched_mlp(part: nn.Module) -> bool:
+def _is_hooked_mlp(part: nn.Module) -> bool:
     """A hook would miss the activation's call, or keep an output that the backward pass overwrites.
 
     The hooks that shard a layer do neither.
@@ -174,7 +175,7 @@ def _cpu_linear(self: Any, x: Tensor) -> Tensor:
 
 
 def _treats_tokens_alike(part: nn.Module) -> bool:
-    """Then one graph serves any batch, as it would not for attention or for the routing of experts."""
+    """Whether one compiled graph fits any batch. That is not so for attention, or for the routing of experts."""
     routes = any("expert" in name for name, _ in part.named_children())
     return type(part).__name__.endswith(("RMSNorm", "MLP")) and not routes
 

@@ -16,7 +16,7 @@ _WIDEST_ROW = 65536  # a kernel holds a whole row in one block
 
 
 def forward_for(part: Any, ops: ModuleType) -> Callable | None:
-    """A forward pass for `part` on the autograd functions in `ops`, Liger's or their stand-ins. None if none fits."""
+    """A forward pass for `part` on the autograd functions in `ops`, Liger's or their fakes. None if none fits."""
     formula = norm_formula(part)
     if formula and part.weight.ndim == 1 and len(part.weight) <= _WIDEST_ROW:
         return partial(_norm, function=ops.LigerRMSNormFunction, formula=formula)

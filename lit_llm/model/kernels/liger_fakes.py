@@ -1,4 +1,4 @@
-"""Stand-ins for Liger's autograd functions, so that a step can be traced with no GPU, Liger or Triton.
+"""Fakes of Liger's autograd functions, so that a step can be traced with no GPU, Liger or Triton.
 
 Each has the name and the leading arguments of Liger's function. It allocates, copies, overwrites and saves the same
 tensors, but computes nothing: in place of each Triton launch it calls `fused_kernel`, for the trace to charge.
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Going backward, each of the GPU's multiprocessors sums its own share of a norm weight's gradient. This is an H100's.
+# An H100's count. In the backward pass, each multiprocessor sums its own share of a norm weight's gradient.
 MULTIPROCESSORS = 132
 
 
@@ -47,7 +47,7 @@ class LigerRMSNormFunction(torch.autograd.Function):
 
 
 class LigerSiLUMulFunction(torch.autograd.Function):
-    """Going backward, the two inputs are overwritten with their gradients."""
+    """In the backward pass, the two inputs are overwritten with their gradients."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ SETTINGS = {
 }
 
 
-def uneven(family="llama", way="whole"):
+def uneven(family="llama", way="full"):
     """Norms start as ones and adapters as zeros, which would hide a weight that is applied in the wrong place."""
     model = tiny.model(family, **tiny.GROUPED, **SETTINGS.get(family, {})).train()
     if way == "checkpointed":

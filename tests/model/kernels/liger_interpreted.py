@@ -14,7 +14,7 @@ from lit_llm.model.kernels.fusing import fused
 from lit_llm.model.self_check import choose_forward
 from tests.model.kernels.fused_models import assert_own_loss_and_gradients, loss_and_gradients, uneven
 
-CASES = [("smollm3", "checkpointed"), ("qwen3", "lora"), ("gemma2", "whole"), ("olmo2", "whole"), ("phi", "whole")]
+CASES = [("smollm3", "checkpointed"), ("qwen3", "lora"), ("gemma2", "full"), ("olmo2", "full"), ("phi", "full")]
 
 
 @pytest.fixture(autouse=True)
@@ -110,8 +110,8 @@ def report_launches(traffic, monkeypatch):
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch)
 
 
-@pytest.mark.parametrize(("family", "way"), [("smollm3", "whole"), ("qwen3", "lora"), ("gemma2", "whole")])
-def test_the_stand_ins_allocate_read_write_and_save_what_liger_does(family, way, monkeypatch):
+@pytest.mark.parametrize(("family", "way"), [("smollm3", "full"), ("qwen3", "lora"), ("gemma2", "full")])
+def test_the_fakes_allocate_read_write_and_save_what_liger_does(family, way, monkeypatch):
     model = uneven(family, way).half()
     real = Traffic()
     traced = Traffic()

@@ -14,7 +14,7 @@ from tests.model.kernels.fused_models import assert_own_loss_and_gradients, unev
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "smollm3", "olmo2"])
-@pytest.mark.parametrize("way", ["whole", "lora", "checkpointed"])
+@pytest.mark.parametrize("way", ["full", "lora", "checkpointed"])
 def test_the_cpu_s_kernels_give_the_model_s_own_loss_and_gradients(family, way):
     model = uneven(family, way)
 

@@ -88,7 +88,7 @@ def test_liger_s_kernels_in_triton_s_interpreter():
 
 @pytest.mark.gpu
 @needs_liger
-@pytest.mark.parametrize("way", ["whole", "lora", "checkpointed"])
+@pytest.mark.parametrize("way", ["full", "lora", "checkpointed"])
 @pytest.mark.parametrize("family", SETTINGS)
 def test_liger_gives_the_model_s_own_loss_and_gradients_on_a_gpu(family, way):
     last = torch.device("cuda", torch.cuda.device_count() - 1)  # not the current device, if there are several
