@@ -1,20 +1,20 @@
-"""What lit-llm's loggers share."""
+"""The base class of lit-llm's loggers."""
 
 from abc import abstractmethod
 from pathlib import Path
 from typing import Any
 
+import lightning as L
 from lightning.pytorch.loggers import Logger
 
 
 class RunLogger(Logger):
-    """A logger that belongs to a run folder, and continues what that holds when the run is resumed."""
-
-    takes_text = True  # other loggers have a `log_text` too, with other arguments
+    """A logger that belongs to a run folder, and continues the folder's logs when the run is resumed."""
 
     def __init__(self, folder: str | Path, resumed_at: int | None) -> None:
         super().__init__()
-        self.folder, self.resumed_at = Path(folder).expanduser().absolute(), resumed_at
+        self.folder = Path(folder).expanduser().absolute()
+        self.resumed_at = resumed_at
 
     @property
     def save_dir(self) -> str:
@@ -30,8 +30,8 @@ class RunLogger(Logger):
     def version(self) -> str:
         return ""
 
-    def log_graph(self, model: Any, input_array: Any = None) -> None:
-        """Lightning calls this as a run starts, and it is all that a logger sees of the Trainer."""
+    def log_graph(self, model: L.LightningModule, input_array: Any = None) -> None:
+        """Note a fresh start. This is the only logger hook through which the Trainer can be seen."""
         if self.resumed_at is None and model.trainer.state.fn == "fit" and model.trainer.ckpt_path is None:
             self.resumed_at = 0
 

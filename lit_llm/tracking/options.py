@@ -23,16 +23,16 @@ class TrackingOptions:
         swanlab: Log to SwanLab.
         csv: Write `metrics.csv` in the run folder, a row for each optimizer step.
         project: The project that the trackers file the run under.
-        name: The run's name there. By default, the run folder's.
+        name: The run's name in the trackers. By default, the run folder's name.
         folder: Where the trackers keep their files. By default `tracking/` in the run folder, or Trackio's own.
         offline: Contact no server, and keep everything in files that can be synced later.
         trackio_space: A Hugging Face Space for Trackio, as `owner/name`. A new one is made private.
         trackio_url: A Trackio server of your own. Give its write token in TRACKIO_WRITE_TOKEN.
         metrics: Send the trackers metrics and sample answers.
-        config: Send them the config, without secrets.
-        artifacts: Send them the run's results when it ends: its config file, adapter and model.
+        config: Send the trackers the config, without secrets.
+        artifacts: Send the trackers the run's results when it ends: its config file, adapter and model.
         timeout: The seconds after which a silent tracker is reported, and the most to wait for it at the end.
-        upload_timeout: The most seconds to wait beyond that for artifacts, which get a second for each megabyte.
+        upload_timeout: The most seconds added to `timeout` for artifacts, which get a second for each megabyte.
     """
 
     trackio: bool = False
@@ -67,7 +67,8 @@ class TrackingOptions:
             not self.trackers or self.metrics or self.config or self.artifacts,
             "tracking.metrics, config and artifacts are all false, so the trackers would get nothing",
         )
-        space, url = self.trackio_space, self.trackio_url
+        space = self.trackio_space
+        url = self.trackio_url
         require(space is None or url is None, "set tracking.trackio_space or tracking.trackio_url, not both")
         require(
             self.trackio or (space is None and url is None),
@@ -84,7 +85,7 @@ class TrackingOptions:
         return [tracker for tracker in TITLES if getattr(self, tracker)]
 
     def check(self) -> None:
-        """Refuse what this machine lacks for these options."""
+        """Refuse the options if this machine lacks a client, a write token or a usable folder."""
         for tracker in self.trackers:
             require_package(tracker, f"tracking.{tracker}")
         if self.trackio_url and not self.offline:

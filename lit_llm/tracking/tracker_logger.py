@@ -1,142 +1,236 @@
-"""A Lightning logger for Trackio, Weights & Biases or SwanLab."""
+"""A Lightning logger for Trackio, Weights & Biases or SwanLab, and training's handle on the logger's `worker`."""
 
 import json
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import time
 import uuid
 from argparse import Namespace
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
+from contextlib import suppress
 from multiprocessing.util import Finalize
 from pathlib import Path
-from typing import Any
+from queue import SimpleQueue
+from typing import IO, Any
 
+import lightning as L
 from lightning.pytorch.utilities import rank_zero_only
 
 from lit_llm import terminal
-from lit_llm.errors import first_line, require
-from lit_llm.options import as_options
+from lit_llm.errors import first_line
 from lit_llm.secrets import scrub_config, scrub_text
 from lit_llm.storage import atomically
 from lit_llm.tracking.base import RunLogger
-from lit_llm.tracking.clients import Job
-from lit_llm.tracking.link import Link
 from lit_llm.tracking.options import TITLES, TrackingOptions
+from lit_llm.tracking.worker import Job
 
 
 class TrackerLogger(RunLogger):
-    """Hands everything to a process of its own, and never waits for it until `close`.
+    """Sends everything to a worker process, which starts with the Trainer. Only `close` waits for the worker.
 
-    The tracker's run outlasts `Trainer.fit`, so that it can be given results. It ends at `close`, or with Python.
+    The tracker's run outlasts `Trainer.fit`, so that it can take the results. It ends at `close`, or when Python exits.
     """
 
     def __init__(
         self,
         tracker: str,
         folder: str | Path,
-        options: TrackingOptions | None = None,
+        options: TrackingOptions,
         config: Mapping[str, Any] | None = None,
         resumed_at: int | None = None,
     ) -> None:
-        """Check the options. The tracker is first contacted when a Trainer starts.
-
-        Args:
-            tracker: `trackio`, `wandb` or `swanlab`.
-            folder: The run folder, which remembers the tracker's run.
-            options: The project, the run's name and what is sent.
-            config: The settings to record.
-            resumed_at: The steps done already; 0 starts a new run. By default, the Trainer's checkpoint decides.
-        """
         super().__init__(folder, resumed_at)
-        require(tracker in TITLES, f'there is no tracker "{tracker}"; the trackers are {", ".join(TITLES)}')
         self.tracker = tracker
-        switched_on: dict[str, Any] = {tracker: True}
-        self.options = replace(as_options(TrackingOptions, options, "options"), **switched_on)
-        self.options.check()
+        self.options = options
         self._config = self._recordable(config or {})
         self._new_id = uuid.uuid4().hex[:12]
-        self._link: Link | None = None
-        self._succeeded, self._unusable = True, False
+        self._worker: WorkerProcess | None = None
+        self._succeeded = True
+        self._start_failed = False
 
     @rank_zero_only
-    def log_graph(self, model: Any, input_array: Any = None) -> None:
+    def log_graph(self, model: L.LightningModule, input_array: Any = None) -> None:
         super().log_graph(model)
-        self._connected()
+        self._start_worker()
 
     @rank_zero_only
     def log_hyperparams(self, params: dict[str, Any] | Namespace, *_: Any, **__: Any) -> None:
         values = self._recordable(vars(params) if isinstance(params, Namespace) else params)
         self._config |= values
-        if values and self._link:
-            self._link.send("config", values)
+        if values and self._worker:
+            self._worker.send("log_config", values)
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        if self.options.metrics and (link := self._connected()):
-            link.send("metrics", {tag: float(value) for tag, value in metrics.items()}, step)
+        if self.options.metrics:
+            self._send("log_metrics", {tag: float(value) for tag, value in metrics.items()}, step)
 
     @rank_zero_only
     def log_text(self, tag: str, text: str, step: int) -> None:
-        if self.options.metrics and (link := self._connected()):
-            link.send("text", tag, text.encode(errors="replace").decode(), step)
+        if self.options.metrics:
+            self._send("log_text", tag, text.encode(errors="replace").decode(), step)
 
     @rank_zero_only
-    def log_artifacts(self, paths: Iterable[str | Path]) -> None:
-        """Start to send those of these files and folders that exist, if the options ask for artifacts."""
-        found = [path for path in (Path(one).absolute() for one in paths) if path.exists()]
-        if self.options.artifacts and found and (link := self._connected()):
-            link.upload(found)
+    def log_artifacts(self, paths: list[Path]) -> None:
+        self._start_worker()
+        if self._worker:
+            self._worker.upload(paths)
 
     def finalize(self, status: str) -> None:
         self._succeeded = status != "failed"
 
     def finish(self, succeeded: bool = True) -> None:
-        """Ask the tracker to end the run, without waiting for it."""
-        if self._link:
-            self._link.finish(succeeded and self._succeeded)
+        """Ask the tracker to end the run, without waiting."""
+        if self._worker:
+            self._worker.finish(succeeded and self._succeeded)
 
-    def close(self, succeeded: bool = True) -> None:
-        """End the run, and wait until all is sent, for as long as the options allow."""
-        self.finish(succeeded)
-        link, self._link = self._link, None
-        if link:
-            link.wait()
+    def close(self) -> None:
+        """End the run, and wait until everything is sent or the timeout is over."""
+        self.finish()
+        worker = self._worker
+        self._worker = None
+        if worker:
+            worker.wait()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_link": None}
+        return vars(self) | {"_worker": None}
 
     def _recordable(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        return scrub_config(_plain(config)) if self.options.config else {}
+        # The trip through JSON turns an enum or a NumPy float into a plain value, which needs no import in the worker.
+        return scrub_config(json.loads(json.dumps(_plain(config)))) if self.options.config else {}
 
-    def _connected(self) -> Link | None:
-        if self._link is None and not self._unusable:
-            try:
-                self._link = Link(self._job())
-            except OSError as error:
-                self._unusable = True
-                terminal.warn(f"{TITLES[self.tracker]} could not be started: {first_line(error)}")
-            else:
-                Finalize(None, self.close, exitpriority=0)  # unlike atexit, it also runs in a spawned rank
-        return self._link
+    def _send(self, method: str, *arguments: Any) -> None:
+        self._start_worker()
+        if self._worker:
+            self._worker.send(method, *arguments)
+
+    def _start_worker(self) -> None:
+        if self._worker or self._start_failed:
+            return
+        try:
+            self._worker = WorkerProcess(self._job())
+            Finalize(None, self.close, exitpriority=0)  # unlike atexit, Finalize also runs in a spawned rank
+        except OSError as error:
+            self._start_failed = True
+            terminal.warn(f"{TITLES[self.tracker]} could not be started: {first_line(error)}")
 
     def _job(self) -> Job:
+        """The run whose id the run folder holds if training resumes, and otherwise a new run."""
         home = self.folder / "tracking"
-        record = home / f"{self.tracker}.json"
+        id_file = home / f"{self.tracker}.json"
         try:
-            saved = json.loads(record.read_text(encoding="utf-8"))
-            run_id, label = saved["id"], saved["label"]
-            resumes = self.resumed_at != 0 or run_id == self._new_id
+            saved = json.loads(id_file.read_text(encoding="utf-8"))
+            run = {"id": saved["id"], "label": saved["label"]}
+            resumes = self.resumed_at != 0 or run["id"] == self._new_id
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             resumes = False
         if not resumes:
-            run_id, label = self._new_id, self.folder.resolve().name or "run"
-            with atomically(record) as path:
-                path.write_text(json.dumps({"id": run_id, "label": label}), encoding="utf-8")
-        return Job(self.tracker, self.options, home, run_id, label, resumes, self._config)
+            run = {"id": self._new_id, "label": self.folder.resolve().name or "run"}
+            with atomically(id_file) as path:
+                path.write_text(json.dumps(run), encoding="utf-8")
+        folder = Path(self.options.folder or home).expanduser().absolute()
+        log_file = id_file.with_suffix(".log")
+        return Job(self.tracker, self.options, folder, log_file, resumes=resumes, config=self._config, **run)
 
 
 def _plain(value: Any) -> Any:
-    """`value` as JSON can hold it. An object's description may spell out the token that it was given."""
+    """`value` as JSON can hold it. An object's `str` may show the token that the object was given."""
     if isinstance(value, Mapping):
-        return {str(key): _plain(one) for key, one in value.items()}
+        return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(one) for one in value]
+        return [_plain(item) for item in value]
     return value if isinstance(value, str | int | float | None) else scrub_text(str(value))
+
+
+class WorkerProcess:
+    """Starts a worker, sends it calls and shows its reports. Threads serve both pipes, so only `wait` blocks."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._title = TITLES[job.tracker]
+        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self._outbox.put(pickle.dumps(job))
+        self._finish_time: float | None = None
+        self._timeout = job.options.timeout
+        self._is_uploading = False
+        self._has_ended = False
+        self._first_warning = threading.Lock()  # the thread that acquires it gives the one warning
+        # Not multiprocessing, whose child would import the user's script and torch, and get the command line.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", "from lit_llm.tracking.worker import main; main()"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            start_new_session=True,  # Ctrl-C does not reach the worker
+        )
+        self._reader = threading.Thread(target=self._read_reports, args=[self._process.stdout], daemon=True)
+        self._reader.start()
+        threading.Thread(target=self._write_calls, args=[self._process.stdin], daemon=True).start()
+
+    def send(self, method: str, *arguments: Any) -> None:
+        if not self._has_ended:
+            self._outbox.put(pickle.dumps((method, arguments)))
+
+    def upload(self, paths: list[Path]) -> None:
+        self._is_uploading = True
+        terminal.note(f"{self._title} gets {', '.join(path.name for path in paths)}")
+        self.send("log_artifact", *paths)
+
+    def finish(self, succeeded: bool) -> None:
+        if self._finish_time is None:
+            self._finish_time = time.monotonic()
+            self.send("finish", succeeded)
+
+    def wait(self) -> None:
+        """After `finish`, wait for the worker to exit. Kill it when the timeout is over."""
+        assert self._finish_time is not None
+        try:
+            while self._reader.is_alive() and time.monotonic() < self._finish_time + self._timeout:
+                self._reader.join(0.1)
+            if self._reader.is_alive() and self._is_uploading:
+                self._warn_of_artifacts(f"it did not finish in {self._timeout:.0f} s")
+            elif self._reader.is_alive():
+                self._warn_once(f"it did not finish in {self._timeout:g} s, and may lack the last steps")
+        finally:
+            self._has_ended = True
+            self._process.kill()
+            self._outbox.put(None)
+
+    def _write_calls(self, pipe: IO[bytes]) -> None:
+        with suppress(OSError), pipe:  # `_read_reports` warns of a worker that has died
+            for message in iter(self._outbox.get, None):
+                pipe.write(message)
+                pipe.flush()
+
+    def _read_reports(self, pipe: IO[bytes]) -> None:
+        with pipe:
+            for line in pipe:
+                with suppress(ValueError):  # the interpreter may print other lines as it starts
+                    self._handle_report(json.loads(line))
+        code = self._process.wait()
+        if code and not self._has_ended:
+            self._warn_once(f"its process ended with code {code}")
+        self._has_ended = True
+
+    def _handle_report(self, report: list[str]) -> None:
+        match report:
+            case ["location", location]:
+                terminal.note(f"{self._title}: {location}")
+            case ["upload_seconds", seconds]:
+                self._timeout += float(seconds)
+            case ["error", reason]:
+                self._warn_once(reason)
+            case ["upload_error", reason]:
+                self._warn_of_artifacts(reason)
+
+    def _warn_once(self, reason: str) -> None:
+        if self._first_warning.acquire(blocking=False):
+            terminal.warn(f"{self._title}: {reason.rstrip('.')}. Training is not affected; see {self._job.log_file}")
+
+    def _warn_of_artifacts(self, reason: str) -> None:
+        self._first_warning.acquire(blocking=False)
+        terminal.warn(f"{self._title} may lack the artifacts: {reason.rstrip('.')}. They are in the run folder.")

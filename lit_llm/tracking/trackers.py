@@ -13,7 +13,7 @@ from lit_llm.tracking.tracker_logger import TrackerLogger
 
 
 class Trackers:
-    """Give `loggers` to a Trainer. Leaving a `with` block closes the trackers, as failed if an error left it."""
+    """Give `loggers` to a Trainer. Leaving a `with` block closes the trackers, as failed after an error."""
 
     def __init__(
         self,
@@ -31,17 +31,23 @@ class Trackers:
             resumed_at: The steps done already, or 0 for a new run. By default, the Trainer's checkpoint decides.
         """
         options = as_options(TrackingOptions, options, "tracking")
-        self._trackers = [TrackerLogger(one, folder, options, config, resumed_at) for one in options.trackers]
-        self.loggers: list[RunLogger] = [*self._trackers, *([CsvLogger(folder, resumed_at)] if options.csv else [])]
+        if options.trackers:
+            options.check()
+        self._sends_artifacts = options.artifacts
+        self._trackers = [TrackerLogger(name, folder, options, config, resumed_at) for name in options.trackers]
+        self.loggers: list[RunLogger] = list(self._trackers)
+        if options.csv:
+            self.loggers.append(CsvLogger(folder, resumed_at))
 
     def log_artifacts(self, paths: Iterable[str | Path]) -> None:
-        """Start to send those of these files and folders that exist, if the options ask for artifacts."""
-        paths = list(paths)
-        for tracker in self._trackers:
-            tracker.log_artifacts(paths)
+        """Start to upload the files and folders in `paths` that exist, if the options ask for artifacts."""
+        existing = [Path(path).absolute() for path in paths if Path(path).exists()]
+        if self._sends_artifacts and existing:
+            for tracker in self._trackers:
+                tracker.log_artifacts(existing)
 
     def close(self, succeeded: bool = True) -> None:
-        """End the trackers' runs side by side, and wait for as long as the options allow."""
+        """End the trackers' runs in parallel, and wait until everything is sent or the timeout is over."""
         with ExitStack() as waits:
             for tracker in self._trackers:
                 tracker.finish(succeeded)

@@ -41,7 +41,7 @@ def log_until_warned(trackers, capfd):
     return printed, step
 
 
-def test_a_fit_reaches_every_tracker_without_secrets_chatter_or_network(llama, rows, server, capfd, monkeypatch):
+def test_a_fit_reaches_every_tracker_without_secrets_client_output_or_network(llama, rows, server, capfd, monkeypatch):
     os.environ.update(HF_TOKEN=TOKEN, WANDB_API_KEY=KEY, SWANLAB_API_KEY=KEY)
     for arguments in ("argv", "orig_argv"):
         monkeypatch.setattr(sys, arguments, ["lit-llm", "fit", f"--data.sources=https://me:{KEY}@host/rows"])
@@ -111,7 +111,7 @@ def test_without_metrics_or_a_login_the_config_is_still_kept(capfd):
     ]
 
 
-def test_with_the_servers_down_each_is_told_once_and_the_metrics_are_kept(server, capfd):
+def test_with_the_servers_down_each_warns_once_and_the_metrics_are_kept(server, capfd):
     os.environ.update(WANDB_API_KEY=KEY, SWANLAB_API_KEY=KEY)
     options = ALL | {"trackio_url": f"{server.url}/?write_token=open-sesame", "timeout": 30}
     os.environ["WANDB_X_GRAPHQL_RETRY_MAX"] = "1"
@@ -129,7 +129,7 @@ def test_with_the_servers_down_each_is_told_once_and_the_metrics_are_kept(server
     assert "open-sesame" not in printed and files_with("open-sesame") == []
 
 
-def test_a_trackio_server_that_fails_in_mid_run_is_told_of_and_then_caught_up(server, capfd):
+def test_a_trackio_server_that_fails_in_mid_run_gives_a_warning_and_gets_the_metrics_later(server, capfd):
     server.answers = {"version": {"api_version": 1}, "get_runs_for_project": {"data": []}}
     os.environ["TRACKIO_WRITE_TOKEN"] = "open-sesame"
 
@@ -143,7 +143,7 @@ def test_a_trackio_server_that_fails_in_mid_run_is_told_of_and_then_caught_up(se
     assert {row["step"] for rows in sent for row in rows} == set(range(1, step + 1))
 
 
-def test_a_wandb_server_that_fails_in_mid_run_is_told_of_and_then_caught_up(server, capfd):
+def test_a_wandb_server_that_fails_in_mid_run_gives_a_warning_and_gets_the_metrics_later(server, capfd):
     run = {"id": "1", "name": "run", "project": {"name": "lit-llm", "entity": {"name": "me"}}}
     data = {"viewer": {"entity": "me"}, "upsertBucket": {"bucket": run}, "createRunFiles": {"files": []}}
     server.answers = {"graphql": {"data": data | {"serverInfo": {"features": []}}}}

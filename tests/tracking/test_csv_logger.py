@@ -27,7 +27,7 @@ def test_a_fit_gives_a_row_for_each_step_with_its_validation(llama, rows):
         assert {int(row["step"]): float(row[tag]) for row in table if row[tag]} == pytest.approx(points, rel=1e-8)
 
 
-def test_the_file_is_whole_after_every_call():
+def test_the_file_is_complete_after_every_call():
     logger = CsvLogger("run")
     for metrics, step, expected in [
         ({"loss": 0.125}, 1, "step,loss\n1,0.125\n"),
@@ -67,7 +67,7 @@ def test_texts_stay_as_they_are_and_follow_a_resume():
     ]
 
 
-def test_a_file_that_cannot_be_written_is_told_of_once_and_taken_up_again(capfd):
+def test_a_file_that_cannot_be_written_warns_once_and_is_written_again_later(capfd):
     logger = CsvLogger("run")
     logger.log_metrics({"loss": 1}, 1)
     Path("run").rename("away")

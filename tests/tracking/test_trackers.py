@@ -1,4 +1,4 @@
-"""What training sees of a tracker, with a stand-in for wandb that fails on request."""
+"""What training sees of a tracker, with a fake wandb that fails on request."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from enum import Enum
 from pathlib import Path
 
 import psutil
@@ -16,7 +17,6 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_only
 
 from lit_llm import SFTData, SFTModule, UserError
-from lit_llm.tracking.tracker_logger import TrackerLogger
 from lit_llm.tracking.trackers import Trackers
 from tests.running import Curves, trainer
 
@@ -25,7 +25,7 @@ CLIENT = """
 import json, os, signal, time
 
 def called(name, detail):
-    print("wandb: chatter", os.environ["HF_TOKEN"])
+    print("wandb: noise", os.environ["HF_TOKEN"])
     where, _, fault = os.environ.get("FAULT", "").partition(" ")
     if where == name and fault == "raises" and detail != 1:
         raise ConnectionError(f"refused {os.environ['HF_TOKEN']}")
@@ -57,7 +57,7 @@ Settings = teardown = dict
 
 
 @pytest.fixture(autouse=True)
-def stand_in(sealed, tmp_path, monkeypatch):
+def fake_wandb(sealed, tmp_path, monkeypatch):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/wandb.py").write_text(CLIENT)
     monkeypatch.syspath_prepend(tmp_path / "site")
@@ -110,7 +110,7 @@ def fit(llama, loggers, ckpt_path=None, **settings):
         ("finish hangs", " 0.3 s"),
     ],
 )
-def test_an_outage_is_told_once_and_leaves_no_process(fault, reason, capfd):
+def test_an_outage_warns_once_and_leaves_no_process(fault, reason, capfd):
     os.environ["FAULT"], others = fault, children()
 
     with Trackers({"wandb": True, "timeout": 0.3 if "0.3" in reason else 60}, "run") as trackers:
@@ -120,7 +120,7 @@ def test_an_outage_is_told_once_and_leaves_no_process(fault, reason, capfd):
     assert eventually(lambda: children() <= others)
     printed = "".join(capfd.readouterr())
     assert printed.count("Warning: Weights & Biases") == 1 and reason in printed
-    assert "chatter" not in printed and TOKEN not in printed
+    assert "noise" not in printed and TOKEN not in printed
 
 
 def test_training_goes_on_while_the_tracker_hangs(llama, rows, capfd):
@@ -143,11 +143,11 @@ def test_after_a_failed_call_the_later_ones_are_made_and_the_log_has_no_token():
 
     assert (calls("log"), calls("finish")) == ([1], [0])
     kept = Path("run/tracking/wandb.log").read_text()
-    assert "wandb: chatter ***" in kept and "ConnectionError: refused ***" in kept and TOKEN not in kept
+    assert "wandb: noise ***" in kept and "ConnectionError: refused ***" in kept and TOKEN not in kept
 
 
 @pytest.mark.parametrize("fault", ["raises", "hangs"])
-def test_artifacts_that_did_not_arrive_are_told_of(fault, capfd):
+def test_artifacts_that_did_not_arrive_give_a_warning(fault, capfd):
     os.environ["FAULT"] = f"log_artifact {fault}"
 
     with Trackers({"wandb": True, "artifacts": True, "timeout": 0.3 if fault == "hangs" else 60}, "run") as trackers:
@@ -170,7 +170,7 @@ def test_an_interrupt_closes_the_run_as_failed():
 @pytest.mark.slow
 def test_in_a_stock_trainer_the_checkpoint_decides_whether_the_run_is_continued(llama, rows):
     for steps, start in ((1, None), (2, "saved/last.ckpt"), (1, None)):
-        logger = pickle.loads(pickle.dumps(TrackerLogger("wandb", "run")))
+        logger = pickle.loads(pickle.dumps(Trackers({"wandb": True}, "run").loggers[0]))
         saving = ModelCheckpoint("saved", "last", every_n_train_steps=1, enable_version_counter=False)
         fit(llama, logger, start, max_steps=steps, callbacks=saving, enable_checkpointing=True)
         logger.close()
@@ -181,13 +181,24 @@ def test_in_a_stock_trainer_the_checkpoint_decides_whether_the_run_is_continued(
 
 
 def test_hyperparameters_join_the_config_without_their_secrets():
-    logger = TrackerLogger("wandb", "run", config={"seed": 7})
+    (logger,) = Trackers({"wandb": True}, "run", config={"seed": 7}).loggers
 
     logger.log_hyperparams({"folder": Path("here"), "api_key": "k", "client": ValueError("token='abc'")})
     logger.log_metrics({}, 1)
     logger.close()
 
     assert calls("init")[0]["config"] == {"seed": 7, "folder": "here", "client": "token=***"}
+
+
+def test_the_worker_imports_no_torch_and_gets_only_plain_values():
+    code = "import sys, lit_llm.tracking.worker; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).returncode == 0
+
+    unpicklable = Enum("Local", {"FIT": "fit"}, type=str).FIT
+    with Trackers({"wandb": True}, "run", config={"stage": unpicklable}) as trackers:
+        log(trackers, 1)
+
+    assert calls("init")[0]["config"] == {"stage": "fit"}
 
 
 def test_only_the_first_rank_starts_or_writes_anything(monkeypatch):
