@@ -11,6 +11,8 @@ from lightning.pytorch.loggers import Logger
 class RunLogger(Logger):
     """A logger that belongs to a run folder, and continues the folder's logs when the run is resumed."""
 
+    name = version = ""  # Lightning puts its default checkpoints under a logger's folder, name and version
+
     def __init__(self, folder: str | Path, resumed_at: int | None) -> None:
         super().__init__()
         self.folder = Path(folder).expanduser().absolute()
@@ -19,16 +21,6 @@ class RunLogger(Logger):
     @property
     def save_dir(self) -> str:
         return str(self.folder)
-
-    # Lightning puts its default checkpoints under a logger's folder, name and version.
-
-    @property
-    def name(self) -> str:
-        return ""
-
-    @property
-    def version(self) -> str:
-        return ""
 
     def log_graph(self, model: L.LightningModule, input_array: Any = None) -> None:
         """Note a fresh start. This is the only logger hook through which the Trainer can be seen."""

@@ -1,4 +1,4 @@
-"""A Lightning logger for Trackio, Weights & Biases or SwanLab, and training's handle on the logger's `worker`."""
+"""A Lightning logger for Trackio, Weights & Biases and SwanLab, and training's handle on each tracker's `worker`."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import time
 import uuid
 from argparse import Namespace
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from multiprocessing.util import Finalize
 from pathlib import Path
 from queue import SimpleQueue
@@ -29,39 +29,32 @@ from lit_llm.tracking.worker import Job
 
 
 class TrackerLogger(RunLogger):
-    """Sends everything to a worker process, which starts with the Trainer. Only `close` waits for the worker.
+    """Sends everything to one worker process for each tracker. Only `close` waits for the workers.
 
-    The tracker's run outlasts `Trainer.fit`, so that it can take the results. It ends at `close`, or when Python exits.
+    The trackers' runs outlast `Trainer.fit`, so that they can take the results. They end at `close`, or with Python.
     """
 
     def __init__(
-        self,
-        tracker: str,
-        folder: str | Path,
-        options: TrackingOptions,
-        config: Mapping[str, Any] | None = None,
-        resumed_at: int | None = None,
+        self, options: TrackingOptions, folder: str | Path, config: Mapping[str, Any], resumed_at: int | None
     ) -> None:
         super().__init__(folder, resumed_at)
-        self.tracker = tracker
         self.options = options
-        self._config = self._recordable(config or {})
+        self._config = self._recordable(config)
         self._new_id = uuid.uuid4().hex[:12]
-        self._worker: WorkerProcess | None = None
+        self._workers: list[WorkerProcess] | None = None
         self._succeeded = True
-        self._start_failed = False
 
     @rank_zero_only
     def log_graph(self, model: L.LightningModule, input_array: Any = None) -> None:
         super().log_graph(model)
-        self._start_worker()
+        self._started_workers()
 
     @rank_zero_only
     def log_hyperparams(self, params: dict[str, Any] | Namespace, *_: Any, **__: Any) -> None:
         values = self._recordable(vars(params) if isinstance(params, Namespace) else params)
         self._config |= values
-        if values and self._worker:
-            self._worker.send("log_config", values)
+        if values and self._workers:
+            self._send("log_config", values)
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
@@ -75,52 +68,48 @@ class TrackerLogger(RunLogger):
 
     @rank_zero_only
     def log_artifacts(self, paths: list[Path]) -> None:
-        self._start_worker()
-        if self._worker:
-            self._worker.upload(paths)
+        if self.options.artifacts and paths:
+            for worker in self._started_workers():
+                worker.upload(paths)
 
     def finalize(self, status: str) -> None:
         self._succeeded = status != "failed"
 
-    def finish(self, succeeded: bool = True) -> None:
-        """Ask the tracker to end the run, without waiting."""
-        if self._worker:
-            self._worker.finish(succeeded and self._succeeded)
-
-    def close(self) -> None:
-        """End the run, and wait until everything is sent or the timeout is over."""
-        self.finish()
-        worker = self._worker
-        self._worker = None
-        if worker:
-            worker.wait()
+    def close(self, succeeded: bool = True) -> None:
+        workers = self._workers or []
+        self._workers = None
+        start = time.monotonic()
+        with ExitStack() as waits:  # every worker is ended, also after Ctrl-C
+            for worker in workers:
+                worker.send("finish", succeeded and self._succeeded)
+                waits.callback(worker.wait, start)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_worker": None}
+        return vars(self) | {"_workers": None}
 
     def _recordable(self, config: Mapping[str, Any]) -> dict[str, Any]:
         # The trip through JSON turns an enum or a NumPy float into a plain value, which needs no import in the worker.
         return scrub_config(json.loads(json.dumps(_plain(config)))) if self.options.config else {}
 
     def _send(self, method: str, *arguments: Any) -> None:
-        self._start_worker()
-        if self._worker:
-            self._worker.send(method, *arguments)
+        for worker in self._started_workers():
+            worker.send(method, *arguments)
 
-    def _start_worker(self) -> None:
-        if self._worker or self._start_failed:
-            return
-        try:
-            self._worker = WorkerProcess(self._job())
+    def _started_workers(self) -> list["WorkerProcess"]:
+        if self._workers is None:
+            self._workers = []
             Finalize(None, self.close, exitpriority=0)  # unlike atexit, Finalize also runs in a spawned rank
-        except OSError as error:
-            self._start_failed = True
-            terminal.warn(f"{TITLES[self.tracker]} could not be started: {first_line(error)}")
+            for tracker in self.options.trackers:
+                try:
+                    self._workers.append(WorkerProcess(self._job(tracker)))
+                except OSError as error:
+                    terminal.warn(f"{TITLES[tracker]} could not be started: {first_line(error)}")
+        return self._workers
 
-    def _job(self) -> Job:
+    def _job(self, tracker: str) -> Job:
         """The run whose id the run folder holds if training resumes, and otherwise a new run."""
         home = self.folder / "tracking"
-        id_file = home / f"{self.tracker}.json"
+        id_file = home / f"{tracker}.json"
         try:
             saved = json.loads(id_file.read_text(encoding="utf-8"))
             run = {"id": saved["id"], "label": saved["label"]}
@@ -133,7 +122,7 @@ class TrackerLogger(RunLogger):
                 path.write_text(json.dumps(run), encoding="utf-8")
         folder = Path(self.options.folder or home).expanduser().absolute()
         log_file = id_file.with_suffix(".log")
-        return Job(self.tracker, self.options, folder, log_file, resumes=resumes, config=self._config, **run)
+        return Job(tracker, self.options, folder, log_file, resumes=resumes, config=self._config, **run)
 
 
 def _plain(value: Any) -> Any:
@@ -153,7 +142,6 @@ class WorkerProcess:
         self._title = TITLES[job.tracker]
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
         self._outbox.put(pickle.dumps(job))
-        self._finish_time: float | None = None
         self._timeout = job.options.timeout
         self._is_uploading = False
         self._has_ended = False
@@ -180,16 +168,10 @@ class WorkerProcess:
         terminal.note(f"{self._title} gets {', '.join(path.name for path in paths)}")
         self.send("log_artifact", *paths)
 
-    def finish(self, succeeded: bool) -> None:
-        if self._finish_time is None:
-            self._finish_time = time.monotonic()
-            self.send("finish", succeeded)
-
-    def wait(self) -> None:
-        """After `finish`, wait for the worker to exit. Kill it when the timeout is over."""
-        assert self._finish_time is not None
+    def wait(self, start: float) -> None:
+        """Wait for the worker to exit. Kill it when the timeout, counted from `start`, is over."""
         try:
-            while self._reader.is_alive() and time.monotonic() < self._finish_time + self._timeout:
+            while self._reader.is_alive() and time.monotonic() < start + self._timeout:
                 self._reader.join(0.1)
             if self._reader.is_alive() and self._is_uploading:
                 self._warn_of_artifacts(f"it did not finish in {self._timeout:.0f} s")

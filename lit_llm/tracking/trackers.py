@@ -1,7 +1,6 @@
 """All the loggers that a run's options ask for."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
@@ -31,27 +30,21 @@ class Trackers:
             resumed_at: The steps done already, or 0 for a new run. By default, the Trainer's checkpoint decides.
         """
         options = as_options(TrackingOptions, options, "tracking")
+        self._logger = TrackerLogger(options, folder, config or {}, resumed_at)
+        self.loggers: list[RunLogger] = []
         if options.trackers:
             options.check()
-        self._sends_artifacts = options.artifacts
-        self._trackers = [TrackerLogger(name, folder, options, config, resumed_at) for name in options.trackers]
-        self.loggers: list[RunLogger] = list(self._trackers)
+            self.loggers.append(self._logger)
         if options.csv:
             self.loggers.append(CsvLogger(folder, resumed_at))
 
     def log_artifacts(self, paths: Iterable[str | Path]) -> None:
         """Start to upload the files and folders in `paths` that exist, if the options ask for artifacts."""
-        existing = [Path(path).absolute() for path in paths if Path(path).exists()]
-        if self._sends_artifacts and existing:
-            for tracker in self._trackers:
-                tracker.log_artifacts(existing)
+        self._logger.log_artifacts([Path(path).absolute() for path in paths if Path(path).exists()])
 
     def close(self, succeeded: bool = True) -> None:
         """End the trackers' runs in parallel, and wait until everything is sent or the timeout is over."""
-        with ExitStack() as waits:
-            for tracker in self._trackers:
-                tracker.finish(succeeded)
-                waits.callback(tracker.close)
+        self._logger.close(succeeded)
 
     def __enter__(self) -> Self:
         return self
