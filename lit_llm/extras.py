@@ -8,6 +8,6 @@ _EXTRAS = {"bitsandbytes": "quantize", "liger_kernel": "liger"}  # any other pac
 
 
 def require_package(package: str, purpose: str) -> None:
-    """Call this before importing an optional package, so that its absence is told with the remedy."""
+    """Call this before importing an optional package, so that a missing package gives its install command."""
     command = f"pip install -e '.[{_EXTRAS.get(package, package)}]' in lit-llm's checkout, or pip install {package}"
     require(find_spec(package), f"{purpose} needs {package}, which is not installed. Run {command}")

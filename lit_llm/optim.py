@@ -20,12 +20,12 @@ Shape = Literal["constant", "linear", "cosine"]
 
 @dataclass(frozen=True)
 class OptimizerOptions:
-    """The optimizer. What is left unset has that optimizer's own default.
+    """The optimizer. A setting that is left out takes the optimizer's own default.
 
     Attributes:
         name: `adamw`, `adamw_8bit`, `sgd`, any other class of `torch.optim`, or the import path of one.
         lr: The peak learning rate. By default, one that suits the objective and the tuning.
-        weight_decay: It never applies to norms and biases.
+        weight_decay: The weight decay, which never applies to norms and biases.
         betas: For Adam and its relatives.
         eps: For Adam and its relatives.
         momentum: For SGD.
@@ -43,21 +43,23 @@ class OptimizerOptions:
     def __post_init__(self) -> None:
         require(self.lr is None or 0 <= self.lr < math.inf, f"optimizer.lr must be 0 or more, not {self.lr}")
         require(self.weight_decay >= 0, f"optimizer.weight_decay must be 0 or more, not {self.weight_decay}")
-        require(self.name.lower() != "lbfgs", "optimizer.name: LBFGS repeats a step's passes, which is not supported")
+        require(
+            self.name.lower() != "lbfgs",
+            "optimizer.name: LBFGS repeats a step's forward passes, which is not supported",
+        )
 
     def check(self) -> None:
-        """Try the settings out, so that a fault in them shows before a model is loaded."""
+        """Build a tiny optimizer, so that a wrong setting shows before a model is loaded."""
         self.group_settings([True], lr=1e-3)
 
     def group_settings(self, decaying: list[bool], lr: float, fused: bool = False) -> list[dict[str, Any]]:
-        """All that the optimizer would keep for groups of weights that decay or do not, defaults included."""
-        groups = self.build(
-            [([nn.Parameter(torch.zeros(1, 1))], decays) for decays in decaying], lr, fused
-        ).param_groups
+        """The settings of each parameter group, defaults included. `decaying` says which groups have weight decay."""
+        weights = [([nn.Parameter(torch.zeros(1, 1))], decays) for decays in decaying]
+        groups = self.build(weights, lr, fused).param_groups
         return [{key: value for key, value in group.items() if key != "params"} for group in groups]
 
     def build(self, weights: Sequence[tuple[list[Any], bool]], lr: float, fused: bool) -> torch.optim.Optimizer:
-        """The optimizer of some lists of `weights`, each with whether it decays."""
+        """The optimizer. Each item of `weights` is a parameter group, and whether weight decay applies to it."""
         kind = self._class()
         named = {"betas": self.betas and tuple(self.betas), "eps": self.eps, "momentum": self.momentum}
         arguments = {name: value for name, value in named.items() if value is not None} | (self.args or {})
@@ -66,7 +68,11 @@ class OptimizerOptions:
             arguments.setdefault("fused", True)
         require("weight_decay" in accepted or not self.weight_decay, f"optimizer: {self.name} takes no weight_decay")
 
-        groups = [{"params": some, "weight_decay": self.weight_decay * decays} for some, decays in weights if some]
+        groups = [
+            {"params": params, "weight_decay": self.weight_decay if decays else 0.0}
+            for params, decays in weights
+            if params
+        ]
         require(groups, "the model has no weight to train: all are frozen")
         try:
             return kind(groups, lr=lr, **arguments)
@@ -92,15 +98,15 @@ def _is_optimizer(kind: Any) -> bool:
 
 
 def by_decay(weights: dict[str, nn.Parameter]) -> tuple[list[str], list[str]]:
-    """The names of the weights that decay, and of the others. Their order numbers the optimizer's state."""
+    """The names of the weights with weight decay, and without. Checkpoints index optimizer state in this order."""
     decaying = [name for name, weight in weights.items() if _decays(name, weight)]
     return decaying, [name for name, weight in weights.items() if not _decays(name, weight)]
 
 
 def _decays(name: str, weight: nn.Parameter) -> bool:
     """Norms and biases are vectors, except where a model stacks one for each head or expert."""
-    module, _, own = name.rpartition(".")
-    return weight.ndim > 1 and "bias" not in own and "norm" not in module.rpartition(".")[2].lower()
+    module, _, attribute = name.rpartition(".")
+    return weight.ndim > 1 and "bias" not in attribute and "norm" not in module.rpartition(".")[2].lower()
 
 
 @dataclass(frozen=True)
@@ -109,9 +115,9 @@ class ScheduleOptions:
 
     Attributes:
         name: The shape after the warm-up.
-        warmup_steps: Steps over which the rate rises to its peak.
-        warmup_ratio: Instead of that, a share of the run's steps.
-        min_lr: The rate of the last step, for `linear` and `cosine`.
+        warmup_steps: Steps over which the learning rate rises to its peak.
+        warmup_ratio: The warm-up as a fraction of the run's steps, in place of `warmup_steps`.
+        min_lr: The learning rate of the last step, for `linear` and `cosine`.
     """
 
     name: Shape = "cosine"
@@ -135,12 +141,12 @@ class ScheduleOptions:
         return math.ceil(round(self.warmup_ratio * total, 6)) if self.warmup_ratio else self.warmup_steps
 
     def rate(self, peak: float, step: int, total: float) -> float:
-        """The rate of `step`, counted from 1, in a run of `total` steps."""
-        top = max(self.warmup(total), 1)
-        if step <= top or self.name == "constant":
-            return peak * min(step / top, 1)
+        """The learning rate of `step`, counted from 1, in a run of `total` steps."""
+        peak_step = max(self.warmup(total), 1)
+        if step <= peak_step or self.name == "constant":
+            return peak * min(step / peak_step, 1)
         # A step at rate 0 would be wasted, so a floor of 0 is reached just after the last one.
         end = total if self.min_lr else total + 1
-        progress = min((step - top) / max(end - top, 1), 1)
-        left = 1 - progress if self.name == "linear" else (1 + math.cos(math.pi * progress)) / 2
-        return self.min_lr + (peak - self.min_lr) * left
+        progress = min((step - peak_step) / max(end - peak_step, 1), 1)
+        remaining = 1 - progress if self.name == "linear" else (1 + math.cos(math.pi * progress)) / 2
+        return self.min_lr + (peak - self.min_lr) * remaining

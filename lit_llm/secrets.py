@@ -7,7 +7,7 @@ from typing import Any
 
 HIDDEN = "***"
 
-_VARIABLES = (
+_SECRET_VARIABLES = (
     "HF_TOKEN",
     "HUGGING_FACE_HUB_TOKEN",
     "WANDB_API_KEY",
@@ -16,9 +16,9 @@ _VARIABLES = (
     "AWS_SECRET_ACCESS_KEY",
     "AWS_SESSION_TOKEN",
 )
-_SHORTEST = 8  # a shorter value would be found in innocent text
+_MIN_SECRET_LENGTH = 8  # a shorter value would match ordinary text
 
-# Most names that end in "token" are a tokenizer's, so those of credentials are listed.
+# Most names that end in "token" belong to a tokenizer, so the names of credentials are listed.
 _NAME = (
     r"(?:[\w-]*[_-])?"
     r"(?:(?:hf|hub|api|access|auth|write|bearer|session|security|refresh|private|tracking)[_-]?token"
@@ -46,7 +46,7 @@ def scrub_config(config: Any) -> Any:
 
 
 def scrub_text(text: str, config: Any = None) -> str:
-    """`text` with `***` for all that looks like a credential, and for those of the environment and of `config`."""
+    """`text` with `***` for whatever looks like a credential, and for those in the environment and in `config`."""
     text = _URL.sub(_masked_url, _without_tokens(text, *_credentials(config)))
     for pattern in (_OPTION, _SETTING, _BEARER):
         text = pattern.sub(rf"\1{HIDDEN}", text)
@@ -56,12 +56,12 @@ def scrub_text(text: str, config: Any = None) -> str:
 def _scrubbed(value: Any, keys_are_settings: bool) -> Any:
     if isinstance(value, Mapping):
         return {
-            key: _scrubbed(one, keys_are_settings and key not in _DATA_GROUPS)
-            for key, one in value.items()
-            if not (keys_are_settings and _is_credential(key, one))
+            key: _scrubbed(item, keys_are_settings and key not in _DATA_GROUPS)
+            for key, item in value.items()
+            if not (keys_are_settings and _is_credential(key, item))
         }
     if isinstance(value, list | tuple):
-        return [_scrubbed(one, keys_are_settings) for one in value]
+        return [_scrubbed(item, keys_are_settings) for item in value]
     return _without_tokens(_URL.sub(_bare_url, value)) if isinstance(value, str) else value
 
 
@@ -80,25 +80,25 @@ def _credentials(config: Any) -> Iterator[str]:
 
 
 def _without_tokens(text: str, *known: str) -> str:
-    values = [*known, *(os.environ.get(name, "").strip() for name in _VARIABLES)]
+    values = [*known, *(os.environ.get(name, "").strip() for name in _SECRET_VARIABLES)]
     for value in sorted(values, key=len, reverse=True):
-        if len(value) >= _SHORTEST:
+        if len(value) >= _MIN_SECRET_LENGTH:
             text = text.replace(value, HIDDEN)
     return _HUB_TOKEN.sub(HIDDEN, text)
 
 
 def _bare_url(url: re.Match[str]) -> str:
-    place, mark, query = url["rest"].partition("?")
+    address, mark, query = url["rest"].partition("?")
     kept = [pair for pair in query.split("&") if not _is_secret_parameter(pair)]
     user = "" if _has_login(url) else url["user"] or ""
-    return url["scheme"] + user + place + (mark + "&".join(kept) if kept else "")
+    return url["scheme"] + user + address + (mark + "&".join(kept) if kept else "")
 
 
 def _masked_url(url: re.Match[str]) -> str:
-    place, mark, query = url["rest"].partition("?")
+    address, mark, query = url["rest"].partition("?")
     pairs = [f"{pair.partition('=')[0]}={HIDDEN}" if _is_secret_parameter(pair) else pair for pair in query.split("&")]
     user = f"{HIDDEN}@" if _has_login(url) else url["user"] or ""
-    return url["scheme"] + user + place + mark + "&".join(pairs)
+    return url["scheme"] + user + address + mark + "&".join(pairs)
 
 
 def _is_secret_parameter(pair: str) -> bool:

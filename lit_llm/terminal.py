@@ -1,4 +1,4 @@
-"""Where lit-llm talks: results on standard output, remarks and progress on standard error."""
+"""Terminal output: results on standard output, messages and progress on standard error."""
 
 import os
 import re
@@ -17,12 +17,12 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 
 
 def visible(text: str) -> str:
-    """`text` with the characters that would command a terminal spelled out."""
+    """`text` with its control characters escaped."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def is_first_rank() -> bool:
-    """Known from the environment, so before there is a Trainer too."""
+    """Whether this is global rank 0. It reads the environment, so it works before there is a Trainer."""
     return all(os.environ.get(name, "0") == "0" for name in ("RANK", "SLURM_PROCID", "LOCAL_RANK", "NODE_RANK"))
 
 
@@ -43,7 +43,7 @@ def fail(text: str) -> None:
 
 
 def progress(in_percent: bool = False) -> Progress:
-    """A bar for work before training, which vanishes when that is done."""
+    """A progress bar for work before training. The bar is removed when the work is done."""
     amount = TaskProgressColumn() if in_percent else MofNCompleteColumn()
     columns = TextColumn("{task.description}", markup=False), BarColumn(), amount, TimeRemainingColumn()
     # Without a refreshing thread, it is safe to fork while the bar shows.
