@@ -1,5 +1,5 @@
 # DPO on all of Qwen3-30B-A3B, over two nodes of eight H100s.
-# transformers joins the experts as it loads them, so each node needs about 60 GB of disk in LIT_LLM_CACHE at the start.
+# transformers stacks the experts as it loads them, so each node needs about 60 GB of disk in LIT_LLM_CACHE at the start.
 seed_everything: 42
 model:
   class_path: DPOModule
@@ -18,7 +18,7 @@ data:
     test_holdout: 0.01
     max_length: 4096
     global_batch_size: 64
-    micro_batch_tokens: 2048  # several passes for each stage of the pipeline
+    micro_batch_tokens: 2048  # several micro-batches for each stage of the pipeline
     shuffle: true
 validation: {every_n_steps: 50}
 checkpoint: {every_n_steps: 50, keep: 2}

@@ -4,7 +4,7 @@ model:
   class_path: DPOModule
   init_args:
     pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
-    # adapters: [runs/quickstart/adapter]  # to go on from the SFT quickstart
+    # adapters: [runs/quickstart/adapter]  # to continue from the SFT quickstart
     beta: 0.1
     tuning: {class_path: LoRA, init_args: {r: 8, alpha: 16}}
     optimizer: {name: adamw, lr: 2.0e-4}

@@ -1,4 +1,4 @@
-# Train all of Pythia-12B on one 80 GB card, 1.2B weights at a time. Give it --data.sources.
+# Train all of Pythia-12B on one 80 GB GPU, 1.2B weights at a time. Give it --data.sources.
 seed_everything: 42
 model:
   class_path: RotationModule
@@ -7,7 +7,7 @@ model:
     tuning:
       class_path: Rotation
       init_args: {max_active_params: 1.2B, every_n_steps: 50, churn: 1.0, quantize_inactive: true}
-    optimizer: {name: adamw, lr: 2.0e-4, eps: 1.0e-7, weight_decay: 0.0}  # adamw_8bit saves 6 bytes an active weight
+    optimizer: {name: adamw, lr: 2.0e-4, eps: 1.0e-7, weight_decay: 0.0}  # adamw_8bit saves 6 bytes per active weight
     schedule: {name: constant}
     gradient_checkpointing: true
 data:

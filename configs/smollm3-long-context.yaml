@@ -1,4 +1,4 @@
-# Overlay for smollm3-h100: sequences of up to 131,072 tokens, each divided over eight H100s.
+# Overlay for smollm3-h100: sequences of up to 131,072 tokens, each split over eight H100s.
 model:
   init_args:
     config_overrides:

@@ -1,4 +1,4 @@
-"""Race lit-llm against TRL and others on the same rows, and print Markdown tables of speed and memory.
+"""Benchmark lit-llm against TRL and others on the same rows, and print Markdown tables of speed and memory.
 
     python scripts/benchmark.py --data alpaca.json --pairs pairs.json --results results.json
     python scripts/benchmark.py dpo --pairs pairs.json --results results.json --contestants lit-llm
@@ -18,7 +18,7 @@ Contestants
   trl-pure-bf16 on a GPU, trl-best with bf16 weights and moments, in which small updates are lost
 
 Baseline
-  --baseline races lit-llm against the lit_llm package of an earlier commit, on the training workloads. Each of
+  --baseline compares lit-llm with the lit_llm package of an earlier commit, on the training workloads. Each of
   --repeats rounds runs both, and they take turns to go first. A second table gives the ratio of the median times and
   the range of the rounds' own ratios. The first table, and --results, get the present code's median run.
 
@@ -44,7 +44,7 @@ Method
   Each run has a process and an empty cache of its own. All get the same conversational prompt/completion rows (or
   prompt/chosen/rejected) in the same order and steps, fp32 on a CPU and bf16-mixed on a GPU, AdamW at one constant
   rate, and clipping at 1. LoRA is r=8 on all linear layers. TRL also scores whatever a template puts after the end
-  token, usually a newline, so that is cut from its rows. Each contestant counts its own tokens and scored tokens, and
+  token, usually a newline, so that is cut from its rows. Each contestant counts its own tokens and target tokens, and
   the tables say whether the counts agree. The last step's loss shows that all did the same work.
 
   Training is timed from the start of the first step to the end of the last, with DPO's reference pass wherever it
@@ -52,7 +52,7 @@ Method
   sharing. Memory is the process's peak resident size, or on a GPU the peak that torch allocated.
 
   The limit is the matrix work that the steps' distinct tokens need, with one pass of DPO's reference, divided by the
-  machine's best rate on large square matrices during lit-llm's run: four products before the first step and, on a CPU,
+  machine's best rate on large square matrices during lit-llm's run: four matmuls before the first step and, on a CPU,
   after each step, outside its time. A shared machine does not keep that rate up, so the mean is given too.
 
   Preparation is timed from a JSON Lines file to tokenised rows. Its rows are those of --data, repeated with a number
@@ -158,11 +158,11 @@ def parse_arguments() -> argparse.Namespace:
         default=[],
         type=rival_and_python,
         metavar="NAME=PYTHON",
-        help=f"also race one of {', '.join(RIVALS)}; may be repeated",
+        help=f"also run one of {', '.join(RIVALS)}; may be repeated",
     )
     parser.add_argument("--results", type=Path, help="a JSON file that keeps the figures between calls")
     parser.add_argument("--preparation-rows", type=int, default=80_000)
-    parser.add_argument("--baseline", metavar="COMMIT", help="also race lit-llm as it was at this commit")
+    parser.add_argument("--baseline", metavar="COMMIT", help="also run lit-llm as it was at this commit")
     parser.add_argument("--repeats", type=int, metavar="N", help="rounds against the baseline; by default 3")
     args = parser.parse_args()
 

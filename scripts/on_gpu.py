@@ -1,4 +1,4 @@
-"""Test lit-llm on one GPU and race it against TRL, in short pieces that need no network.
+"""Test lit-llm on one GPU and benchmark it against TRL, in short pieces that need no network.
 
     python scripts/on_gpu.py --list
     python scripts/on_gpu.py sft rates verdict --total 540 --output results

@@ -64,8 +64,8 @@ def pages_with(examples):
     return pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 
 
-# These need a cluster, an account or a large model. Other tests run their like, on ranks, mocks and tiny models.
-ELSEWHERE = re.compile(r"num_nodes|^push|hub_repo|wandb|clips\.pth")
+# These need a cluster, an account, a large model or other data. Other tests run their like, on ranks and mocks.
+ELSEWHERE = re.compile(r"num_nodes|^push|hub_repo|wandb|clips\.pth|alpaca_en_demo")
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Races the present code against an earlier commit's, in turns."""
+"""Benchmarks the present code against an earlier commit's, in alternating runs."""
 
 import subprocess
 from collections.abc import Iterator

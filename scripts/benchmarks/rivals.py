@@ -16,7 +16,7 @@ Tokens = dict[str, list[int]]  # input_ids and labels
 
 
 def obstacle(job: Job) -> str | None:
-    """Why this rival sits the job out, if it does."""
+    """Why this rival cannot run the job, if it cannot."""
     if job.task == "dpo" and job.contestant == "litgpt":
         return "it has no DPO"
     if job.task == "prepare":
@@ -63,7 +63,7 @@ def own_folder(job: Job) -> Path:
 
 
 class Stopwatch:
-    """From the first pass with gradients to the last optimiser step, by torch's own hooks, so in any trainer."""
+    """From the first forward pass with gradients to the last optimiser step, timed by torch hooks in any trainer."""
 
     def __init__(self) -> None:
         from torch.nn.modules.module import register_module_forward_pre_hook

@@ -60,7 +60,7 @@ def _ratios(name: str, results: dict[str, Figures]) -> tuple[str, str]:
 
 
 def count_agreement(entrants: dict[str, Figures]) -> str:
-    counts = "{steps} steps, {tokens:,} tokens, {scored:,} scored"
+    counts = "{steps} steps, {tokens:,} tokens, {scored:,} target tokens"
     return _agreement({name: counts.format(**figures) for name, figures in entrants.items()})
 
 
@@ -68,7 +68,7 @@ def _agreement(counts: dict[str, str]) -> str:
     if len(counts) > 1 and len(set(counts.values())) == 1:
         return f"The counts agree: {next(iter(counts.values()))}."
     each = "; ".join(f"{name}: {count}" for name, count in counts.items()) or "Nothing has been measured"
-    return f"**The counts differ, so the race is not fair.** {each}." if len(counts) > 1 else f"{each}."
+    return f"**The counts differ, so the comparison is not fair.** {each}." if len(counts) > 1 else f"{each}."
 
 
 def section(title: str, columns: list[str], rows: list[list[str]], notes: list[str]) -> str:

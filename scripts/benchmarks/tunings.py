@@ -22,7 +22,7 @@ def _estimated(bench: Bench, arguments: str, run: Run) -> list[str]:
 
 
 def short_rows(bench: Bench) -> str:
-    """Memory and speed of each tuning on short rows, over a cycle of rotation, and what `check` foretold."""
+    """Memory and speed of each tuning on short rows, over a cycle of rotation, and what `check` estimated."""
     data = f"--data.sources {bench.short_rows(40)} --data.global_batch_size 8 --data.shuffle false"
     rows = []
     for name, tuning in _TUNINGS.items():
@@ -90,7 +90,7 @@ def _plot(curves: dict[tuple[str, float], dict[int, float]], path: Path) -> None
 
 
 class _Count(L.Callback):
-    """The most bytes of weights, codes, gradients and moments. Masters of packed weights are on the host."""
+    """Peak bytes of weights, gradients and optimizer state. Quantised weights have their masters on the CPU."""
 
     most = 0
 

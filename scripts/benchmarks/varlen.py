@@ -36,7 +36,7 @@ def attention(
     """From [1, heads, tokens, width] to [1, tokens, heads, width]. TRL's collator gives the sequences' boundaries."""
     unsupported = [name for name in ("sliding_window", "softcap", "s_aux") if options.get(name) is not None]
     if unsupported or dropout:
-        raise ValueError(f"{NAME} has no {', '.join(unsupported) or 'dropout'}; install flash-attn to race this model")
+        raise ValueError(f"{NAME} has no {', '.join(unsupported) or 'dropout'}; install flash-attn to run this model")
     # Under autocast, RoPE leaves queries and keys in fp32.
     query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
     kernel = sequence_by_sequence if query.device.type == "cpu" else flash

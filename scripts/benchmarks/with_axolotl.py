@@ -1,4 +1,4 @@
-"""Axolotl's side of the race: a config, through the three calls that `axolotl train` makes."""
+"""Axolotl's side of the benchmark: a config, through the three calls that `axolotl train` makes."""
 
 import json
 from typing import Any

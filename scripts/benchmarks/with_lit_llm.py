@@ -1,4 +1,4 @@
-"""lit-llm's side of the race: its defaults, in a stock Trainer."""
+"""lit-llm's side of the benchmark: its defaults, in a stock Trainer."""
 
 import statistics
 import time
@@ -31,7 +31,7 @@ PRODUCT_SIZES = {"cpu": 2048, "cuda": 8192}
 
 
 class Stopwatch(L.Callback):
-    """Times training. It also times the machine on large products, between steps and outside the training time."""
+    """Times training. It also times the machine on large matmuls, between steps and outside the training time."""
 
     def __init__(self, job: Job) -> None:
         self.device = job.device

@@ -1,4 +1,4 @@
-"""LitGPT's side of the race: the functions behind `litgpt finetune_full` and `litgpt finetune_lora`."""
+"""LitGPT's side of the benchmark: the functions behind `litgpt finetune_full` and `litgpt finetune_lora`."""
 
 import csv
 from pathlib import Path

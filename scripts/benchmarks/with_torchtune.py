@@ -1,4 +1,4 @@
-"""torchtune's side of the race: its single-device recipes."""
+"""torchtune's side of the benchmark: its single-device recipes."""
 
 import json
 import runpy

@@ -1,4 +1,4 @@
-"""TRL's side of the race, with its defaults or its best settings."""
+"""TRL's side of the benchmark, with its defaults or its best settings."""
 
 import gc
 import time
@@ -61,7 +61,7 @@ class SFT(SFTTrainer):
         return super()._prepare_dataset(dataset, tokenizer, *args).map(cut)
 
     def lengths(self) -> list[tuple[int, int]]:
-        """Each sequence's tokens and scored tokens."""
+        """Each sequence's tokens and target tokens."""
         return [(len(labels), len(labels) - labels.count(UNSCORED)) for labels in self.train_dataset["labels"]]
 
 
@@ -107,7 +107,7 @@ def train(job: Job) -> Iterable[Figures]:
     if not job.has_gpu_settings:
         return [train_with(job, TrlSettings(batch=1, checkpointing=False))]
     if job.rehearsal:
-        from benchmarks import interpreter  # needs Triton, which a race on a CPU does not
+        from benchmarks import interpreter  # needs Triton, which a run on a CPU does not
 
         interpreter.complete()
     return sweep(job.step_size, partial(gpu_trial, job))

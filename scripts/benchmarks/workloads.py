@@ -1,4 +1,4 @@
-"""The rows and settings of each race."""
+"""The rows and settings of each benchmark."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -75,12 +75,12 @@ WORKLOADS = {
 
 
 def read_rows(path: str, *, pairs: bool) -> list[Row]:
-    """The source's rows that both trainers score alike: plain chats, of which the last answer is scored."""
+    """The source's rows that get the same loss mask from both trainers: plain chats, trained on the last answer."""
     fields = [row.fields for row in islice(open_source({"path": path})["train"].rows(ReadingLog()), MOST_ROWS)]
     format = choose_format(fields[:100], {"path": path}, pairs=pairs)
     if rows := [row for one in fields if (row := _as_row(format.parse(one)))]:
         return rows
-    raise UserError(f"{path} has no plain chats, without tools or reasoning, to race on")
+    raise UserError(f"{path} has no plain chats, without tools or reasoning, to benchmark on")
 
 
 def numbered(rows: list[Row], count: int) -> Iterator[Row]:

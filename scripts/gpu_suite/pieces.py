@@ -86,7 +86,7 @@ def write_config(job: Job, folder: Path) -> Path:
 
 PIECES = {
     "sft": Piece("all weights, against TRL's best", 420, race("sft", OURS, BEST)),
-    "rates": Piece("the GPU's rates of products, attention and copying", 60, rates),
+    "rates": Piece("the GPU's rates of matmuls, attention and copying", 60, rates),
     "tests": Piece("the tests marked gpu", 300, gpu_tests),
     "shared-prompt": Piece("many rows behind one long prompt, against TRL's best", 420, shared_prompt),
     "fit": Piece("the fit command on sft's rows, with a profile and an export", 240, fit_command),

@@ -29,7 +29,7 @@ def product_tflops(device: str, shape: tuple[int, int, int], calls: int) -> floa
 
 
 def attention_tflops(device: str, length: int, sequences: int) -> float:
-    """Causal, with SmolLM3-3B's heads. The forward pass has two products for each pair, and the backward pass five."""
+    """Causal, with SmolLM3-3B's heads. The forward pass has two matmuls for each pair, and the backward pass five."""
     heads = 16
     width = 128
     tokens = length * sequences

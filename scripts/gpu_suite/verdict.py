@@ -16,9 +16,9 @@ TARGET_SPEED = 2.0  # over TRL's best
 LOSS_TOLERANCE = 0.01  # relative, for bf16's rounding
 # What each figure of the rates piece is, and what the forecast assumes for an H100.
 RATES = {
-    "product_tflops": ("large products, TFLOP/s", 800),
-    "sustained_product_tflops": ("large products for some seconds, TFLOP/s", 800),
-    "mlp_product_tflops": ("an MLP's product for 4,800 tokens, TFLOP/s", 800),
+    "product_tflops": ("large matmuls, TFLOP/s", 800),
+    "sustained_product_tflops": ("large matmuls for some seconds, TFLOP/s", 800),
+    "mlp_product_tflops": ("an MLP's matmul for 4,800 tokens, TFLOP/s", 800),
     "attention_tflops": ("flash attention on rows of 900, TFLOP/s", 300),
     "long_attention_tflops": ("flash attention on rows of 8,192, TFLOP/s", 300),
     "terabytes_per_second": ("copying, TB/s", 3.0),
@@ -71,7 +71,7 @@ def _heading(runs: Runs) -> str:
 
 
 def _mfu(ours: Figures, seconds_per_step: float) -> float | None:
-    """Every contestant is credited with the same work: that which the step's distinct tokens need."""
+    """Every contestant is credited with the same work: the FLOPs that the step's distinct tokens need."""
     if ours["peak_flops"] is None:
         return None
     return ours["flops"] / ours["steps"] / seconds_per_step / ours["peak_flops"]
