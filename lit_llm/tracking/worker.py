@@ -26,7 +26,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, BinaryIO, ClassVar, TextIO
 
-from lit_llm.compat.trackers import trackio_has_unsent_metrics, trackio_next_step
+from lit_llm.compat.trackers import trackio_has_unsent_metrics, trackio_next_step, wandb_metadata_off
 from lit_llm.errors import first_line
 from lit_llm.export.markdown import fenced
 from lit_llm.secrets import scrub_text
@@ -148,9 +148,9 @@ class Wandb(Client):
         job = self.job
         job.folder.mkdir(parents=True, exist_ok=True)
         # A git remote's address may hold a token, and the rest would describe the worker.
-        settings: dict[str, Any] = {"disable_git": True, "x_disable_meta": True, "console": "off", "save_code": False}
+        settings = {"disable_git": True, "console": "off", "save_code": False} | wandb_metadata_off(options.offline)
         if options.offline:
-            settings |= {"mode": "offline", "x_disable_machine_info": True}  # machine info may query a cloud host
+            settings["mode"] = "offline"
             wandb.teardown()  # a start that failed online still holds the run id
         self.run = wandb.init(
             project=options.project,

@@ -1,5 +1,6 @@
-"""The private names of Trackio's client, which runs in a process of its own here as it does in training."""
+"""The private names of the trackers' clients. Each client runs in a process of its own, as it does in training."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 
 from tests.tracking.conftest import sealed, server  # noqa: F401
 
-SCRIPT = """
+TRACKIO_SCRIPT = """
 import trackio
 from lit_llm.compat.trackers import trackio_has_unsent_metrics, trackio_next_step
 
@@ -23,11 +24,25 @@ assert trackio_next_step(resumed) == 4
 resumed.finish()
 """
 
+WANDB_SCRIPT = """
+import wandb
+from lit_llm.compat.trackers import wandb_metadata_off
+
+assert wandb_metadata_off(offline=True).keys() <= wandb.Settings.model_fields.keys()
+"""
+
+
+def run_script(script):
+    variables = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | variables, check=True)
+
 
 @pytest.mark.slow
-def test_a_trackio_run_knows_its_next_step_and_whether_metrics_are_unsent(monkeypatch):
+def test_a_trackio_run_knows_its_next_step_and_whether_metrics_are_unsent():
     """`tests/tracking/test_clients.py` has a server that refuses metrics."""
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    run_script(TRACKIO_SCRIPT)
 
-    subprocess.run([sys.executable, "-c", SCRIPT], check=True)
+
+@pytest.mark.slow
+def test_wandb_has_the_settings_that_switch_its_metadata_off():
+    run_script(WANDB_SCRIPT)

@@ -11,7 +11,9 @@ class Server(ThreadingHTTPServer):
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.url, self.asked, self.answers = f"http://127.0.0.1:{self.server_port}", [], {}
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.asked = []
+        self.answers = {}
 
 
 class Handler(BaseHTTPRequestHandler):
