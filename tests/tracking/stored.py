@@ -21,7 +21,8 @@ class Stored:
 
 
 def trackio(folder):
-    stored, (path,) = Stored(), Path(folder).glob("*.db")
+    stored = Stored()
+    (path,) = Path(folder).glob("*.db")
     with closing(sqlite3.connect(path)) as database:
         for name, run, step, row in database.execute("SELECT run_name, run_id, step, metrics FROM metrics ORDER BY id"):
             stored.runs.add((path.stem, name, run))
@@ -54,7 +55,8 @@ def wandb(folder):
                     stored.config[item.key] = json.loads(item.value_json)
             for item in record.history.item:
                 tag, *inner = item.nested_key or [item.key]
-                step, value = record.history.step.num, json.loads(item.value_json)
+                step = record.history.step.num
+                value = json.loads(item.value_json)
                 if inner == ["path"]:
                     stored.texts.append((tag, step, (path.parent / "files" / value).read_text(encoding="utf-8")))
                 elif not inner and not tag.startswith("_"):

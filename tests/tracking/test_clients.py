@@ -19,7 +19,8 @@ from tests.tracking.stored import READERS
 pytestmark = pytest.mark.slow
 
 ALL = dict.fromkeys(READERS, True) | {"folder": "kept", "project": "trials"}
-TOKEN, KEY = "hf_" + "Abc123" * 6, "0a1b2c3d" * 5
+TOKEN = "hf_" + "Abc123" * 6
+KEY = "0a1b2c3d" * 5
 ANSWER = "<b>seven</b> ``` *é*"
 SHOWN_AS = {
     "trackio": f"````\n{ANSWER}\n````",
@@ -33,9 +34,11 @@ def files_with(secret):
 
 
 def log_until_warned(trackers, capfd):
-    printed, step = "", 0
+    printed = ""
+    step = 0
     while "Warning" not in printed and step < 1200:
-        trackers.loggers[0].log_metrics({"train/loss": 0.5}, step := step + 1)
+        step += 1
+        trackers.loggers[0].log_metrics({"train/loss": 0.5}, step)
         time.sleep(0.05)
         printed += capfd.readouterr().err
     return printed, step
@@ -47,7 +50,8 @@ def test_a_fit_reaches_every_tracker_without_secrets_client_output_or_network(ll
         monkeypatch.setattr(sys, arguments, ["lit-llm", "fit", f"--data.sources=https://me:{KEY}@host/rows"])
     config = {"seed": 7, "data": {"sources": [{"path": "owner/rows", "token": TOKEN}]}}
     others = tiny.write("others.jsonl", tiny.chats(2, seed=1))
-    data, curves = SFTData("chats.jsonl", val_sources=others, global_batch_size=4), Curves()
+    data = SFTData("chats.jsonl", val_sources=others, global_batch_size=4)
+    curves = Curves()
     module = SFTModule(llama)
 
     with Trackers(ALL | {"offline": True, "artifacts": True, "name": "first try"}, "run", config) as trackers:

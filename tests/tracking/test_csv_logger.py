@@ -15,7 +15,8 @@ def written():
 
 
 def test_a_fit_gives_a_row_for_each_step_with_its_validation(llama, rows):
-    curves, data = Curves(), SFTData("chats.jsonl", val_sources="chats.jsonl", global_batch_size=4)
+    curves = Curves()
+    data = SFTData("chats.jsonl", val_sources="chats.jsonl", global_batch_size=4)
     loggers = [*Trackers({"csv": True}, "run").loggers, curves]
 
     trainer(logger=loggers, val_check_interval=2).fit(SFTModule(llama), datamodule=data)

@@ -111,7 +111,8 @@ def fit(llama, loggers, ckpt_path=None, **settings):
     ],
 )
 def test_an_outage_warns_once_and_leaves_no_process(fault, reason, capfd):
-    os.environ["FAULT"], others = fault, children()
+    os.environ["FAULT"] = fault
+    others = children()
 
     with Trackers({"wandb": True, "timeout": 0.3 if "0.3" in reason else 60}, "run") as trackers:
         for step in range(1, 6):
@@ -125,7 +126,8 @@ def test_an_outage_warns_once_and_leaves_no_process(fault, reason, capfd):
 
 def test_training_goes_on_while_the_tracker_hangs(llama, rows, capfd):
     os.environ["FAULT"] = "log hangs"
-    curves, trackers = Curves(), Trackers({"wandb": True, "timeout": 0.3}, "run")
+    curves = Curves()
+    trackers = Trackers({"wandb": True, "timeout": 0.3}, "run")
 
     fit(llama, [*trackers.loggers, curves])
 
