@@ -6,6 +6,7 @@ from typing import Any
 
 import lightning as L
 from lightning.pytorch.loggers import Logger
+from torch import nn
 
 
 class RunLogger(Logger):
@@ -22,8 +23,9 @@ class RunLogger(Logger):
     def save_dir(self) -> str:
         return str(self.folder)
 
-    def log_graph(self, model: L.LightningModule, input_array: Any = None) -> None:
+    def log_graph(self, model: nn.Module, input_array: Any = None) -> None:
         """Note a fresh start. This is the only logger hook through which the Trainer can be seen."""
+        assert isinstance(model, L.LightningModule)
         if self.resumed_at is None and model.trainer.state.fn == "fit" and model.trainer.ckpt_path is None:
             self.resumed_at = 0
 

@@ -16,8 +16,8 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, Any
 
-import lightning as L
 from lightning.pytorch.utilities import rank_zero_only
+from torch import nn
 
 from lit_llm import terminal
 from lit_llm.errors import first_line
@@ -45,7 +45,7 @@ class TrackerLogger(RunLogger):
         self._succeeded = True
 
     @rank_zero_only
-    def log_graph(self, model: L.LightningModule, input_array: Any = None) -> None:
+    def log_graph(self, model: nn.Module, input_array: Any = None) -> None:
         super().log_graph(model)
         self._started_workers()
 

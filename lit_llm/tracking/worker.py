@@ -148,7 +148,8 @@ class Wandb(Client):
         job = self.job
         job.folder.mkdir(parents=True, exist_ok=True)
         # A git remote's address may hold a token, and the rest would describe the worker.
-        settings = {"disable_git": True, "console": "off", "save_code": False} | wandb_metadata_off(options.offline)
+        settings = wandb_metadata_off(options.offline)
+        settings.update(disable_git=True, console="off", save_code=False)
         if options.offline:
             settings["mode"] = "offline"
             wandb.teardown()  # a start that failed online still holds the run id
