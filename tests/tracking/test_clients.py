@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import lightning as L
 import pytest
 
 from lit_llm import SFTData, SFTModule
@@ -99,9 +100,12 @@ def test_a_resumed_run_continues_the_same_run_of_every_tracker():
 
 
 def test_without_metrics_or_a_login_the_config_is_still_kept(capfd):
+    module = L.LightningModule()
+    module.trainer = trainer()
+
     with Trackers(ALL | {"metrics": False}, "run", {"seed": 7}) as trackers:
         for logger in trackers.loggers:
-            logger.log_graph(type("Module", (), {"trainer": trainer()}))
+            logger.log_graph(module)
             logger.log_metrics({"train/loss": 0.5}, 1)
             logger.log_text("samples/0", ANSWER, 1)
 
