@@ -28,6 +28,7 @@ class Cell(NamedTuple):
 
 
 ABSENT = Cell("", None)
+Cells = Mapping[str, Cell]  # a row's optional cells, by the format's names for them
 
 
 @lru_cache(maxsize=4096, typed=True)

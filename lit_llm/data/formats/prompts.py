@@ -1,6 +1,6 @@
 """Puts a conversation together from the columns that hold its parts: system, history, prompt and answer."""
 
-from lit_llm.data.formats.cells import Cell, as_structure, glimpse
+from lit_llm.data.formats.cells import ABSENT, Cell, Cells, as_structure, glimpse
 from lit_llm.data.formats.messages import Roles, Turn, read_text_or_turns, read_turns, say
 from lit_llm.data.formats.tools import read_schemas
 from lit_llm.data.records import Conversation
@@ -10,17 +10,19 @@ from lit_llm.errors import RowError
 PREAMBLE_ROLES = ("system", "developer")
 
 
-def read_prompt(prompt: Cell, roles: Roles) -> list[Turn]:
-    return read_text_or_turns(prompt, "user", roles)
+def read_prompt(prompt: Cell, optional: Cells, roles: Roles) -> list[Turn]:
+    return read_history(optional, roles) + read_text_or_turns(prompt, "user", roles)
 
 
-def ask(instruction: str, input: str) -> Turn:
-    """The user's turn of an Alpaca row."""
-    return say("user", f"{instruction}\n\n{input}" if instruction and input else instruction or input)
+def read_instruction(instruction: Cell, optional: Cells, roles: Roles) -> tuple[list[Turn], tuple[str, str]]:
+    """The prompt of an Alpaca row, and the two texts that its last message joins."""
+    texts = instruction.text, optional.get("input", ABSENT).text
+    return [*read_history(optional, roles), say("user", "\n\n".join(filter(None, texts)))], texts
 
 
-def read_history(history: Cell, roles: Roles) -> list[Turn]:
+def read_history(optional: Cells, roles: Roles) -> list[Turn]:
     """Earlier exchanges, as `[question, answer]` lists or as messages."""
+    history = optional.get("history", ABSENT)
     exchanges = as_structure(history.value, f'"{history.column}"') if history.value else None
     if not exchanges:
         return []
@@ -64,11 +66,12 @@ def shared_turns(one: list[Turn], other: list[Turn]) -> int:
 
 
 def conversation(
-    prompt: list[Turn], rest: list[Turn], system: Cell, tools: Cell, instruction: tuple[str, str] | None = None
+    prompt: list[Turn], rest: list[Turn], optional: Cells, instruction: tuple[str, str] | None = None
 ) -> Conversation:
     """Joins the turns, and keeps the turns of `prompt` out of the loss mask."""
     turns = prompt + (rest or [say("assistant", "")])
     context = len(prompt)
+    system = optional.get("system", ABSENT)
     text = system.text
     if text:
         if turns[0].role not in PREAMBLE_ROLES:
@@ -84,4 +87,5 @@ def conversation(
         for index, (message, is_target) in enumerate(turns)
         if (index < context or not is_target) and message["role"] == "assistant"
     )
-    return Conversation([turn.message for turn in turns], read_schemas(tools), unscored, instruction)
+    tools = read_schemas(optional.get("tools", ABSENT))
+    return Conversation([turn.message for turn in turns], tools, unscored, instruction)

@@ -1,35 +1,23 @@
 """The readers of rows for SFT. Each takes its format's required cells in order, and its optional ones by name."""
 
-from lit_llm.data.formats.cells import ABSENT, Cell
+from lit_llm.data.formats.cells import Cell
 from lit_llm.data.formats.messages import Roles, read_turns, say
-from lit_llm.data.formats.prompts import answered, ask, conversation, read_history, read_prompt
+from lit_llm.data.formats.prompts import answered, conversation, read_instruction, read_prompt
 from lit_llm.data.records import Conversation, Document, SourceTarget
 
 
-def read_chat(roles: Roles, messages: Cell, *, system: Cell = ABSENT, tools: Cell = ABSENT) -> Conversation:
-    return conversation([], read_turns(messages, roles), system, tools)
+def read_chat(roles: Roles, messages: Cell, **optional: Cell) -> Conversation:
+    return conversation([], read_turns(messages, roles), optional)
 
 
-def read_alpaca(
-    roles: Roles,
-    instruction: Cell,
-    output: Cell,
-    *,
-    input: Cell = ABSENT,
-    history: Cell = ABSENT,
-    system: Cell = ABSENT,
-    tools: Cell = ABSENT,
-) -> Conversation:
-    parts = instruction.text, input.text
-    turns = [*read_history(history, roles), ask(*parts), say("assistant", output.text)]
-    return conversation([], turns, system, tools, parts)
+def read_alpaca(roles: Roles, instruction: Cell, output: Cell, **optional: Cell) -> Conversation:
+    prompt, texts = read_instruction(instruction, optional, roles)
+    return conversation([], [*prompt, say("assistant", output.text)], optional, texts)
 
 
-def read_prompt_completion(
-    roles: Roles, prompt: Cell, completion: Cell, *, history: Cell = ABSENT, system: Cell = ABSENT, tools: Cell = ABSENT
-) -> Conversation:
-    turns = read_history(history, roles) + read_prompt(prompt, roles)
-    return conversation(*answered(turns, completion, roles), system, tools)
+def read_prompt_completion(roles: Roles, prompt: Cell, completion: Cell, **optional: Cell) -> Conversation:
+    context, answer = answered(read_prompt(prompt, optional, roles), completion, roles)
+    return conversation(context, answer, optional)
 
 
 def read_source_target(roles: Roles, source: Cell, target: Cell) -> SourceTarget:
