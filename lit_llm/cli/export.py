@@ -29,8 +29,8 @@ def export(arguments: list[str]) -> None:
     from lit_llm.export.hub import check_access, publish
     from lit_llm.export.writing import require_vacant
     from lit_llm.quiet import quiet_libraries
-    from lit_llm.run.folder import RunFolder
     from lit_llm.run.results import policy_in
+    from lit_llm.run_folder import RunFolder
 
     quiet_libraries()
     run = RunFolder(given.checkpoint)

@@ -22,12 +22,12 @@ from lit_llm.cli.parsing import CommandLine
 from lit_llm.errors import Interrupted, require
 from lit_llm.run import ray_driver as on_ray
 from lit_llm.run.failure import FailureWatch
-from lit_llm.run.folder import RunFolder
 from lit_llm.run.out_of_memory import guarded
 from lit_llm.run.problems import require_no_cheap_problem
 from lit_llm.run.report import Report, print_ending
 from lit_llm.run.results import best_of, policy_in, write_results
 from lit_llm.run.trainer import make_trainer, max_epochs_for, precision_for, tensorboard
+from lit_llm.run_folder import RunFolder
 from lit_llm.storage import atomically
 from lit_llm.tracking.trackers import Trackers
 

@@ -18,7 +18,7 @@ from lit_llm.cli.parse_errors import shortened
 from lit_llm.data.module import PostTrainingData
 from lit_llm.errors import UserError, first_line, require
 from lit_llm.quiet import quiet_libraries
-from lit_llm.run.folder import RunFolder
+from lit_llm.run_folder import RunFolder
 from lit_llm.secrets import scrub_config
 from lit_llm.seeds import DEFAULT_SEED
 from lit_llm.training.module import PostTrainingModule

@@ -9,7 +9,7 @@ from lit_llm.checkpoint import format as checkpoints
 from lit_llm.checkpoint.io import DamagedCheckpoint
 from lit_llm.cli.parsing import CommandLine
 from lit_llm.errors import UserError, require
-from lit_llm.run.folder import RunFolder
+from lit_llm.run_folder import RunFolder
 
 
 def named_folder(cli: CommandLine) -> RunFolder | None:

@@ -13,8 +13,8 @@ from lit_llm import terminal
 from lit_llm.callbacks.interruption import SIGNALS, STOPPING
 from lit_llm.cli import start
 from lit_llm.cli.parsing import CommandLine
-from lit_llm.run.folder import RunFolder
 from lit_llm.run.ray import connected, run_on_workers
+from lit_llm.run_folder import RunFolder
 
 _PASSED_ON = ("HF_", "LIT_LLM_", "WANDB_", "SWANLAB_", "TRACKIO_")
 

@@ -12,7 +12,7 @@ from lit_llm.callbacks.validation import results
 from lit_llm.data.plan import Plan
 from lit_llm.data.prepared import Prepared
 from lit_llm.forecast.memory import gigabytes
-from lit_llm.run.folder import RunFolder
+from lit_llm.run_folder import RunFolder
 from lit_llm.terminal import abridged, counted
 from lit_llm.training.module import PostTrainingModule
 from lit_llm.tuning.parameter_counts import ParameterCounts

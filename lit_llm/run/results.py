@@ -16,7 +16,7 @@ from lit_llm.export.hub import publish
 from lit_llm.export.options import ExportOptions
 from lit_llm.objectives.sft import SFTModule
 from lit_llm.policy import Policy
-from lit_llm.run.folder import RunFolder
+from lit_llm.run_folder import RunFolder
 
 
 def policy_in(checkpoint: Path, **source: Any) -> Policy:

@@ -37,13 +37,13 @@ from lit_llm.model.moe import Routers
 from lit_llm.model.scoring import Scores
 from lit_llm.model.self_check import Kernels, choose_forward
 from lit_llm.model.working_weights import working_weights
+from lit_llm.module_settings import ConfiguredModule
 from lit_llm.options import as_options
 from lit_llm.policy import Build, Policy
 from lit_llm.strategies.backend import Backend
 from lit_llm.trainer_settings import TrainerSettings, total_steps
 from lit_llm.training import preflight
 from lit_llm.training.loss_normalization import Sums
-from lit_llm.training.settings import ConfiguredModule
 
 
 class PostTrainingModule(ConfiguredModule):
