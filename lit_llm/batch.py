@@ -9,12 +9,37 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-CHOSEN, REJECTED = 0, 1
+CHOSEN = 0
+REJECTED = 1
+
+
+@dataclass(frozen=True)
+class BatchSpec:
+    """All that the data knows of the model and the strategy.
+
+    Attributes:
+        prefix_trees: Whether the model takes a prefix tree. If not, it gets each sequence as transformers would.
+        keeps_all_tokens: Keep a sequence's last token, which predicts nothing, because a router loss counts it.
+        token_budget: Most tokens in a micro-batch, after sharing.
+        budget_overflow: Factor by which a micro-batch may exceed its budget to avoid recomputing a shared prefix.
+        data_rank: This process's place among the `data_ranks` that get different examples.
+        lockstep: Whether all ranks must call the model equally often, as they must if it is sharded.
+    """
+
+    prefix_trees: bool
+    keeps_all_tokens: bool
+    token_budget: int
+    budget_overflow: int
+    data_rank: int
+    data_ranks: int
+    pipeline_stages: int
+    lockstep: bool
+    device: torch.device
 
 
 @dataclass(frozen=True, eq=False)
 class Tokens:
-    """One token sequence. `scored[i]` says that `ids[i]` is a target, which the first token never is."""
+    """One token sequence. `loss_mask[i]` says that `ids[i]` is a target, which the first token never is."""
 
     ids: NDArray[np.int32]
     loss_mask: NDArray[np.bool_]
@@ -25,7 +50,7 @@ class Tokens:
 class Example:
     """One unit of training: a chat, a window of text or a pair, whose chosen sequences come first.
 
-    Every sequence has at least one scored token. `index` is the example's place in its split.
+    Every sequence has at least one target token. `index` is the example's place in its split.
     """
 
     sequences: tuple[Tokens, ...]
@@ -43,7 +68,7 @@ class Segment(NamedTuple):
 
 @dataclass
 class Batch:
-    """One forward pass: a prefix tree of sequences, laid out depth first in one row with no padding.
+    """One micro-batch: a prefix tree of sequences, laid out depth first in one row with no padding.
 
     A token attends to the earlier tokens of its segment and to all of that segment's ancestors. One hidden state
     at a fork predicts several targets, so targets are listed apart from tokens.
@@ -52,19 +77,19 @@ class Batch:
     input_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens] each token's place in its own sequence
     segments: tuple[Segment, ...]
-    targets: Tensor  # [scored] the ids to predict
-    logit_indices: Tensor  # [scored] the token whose hidden state predicts each target
-    example_ids: Tensor  # [scored] the example that each target belongs to, counted within the batch
-    sides: Tensor  # [scored] CHOSEN or REJECTED
+    targets: Tensor  # [targets] the ids to predict
+    logit_indices: Tensor  # [targets] the token whose hidden state predicts each target
+    example_ids: Tensor  # [targets] the example that each target belongs to, counted within the batch
+    sides: Tensor  # [targets] CHOSEN or REJECTED
     indices: Tensor  # [examples] `Example.index`
     leaves: tuple[tuple[int, int], ...] = ()  # for each sequence, its last segment and its example
     frames: Tensor | None = None  # [frames, width] feature rows, each of which takes one token's place
     frame_places: Tensor | None = None  # [frames] those tokens
     is_dummy: bool = False  # keeps an idle rank in time with the others, and counts for nothing
-    dummy_rows: int = 0  # likewise, on the plain path: how many more sequences the busiest rank has in this pass
+    dummy_rows: int = 0  # likewise, on the plain path: how many more sequences the busiest rank has in this micro-batch
 
     def by_side(self, values: Tensor) -> Tensor:
-        """[examples, 2]: the sums of `values` [scored] over each example's chosen side, and over its rejected one."""
+        """[examples, 2]: the sums of `values` [targets] over each example's chosen side, and over its rejected one."""
         # In fp64, as the order of a sum varies, and margins are small differences of long sums.
         precise = torch.float32 if values.device.type == "mps" else torch.float64
         sums = values.new_zeros(2 * len(self.indices), dtype=precise)

@@ -1,4 +1,4 @@
-"""The model under training with its tokenizer: built from an origin and a tuning, placed, saved and restored."""
+"""The model under training with its tokenizer: built from a model source and a tuning, and placed on a device."""
 
 import copy
 import tempfile
@@ -27,13 +27,13 @@ from lit_llm.tuning.quantized import cpu_copy, full_precision
 
 @dataclass(frozen=True)
 class Build:
-    """All that goes into a policy at step 0, beside its origin and tuning.
+    """All that goes into a policy at step 0, beside its model source and tuning.
 
     Attributes:
         weights: The dtype of the weights that train.
         frozen: The dtype of a base that the tuning freezes.
         chat_tokens: Tokens of the chat template that the model may never have been trained on.
-        feature_width: That of the data's features, if it has any.
+        feature_width: The width of the data's features, if it has any.
     """
 
     seed: int
@@ -55,13 +55,13 @@ class Chat:
 
 
 class Policy:
-    """It starts on the host. A strategy then has it `place`d whole, or `settle`s and shards it piece by piece.
+    """The model starts on the CPU. A backend then calls `place`, or calls `settle` and shards layer by layer.
 
     Args:
         lazily: Leave the weights mapped from their files, in the dtype that they have there, until they are settled.
             Those that have to be computed, such as stacked experts, are spilled to files.
         with_digest: Hash the weights before they change, for `at_step_0`.
-        base: The origin's model, if it is built already.
+        base: The source's model, if it is built already.
 
     Attributes:
         groups: The names of the weights that train: those that decay, and those that do not.
@@ -82,7 +82,9 @@ class Policy:
         with_digest: bool = False,
         base: PreTrainedModel | None = None,
     ) -> None:
-        self.source, self.tuning, self.build = source, tuning, build
+        self.source = source
+        self.tuning = tuning
+        self.build = build
         self.chat: Chat | None = None
         self.is_untouched = True
         self.is_mapped = lazily
@@ -102,7 +104,7 @@ class Policy:
             if (source.projector or {}).get("alone"):
                 self.model.requires_grad_(False)
             self.projector.attach(self.model, self.model.get_input_embeddings())
-        self._trains_projector = bool(self.projector and self.projector.weight.requires_grad)
+        self.trains_projector = bool(self.projector and self.projector.weight.requires_grad)
         self.active = tuning.active_set(self.model, build.seed)
         self._trained = set(self.active.trainable.values())
         self.groups = by_decay(self.active.trainable)
@@ -119,10 +121,11 @@ class Policy:
         require(not reloadable or isinstance(source.pretrained, str), "quantize needs a model's name or folder")
         frozen = {name for name, weight in weights.items() if not weight.requires_grad}
         self.unsaved = {name for name in frozen if reloadable and not name.startswith(PROJECTOR)}
-        self._unsaved_digest = _sample_digest([weights[name] for name in sorted(self.unsaved)]) if reloadable else None
+        self.unsaved_digest = _sample_digest([weights[name] for name in sorted(self.unsaved)]) if reloadable else None
 
     def _projector_for(self, base: PreTrainedModel) -> Projector:
-        options, saved = ProjectorOptions(**self.source.projector or {}), self.source.saved_projector()
+        options = ProjectorOptions(**self.source.projector or {})
+        saved = self.source.saved_projector()
         with seeded(self.build.seed, "projector"):
             projector = saved or Projector(self.build.feature_width or 0, base.get_input_embeddings().weight.shape[1])
         by_default = saved is None or options.alone
@@ -131,7 +134,7 @@ class Policy:
     @property
     def can_be_switched_off(self) -> bool:
         """Whether the tuning's `switched_off` gives the policy as it was at step 0."""
-        return self.tuning.can_be_switched_off and not self._trains_projector
+        return self.tuning.can_be_switched_off and not self.trains_projector
 
     def dtype_of(self, weight: nn.Parameter) -> torch.dtype:
         if weight in self._trained:
@@ -168,63 +171,8 @@ class Policy:
             "dtype": self._dtype,
         }
 
-    def describe(self) -> dict[str, Any]:
-        """What a checkpoint needs beside the weights to make this policy again. It is plain data."""
-        source = {field.name: getattr(self.source, field.name) for field in fields(ModelSource)}
-        source["adapters"] = [_anchored(folder) for folder in self.source.adapters]
-        if self.projector:  # its weights are in the checkpoint
-            source["projector"] = (source["projector"] or {}) | {"path": None, "trainable": self._trains_projector}
-        files = {}
-        for key, loaded in (("pretrained", self.source.config), ("tokenizer_source", self.source.tokenizer)):
-            if not isinstance(source[key], str | None) or not isinstance(self.source.pretrained, str):
-                files[key] = _as_files(loaded, *([self.model.generation_config] if key == "pretrained" else []))
-            source[key] = _anchored(source[key]) if isinstance(source[key], str) else None
-        return {
-            "name": self.source.name,
-            "start": self.start,
-            "origin": source,
-            "files": files,
-            "tuning": self.tuning.describe(),
-            "build": asdict(self.build),
-            "chat": asdict(self.chat) if self.chat else None,
-            "unsaved_digest": self._unsaved_digest,
-        }
-
-    @classmethod
-    def from_description(cls, saved: dict[str, Any], **changes: Any) -> Self:
-        """The policy that was described, on the CPU, with `changes` to its origin. Its weights are yet to load."""
-        with _described_origin(saved, changes) as source:
-            if "pretrained" in saved["files"]:
-                built, _ = replace(source, random_init=True, adapters=[]).load(torch.float32, seed=0)
-                source = replace(source, pretrained=built, adapters=[])
-            policy = cls(source, Tuning.from_description(saved["tuning"]), Build(**saved["build"]))
-        policy.place(torch.device("cpu"))
-        return policy
-
-    @classmethod
-    def mapped(cls, saved: dict[str, Any], weights: dict[str, Tensor], **changes: Any) -> Self:
-        """As `from_description`, with a checkpoint's `weights`. They are mapped from files, and are not copied."""
-        tuning = Tuning.from_description(saved["tuning"])
-        build = Build(**saved["build"])
-        with spilling(), _described_origin(saved, changes) as source:
-            is_in_memory = "pretrained" in saved["files"]
-            if is_in_memory:
-                source = replace(source, random_init=True, adapters=[])
-            base = None
-            # Another tuning may rename the weights, and earlier adapters may have untied the head.
-            if type(tuning) is Full and not source.adapters:
-                base = source.with_weights(weights, getattr(torch, build.weights))
-            if is_in_memory:
-                built = source.load(torch.float32, seed=0)[0] if base is None else base
-                source = replace(source, pretrained=built, random_init=False)
-                base = None
-            policy = cls(source, tuning, build, lazily=True, base=base)
-            policy.start = saved["start"]
-            policy.accept(weights, saved)
-            policy._assign(weights)
-        return policy
-
-    def _assign(self, weights: dict[str, Tensor]) -> None:
+    def assign(self, weights: dict[str, Tensor]) -> None:
+        """Take `weights` in place of the model's own, without a copy where the dtype agrees."""
         for name, buffer in self.buffers().items():
             buffer.data = weights[name].to(buffer.dtype)
         for name, weight in self.model.named_parameters():
@@ -233,21 +181,6 @@ class Policy:
     def to_save(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """Of the model's `weights`, those that a checkpoint holds. A quantised one is saved as its master."""
         return {name: full_precision(weight) for name, weight in weights.items() if name not in self.unsaved}
-
-    def accept(self, weights: dict[str, Tensor], saved: dict[str, Any]) -> None:
-        """Make sure that a checkpoint's `weights` are this model's, before they are loaded."""
-        if saved["unsaved_digest"] is not None and self._unsaved_digest is not None:
-            was = saved["origin"]["pretrained"]
-            require(
-                saved["unsaved_digest"] == self._unsaved_digest,
-                f"the checkpoint was trained on other frozen weights: those that {was} had, not those of "
-                f"{self.source.name} with its adapters now",
-            )
-        given = {name: self.shapes[name] for name in self.unsaved} | {name: one.shape for name, one in weights.items()}
-        unfit = [name for name in sorted(self.shapes | given) if self.shapes.get(name) != given.get(name)]
-        require(not unfit, f"the checkpoint is of another model: {len(unfit)} tensors differ, such as {unfit[:1]}")
-        self.chat = Chat(**saved["chat"]) if saved["chat"] else None
-        self.is_untouched = False
 
     def unpacked(self) -> Self:
         """With a model that transformers or peft can save: no projector in it, and masters for quantised weights."""
@@ -263,16 +196,6 @@ class Policy:
             self.projector.save(folder)
 
 
-@contextmanager
-def _described_origin(saved: dict[str, Any], changes: dict[str, Any]) -> Iterator[ModelSource]:
-    """The origin in a description. The files that it carries exist for as long as this context."""
-    settings = saved["origin"] | {"trust_remote_code": False} | changes  # only the caller can give that trust
-    with tempfile.TemporaryDirectory() as scratch:
-        for key in saved["files"].keys() - changes.keys():
-            settings[key] = _from_files(saved["files"][key], Path(scratch) / key)
-        yield ModelSource(**settings)
-
-
 def _whole_digest(*parts: nn.Module) -> str:
     """Of the values alone, so that a weight gives the same before it is settled and after."""
     digest = xxhash.xxh3_128()
@@ -286,23 +209,3 @@ def _sample_digest(weights: list[Tensor]) -> str:
     """Tells models apart by a sample of each tensor, rounded so that fp32 and bf16 copies agree."""
     samples = (weight.detach().flatten()[:1024].to("cpu", torch.bfloat16).float().numpy() for weight in weights)
     return xxhash.xxh3_128_hexdigest(b"".join(sample.tobytes() for sample in samples))
-
-
-def _anchored(name: str) -> str:
-    """A hub name as it is, and a folder so that it is found from any working directory."""
-    return str(Path(name).resolve()) if Path(name).is_dir() else name
-
-
-def _as_files(*parts: PreTrainedTokenizerBase | Any) -> dict[str, bytes]:
-    """What was handed over as an object has no name to be loaded by, so the checkpoint carries its files."""
-    with tempfile.TemporaryDirectory() as scratch:
-        for part in parts:
-            part.save_pretrained(scratch)
-        return {file.name: file.read_bytes() for file in Path(scratch).iterdir() if file.is_file()}
-
-
-def _from_files(files: dict[str, bytes], folder: Path) -> str:
-    folder.mkdir()
-    for name, content in files.items():
-        (folder / Path(name).name).write_bytes(content)
-    return str(folder)

@@ -11,7 +11,6 @@ from typing import Self
 from filelock import FileLock, Timeout
 
 from lit_llm import terminal
-from lit_llm.callbacks.checkpoints import BEST, LAST
 from lit_llm.errors import UserError, require
 
 
@@ -41,11 +40,19 @@ class RunFolder:
 
     @property
     def last(self) -> Path:
-        return self.checkpoints / LAST
+        return self.checkpoints / "last.ckpt"
 
     @property
     def best(self) -> Path:
-        return self.checkpoints / BEST
+        return self.checkpoints / "best.ckpt"
+
+    def at_step(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:06}.ckpt"
+
+    def by_step(self) -> dict[int, Path]:
+        """The numbered checkpoints, oldest first."""
+        numbered = {path.stem.removeprefix("step-"): path for path in self.checkpoints.glob("step-*.ckpt")}
+        return dict(sorted((int(number), path) for number, path in numbered.items() if number.isdecimal()))
 
     @property
     def stop_request(self) -> Path:

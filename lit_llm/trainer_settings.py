@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import lightning as L
 import torch
 
-# In one run of a pipeline's schedule, which keeps buffers for every pass. With fewer, the stages would idle more.
+# In one run of a pipeline's schedule, which keeps buffers for every micro-batch. With fewer, the stages would idle more.
 MICRO_BATCHES_PER_STAGE = 8
 
 
@@ -36,20 +36,23 @@ class TrainerSettings:
 
     @classmethod
     def of(cls, trainer: L.Trainer) -> Self:
-        clipping = trainer.gradient_clip_val or 0.0, trainer.gradient_clip_algorithm == "value"
-        is_deterministic = torch.are_deterministic_algorithms_enabled()
         return cls(
-            trainer.strategy.root_device.type, trainer.world_size, trainer.precision, *clipping, is_deterministic
+            device=trainer.strategy.root_device.type,
+            ranks=trainer.world_size,
+            precision=trainer.precision,
+            clip=trainer.gradient_clip_val or 0.0,
+            clips_by_value=trainer.gradient_clip_algorithm == "value",
+            is_deterministic=torch.are_deterministic_algorithms_enabled(),
         )
 
 
 @dataclass(frozen=True)
 class ShardingDegrees:
-    """Into how many parts a strategy divides each thing. What it keeps in host memory has infinitely many.
+    """Into how many parts a strategy divides each thing. What it keeps in CPU memory has infinitely many.
 
     Attributes:
         data: The ranks that get different examples.
-        gathers: The parts of a layer's weights are joined while it computes.
+        gathers: The parts of a layer's weights are all-gathered while it computes.
         masters: The optimizer has its own fp32 copy of the weights, and those that compute are bf16 if they can be.
     """
 

@@ -1,51 +1,197 @@
-"""The checkpoint format: Lightning's, with one entry of ours that holds only plain data."""
+"""The checkpoint format: Lightning's dict, with one entry of ours that holds only plain data."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from lit_llm.checkpoint import io as checkpoint_files
+from torch import Tensor
+
+from lit_llm.checkpoint import io
+from lit_llm.checkpoint.history import RunHistory
+from lit_llm.checkpoint.reference_table import ReferenceState
+from lit_llm.checkpoint.saved_policy import SavedPolicy
+from lit_llm.data.module import DataState
 from lit_llm.errors import require
+from lit_llm.module_settings import ModuleSettings
+from lit_llm.policy import Policy
 
 FORMAT_VERSION = 1
 KEY = "lit_llm"
 
+# The keys under which Lightning stores the states of our callbacks.
+HISTORY_KEY = "History"
+SAVER_KEY = "Checkpoints"
+PATIENCE_KEY = "_Patience{'monitor': 'val/loss', 'mode': 'min'}"
 
-def read(path: str | Path, verify: bool = False) -> dict[str, Any]:
-    """A checkpoint of ours, whether it is one file or sharded."""
-    checkpoint = checkpoint_files.read(path, verify)
-    entry(checkpoint, str(path))
-    return checkpoint
-
-
-def entry(checkpoint: Any, name: str = "the checkpoint") -> dict[str, Any]:
-    """Our entry of `checkpoint`, in the current format."""
-    require(isinstance(checkpoint, dict) and KEY in checkpoint, f"{name} was not written by lit-llm")
-    version = checkpoint[KEY]["format_version"]
-    require(version <= FORMAT_VERSION, f"{name} has format {version}, which needs a newer lit-llm than this one")
-    return checkpoint[KEY]
-
-
-def rewind_epoch(checkpoint: dict[str, Any], steps_per_epoch: int) -> None:
-    """Lightning counts an epoch that `max_steps` cut short as done, so a longer run would end an epoch early."""
-    epochs, into_next = divmod(checkpoint["global_step"], steps_per_epoch)
-    if into_next and "loops" in checkpoint:
-        for counter in checkpoint["loops"]["fit_loop"]["epoch_progress"].values():
-            counter.update(ready=epochs + 1, started=epochs + 1, processed=epochs, completed=epochs)
+_WEIGHT_PREFIX = "model."
+_DATA_KEYS = {
+    "seed": "seed_everything",
+    "global_batch_size": "global_batch_size",
+    "global_batch_tokens": "global_batch_tokens",
+    "shuffle": "shuffle",
+    "source_weights": "the sources' weights",
+    "examples": "the number of training examples",
+    "digest": "the digest of the training tokens (rows, features, template, tokenizer, length)",
+}
 
 
-def require_same(settings: dict[str, tuple[Any, Any]]) -> None:
-    """Refuse a checkpoint, by naming what differs. Each of `settings` is its value there, and its value now."""
-    changes = [change for name, values in settings.items() for change in _differences(name, *values)]
-    require(not changes, "the checkpoint is from a different run: " + "; ".join(changes))
+@dataclass
+class BestValidation:
+    """The state of the callback that saves checkpoints. The fields are stored under these names."""
+
+    best_loss: float = float("inf")
+    best_step: int = 0
 
 
-def _differences(name: str, was: Any, now: Any) -> Iterator[str]:
-    if isinstance(was, dict) and isinstance(now, dict):
-        if was.get("class_path") != now.get("class_path"):
-            yield from _differences(name, was.get("class_path"), now.get("class_path"))
-            return
-        for key in was | now:
-            yield from _differences(name if key == "init_args" else f"{name}.{key}", was.get(key), now.get(key))
-    elif was != now:
-        yield f"{name} was {was} and is {now}"
+@dataclass(frozen=True)
+class Checkpoint:
+    """A typed view of the stored dict. A method that writes changes that dict in place."""
+
+    stored: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: str | Path, verify: bool = False) -> Self:
+        """Open one file, or a sharded folder. With `verify`, every byte is compared with its checksum."""
+        return cls.of(io.read(path, verify), str(path))
+
+    @classmethod
+    def of(cls, stored: Any, name: str = "the checkpoint") -> Self:
+        require(isinstance(stored, dict) and KEY in stored, f"{name} was not written by lit-llm")
+        version = stored[KEY]["format_version"]
+        require(version <= FORMAT_VERSION, f"{name} has format {version}, which needs a newer lit-llm than this one")
+        return cls(stored)
+
+    @classmethod
+    def for_parent(cls, module_state: dict[str, Any], step: int, history: RunHistory) -> Self:
+        """What a forked or spawned rank gives back as its module's state, since the parent has no model yet."""
+        return cls({"state_dict": module_state, "global_step": step, "callbacks": {HISTORY_KEY: history.to_stored()}})
+
+    @classmethod
+    def from_child(cls, module_state: Mapping[str, Any]) -> Self | None:
+        return cls(dict(module_state)) if KEY in module_state else None
+
+    # Reading.
+
+    @property
+    def step(self) -> int:
+        return self.stored["global_step"]
+
+    @property
+    def module_state(self) -> dict[str, Any]:
+        return self.stored["state_dict"]
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        return weights_in(self.module_state)
+
+    @property
+    def policy(self) -> SavedPolicy:
+        return SavedPolicy(**self.stored[KEY]["policy"])
+
+    @property
+    def objective(self) -> str:
+        return self.stored[KEY]["objective_name"]
+
+    @property
+    def optimizer_name(self) -> str:
+        return self.stored[KEY]["settings"]["optimizer"]["name"]
+
+    @property
+    def optimizer_state(self) -> dict[int, dict[str, Any]]:
+        """The optimizer's counters and moments, by the number of each trained weight."""
+        return self.stored["optimizer_states"][0]["state"]
+
+    @property
+    def history(self) -> RunHistory:
+        return RunHistory.from_stored(self.stored.get("callbacks", {}).get(HISTORY_KEY, {}))
+
+    @property
+    def reference(self) -> ReferenceState | None:
+        stored = self.stored[KEY].get("reference")
+        return ReferenceState.from_stored(stored) if stored else None
+
+    def data_state(self, data_class: type) -> DataState | None:
+        stored = self.stored.get(data_class.__qualname__)
+        if not stored:
+            return None
+        steps = {name: stored["steps"][key] for name, key in _DATA_KEYS.items()}
+        return DataState(template_date=stored["template_date"], **steps)
+
+    def module_arguments(self, module_name: str, changes: dict[str, Any]) -> dict[str, Any]:
+        """The saved arguments, beside the model and its tuning, for a module of this class."""
+        entry = self.stored[KEY]
+        arguments = entry["settings"] | (entry["objective"] if entry["module"] == module_name else {})
+        # A checkpoint must not be able to name code to run.
+        for kind, name in (("loss", arguments.get("loss", "")), ("optimizer", self.optimizer_name)):
+            is_code = "." in name and kind not in changes
+            require(not is_code, f"the checkpoint was trained with the {kind} {name}; pass it as `{kind}`")
+        return arguments | changes
+
+    def load_policy(self, **changes: Any) -> Policy:
+        """The trained policy on the CPU, without objective or optimizer. `changes` are to its model source."""
+        policy = self.policy.untrained(**changes)
+        self.restore(policy)
+        own = policy.model.state_dict()
+        policy.model.load_state_dict({name: own[name] for name in policy.unsaved} | self.weights)
+        policy.model.eval()
+        return policy
+
+    def restore(self, policy: Policy) -> None:
+        """Get `policy` ready to take the weights."""
+        policy.active.turn_to(max(self.step - 1, 0))  # the optimizer's state is that of the last step's active set
+        self.policy.restore(policy, self.weights)
+
+    # Writing.
+
+    def write_module(self, policy: Policy, settings: ModuleSettings, objective_settings: dict[str, Any]) -> None:
+        others = {name: value for name, value in self.module_state.items() if not name.startswith(_WEIGHT_PREFIX)}
+        self.stored["state_dict"] = others | as_module_state(policy.to_save(self.weights))
+        self.stored[KEY] = {
+            "format_version": FORMAT_VERSION,
+            "module": settings.module_name,
+            "policy": vars(SavedPolicy.of(policy)),
+            "settings": {
+                "optimizer": asdict(settings.optimizer) | {"lr": settings.lr},
+                "schedule": asdict(settings.schedule),
+                "gradient_checkpointing": settings.gradient_checkpointing,
+                "attention": settings.attention,
+                "kernels": settings.kernels,
+                "compile": settings.compile,
+                "tf32": settings.tf32,
+                "router_aux_loss": settings.router_aux_loss,
+            },
+            "objective_name": settings.objective,
+            "objective": objective_settings,
+        }
+
+    def write_data_state(self, data_class: type, state: DataState) -> None:
+        steps = {key: getattr(state, name) for name, key in _DATA_KEYS.items()}
+        self.stored.setdefault(data_class.__qualname__, {}).update(template_date=state.template_date, steps=steps)
+
+    def write_reference(self, state: ReferenceState) -> None:
+        self.stored[KEY]["reference"] = state.to_stored()
+
+    def write_fit_loop(self, state: dict[str, Any]) -> None:
+        self.stored["loops"]["fit_loop"] = state
+
+    def write_optimizer_settings(self, groups: list[dict[str, Any]]) -> None:
+        for state in self.stored.get("optimizer_states", []):
+            state["param_groups"] = [old | new for old, new in zip(state["param_groups"], groups, strict=True)]
+
+    def rewind_epoch(self, steps_per_epoch: int) -> None:
+        """Lightning counts an epoch that `max_steps` cut short as done, so a longer run would end an epoch early."""
+        epochs, steps_into_next = divmod(self.step, steps_per_epoch)
+        if steps_into_next and "loops" in self.stored:
+            for counter in self.stored["loops"]["fit_loop"]["epoch_progress"].values():
+                counter.update(ready=epochs + 1, started=epochs + 1, processed=epochs, completed=epochs)
+
+
+def weights_in(module_state: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The policy's part of a module's state dict, by the policy's own names."""
+    own = (name for name in module_state if name.startswith(_WEIGHT_PREFIX))
+    return {name.removeprefix(_WEIGHT_PREFIX): module_state[name] for name in own}
+
+
+def as_module_state(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {_WEIGHT_PREFIX + name: weight for name, weight in weights.items()}

@@ -1,83 +1,119 @@
-"""What a module puts in a checkpoint, and what it makes sure of when it takes one."""
+"""Decides which checkpoint a run resumes from, and whether that checkpoint is of the same run."""
 
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
-import lightning as L
+from lit_llm import terminal
+from lit_llm.checkpoint.format import Checkpoint
+from lit_llm.checkpoint.io import DamagedCheckpoint
+from lit_llm.data.module import DataState
+from lit_llm.errors import UserError, require
+from lit_llm.module_settings import ModuleSettings
+from lit_llm.policy import Policy
+from lit_llm.run_folder import RunFolder
 
-from lit_llm.checkpoint import format as checkpoints
-
-if TYPE_CHECKING:
-    from lit_llm.training.module import PostTrainingModule
-
-_PREFIX = "model."
-
-
-def weights_in(state: dict[str, Any]) -> dict[str, Any]:
-    """Of a module's state, the policy's part, by the policy's own names."""
-    return {name.removeprefix(_PREFIX): one for name, one in state.items() if name.startswith(_PREFIX)}
+# By the name that a message gives it, each setting's value in the checkpoint and its value now.
+Comparison = dict[str, tuple[Any, Any]]
 
 
-def complete(checkpoint: dict[str, Any], module: "PostTrainingModule") -> None:
-    state = checkpoint["state_dict"]
-    others = {name: one for name, one in state.items() if not name.startswith(_PREFIX)}
-    own = module.policy.to_save(weights_in(state))
-    checkpoint["state_dict"] = others | {_PREFIX + name: one for name, one in own.items()}
-    checkpoint[checkpoints.KEY] = {
-        "format_version": checkpoints.FORMAT_VERSION,
-        "module": type(module).__name__,
-        "policy": module.policy.describe(),
-        "settings": {
-            "optimizer": asdict(module.optimizer_options) | {"lr": module.lr},
-            "schedule": asdict(module.schedule),
-            "gradient_checkpointing": module.gradient_checkpointing,
-            "attention": module.attention,
-            "kernels": module.kernels,
-            "compile": module.compiles,
-            "tf32": module.tf32,
-            "router_aux_loss": module.router_aux_loss,
-        },
-        "objective_name": module.objective,
-        "objective": module.objective_settings,
+def resume_from(asked: str | Path | None, folder: RunFolder) -> Path | None:
+    """The checkpoint for `fit` to go on from. Refuses a folder that holds another run."""
+    if asked == "last":
+        path = newest_sound(folder)
+        if path is None:
+            has_result = folder.model.exists() or folder.adapter.exists()
+            problem = f"{folder.path} has a result but no checkpoint; choose another trainer.default_root_dir"
+            require(not has_result, problem)
+            terminal.note(f"{folder.path} has no checkpoint yet, so the run starts from the beginning")
+        return path
+    path = None if asked is None else chosen(asked, folder)
+    is_own = path is not None and path.resolve().parent == folder.checkpoints.resolve()
+    contents = folder.contents()
+    if contents and not is_own and terminal.is_first_rank():
+        raise UserError(
+            f"{folder.path} holds a run already (it has {contents[0].name}). "
+            "Resume it with --ckpt_path last, or choose another --trainer.default_root_dir."
+        )
+    return path
+
+
+def chosen(asked: str | Path, folder: RunFolder | None) -> Path:
+    """The checkpoint that `ckpt_path` means, which must exist."""
+    if asked in ("last", "best"):
+        if folder is None:
+            raise UserError(f"--ckpt_path {asked} needs to know the run: set trainer.default_root_dir")
+        path = folder.best if asked == "best" else newest_sound(folder) or folder.last
+    else:
+        path = Path(asked).expanduser()
+    Checkpoint.read(path, verify=asked != "last")
+    return path
+
+
+def newest_sound(folder: RunFolder) -> Path | None:
+    """The last checkpoint, or if that is damaged the newest that is not. None if there never was one."""
+    candidates = [path for path in (folder.last, *reversed(folder.by_step().values())) if path.exists()]
+    for path in candidates:
+        try:
+            step = Checkpoint.read(path, verify=True).step
+        except DamagedCheckpoint:
+            continue
+        if path != candidates[0]:
+            terminal.warn(f"{candidates[0]} is damaged; falling back to {path.name}, from step {step:,}")
+        return path
+    require(not candidates, f"every checkpoint in {folder.checkpoints} is damaged; remove them to start again")
+    return None
+
+
+def require_same_tuning(checkpoint: Checkpoint, settings: ModuleSettings) -> None:
+    """All that must agree to load the weights, as for a validation."""
+    _require_same({"the tuning": (checkpoint.policy.tuning, settings.tuning.describe())})
+
+
+def require_same_training(checkpoint: Checkpoint, settings: ModuleSettings, policy: Policy) -> None:
+    """All of the module that must agree to go on training."""
+    saved = checkpoint.policy
+    comparison: Comparison = {
+        "the tuning": (saved.tuning, settings.tuning.describe()),
+        "the objective": (checkpoint.objective, settings.objective),
+        "the optimizer": (checkpoint.optimizer_name, settings.optimizer.name),
+        "config_overrides": (saved.origin["config_overrides"], settings.source.config_overrides),
     }
+    if saved.start and policy.start and saved.start != policy.start:
+        comparison["the model"] = f"{saved.name} (weights {saved.start})", f"{settings.source.name} ({policy.start})"
+    reference = checkpoint.reference
+    if reference and settings.has_reference:
+        comparison["the reference"] = reference.name or "step 0", settings.reference or "step 0"
+    _require_same(comparison)
 
 
-def is_handing_back(trainer: L.Trainer | None) -> bool:
-    """Whether a rank that was forked or spawned, as from a notebook, has ended its fit."""
-    if trainer is None or getattr(trainer.strategy, "_start_method", "popen") == "popen":
-        return False
-    return trainer.state.finished and trainer.state.fn == "fit"
+def require_same_steps(saved: DataState, now: DataState) -> None:
+    """All of the data that must agree for the same examples to make each step."""
+    digest = "the digest of the training tokens (rows, features, template, tokenizer, length)"
+    _require_same(
+        {
+            "seed_everything": (saved.seed, now.seed),
+            "global_batch_size": (saved.global_batch_size, now.global_batch_size),
+            "global_batch_tokens": (saved.global_batch_tokens, now.global_batch_tokens),
+            "shuffle": (saved.shuffle, now.shuffle),
+            "the sources' weights": (saved.source_weights, now.source_weights),
+            "the number of training examples": (saved.examples, now.examples),
+            digest: (saved.digest, now.digest),
+        }
+    )
 
 
-def for_parent(state: dict[str, Any], module: "PostTrainingModule") -> dict[str, Any]:
-    """Lightning passes on only a module's state, and the parent has no model yet. So that state is a checkpoint."""
-    checkpoint = {"state_dict": state, "global_step": module.global_step, "history": module.history.state_dict()}
-    module.on_save_checkpoint(checkpoint)
-    return checkpoint
+def _require_same(comparison: Comparison) -> None:
+    changes = [change for name, (was, now) in comparison.items() for change in _differences(name, was, now)]
+    require(not changes, "the checkpoint is from a different run: " + "; ".join(changes))
 
 
-def accept(checkpoint: dict[str, Any], module: "PostTrainingModule") -> None:
-    saved, policy = checkpoints.entry(checkpoint), module.policy
-    same: dict[str, tuple[Any, Any]] = {"the tuning": (saved["policy"]["tuning"], module.tuning.describe())}
-    if module.is_fitting:
-        was = saved["policy"]
-        same["the objective"] = saved["objective_name"], module.objective
-        same["the optimizer"] = saved["settings"]["optimizer"]["name"], module.optimizer_options.name
-        same["config_overrides"] = was["origin"]["config_overrides"], module.source.config_overrides
-        if was["start"] and policy.start and was["start"] != policy.start:
-            same["the model"] = f"{was['name']} (weights {was['start']})", f"{module.source.name} ({policy.start})"
-    checkpoints.require_same(same)
-    # The optimizer's state is that of the last step's active set.
-    policy.active.turn_to(max(checkpoint["global_step"] - 1, 0))
-    policy.accept(weights_in(checkpoint["state_dict"]), saved["policy"])
-    if module.is_fitting:
-        checkpoints.rewind_epoch(checkpoint, module.data.plan.steps_per_epoch)
-        _take_settings_from_config(checkpoint, module)
-
-
-def _take_settings_from_config(checkpoint: dict[str, Any], module: "PostTrainingModule") -> None:
-    """A checkpoint gives the optimizer its moments only, so that a change to its settings takes effect."""
-    kinds = [decays for names, decays in zip(module.policy.groups, (True, False), strict=True) if names]
-    asked = module.optimizer_options.group_settings(kinds, module.lr, fused=not module.scales_loss)
-    for state in checkpoint.get("optimizer_states", []):
-        state["param_groups"] = [old | new for old, new in zip(state["param_groups"], asked, strict=True)]
+def _differences(name: str, was: Any, now: Any) -> Iterator[str]:
+    if isinstance(was, dict) and isinstance(now, dict):
+        if was.get("class_path") != now.get("class_path"):
+            yield from _differences(name, was.get("class_path"), now.get("class_path"))
+            return
+        for key in was | now:
+            yield from _differences(name if key == "init_args" else f"{name}.{key}", was.get(key), now.get(key))
+    elif was != now:
+        yield f"{name} was {was} and is {now}"

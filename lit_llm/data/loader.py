@@ -22,8 +22,8 @@ from lit_llm.data.plan import Plan, cuts_by_tokens
 from lit_llm.errors import require
 from lit_llm.seeds import permutation
 
-# Evaluation has no steps of its own. A few passes at a time leave the splitter room to share and to balance.
-_PASSES_PER_EVALUATION_STEP = 4
+# Evaluation has no steps of its own. A few micro-batches at a time leave the splitter room to share and to balance.
+_MICRO_BATCHES_PER_EVALUATION_STEP = 4
 _ALIGNMENT_BYTES = 64  # as torch aligns a tensor of its own
 
 
@@ -175,7 +175,7 @@ def steps_until_repeats(plan: Plan, first: int, end: float) -> list[np.ndarray]:
 def evaluation_steps(split: Split, splitter: Splitter, most: int | None = None, seed: int = 0) -> list[np.ndarray]:
     """Every example of `split` once, or a sample of `most`, in steps that each hold one source."""
     drawn = np.sort(permutation(len(split), seed, "evaluation")[:most])
-    budget = _PASSES_PER_EVALUATION_STEP * splitter.micro_batch_tokens * splitter.ranks
+    budget = _MICRO_BATCHES_PER_EVALUATION_STEP * splitter.micro_batch_tokens * splitter.ranks
     steps = []
     for start, end in pairwise(split.bounds):
         indices = drawn[(start <= drawn) & (drawn < end)]

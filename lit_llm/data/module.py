@@ -2,15 +2,16 @@
 
 import datetime
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, cast
+from typing import Any, ClassVar
 
 import lightning as L
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from lit_llm.checkpoint.format import require_same
+from lit_llm.batch import BatchSpec
 from lit_llm.data.chat import ChatTemplate
 from lit_llm.data.features import Features
 from lit_llm.data.loader import LoaderOptions, StepLoader, Steps, evaluation_steps, rest_of_epoch
@@ -23,40 +24,32 @@ from lit_llm.data.prepared import Prepared, prepare
 from lit_llm.data.source import Sources, listed
 from lit_llm.data.tokenize import Encoder, Overflow
 from lit_llm.errors import UserError, require
-from lit_llm.options import as_options
+from lit_llm.options import RecordsArguments, as_options
 from lit_llm.seeds import run_seed
 
-DEFAULT_BATCH_SIZE, DEFAULT_MAX_LENGTH = 16, 2048
+DEFAULT_BATCH_SIZE = 16
+DEFAULT_MAX_LENGTH = 2048
 
 
-class Layout(Protocol):
-    """Where this process is among those that get different examples."""
+@dataclass(frozen=True)
+class DataState:
+    """What fixes the steps of a run, so that a resumed run can tell whether they are still the same."""
 
-    data_rank: int
-    data_ranks: int
-    pipeline_stages: int
-    shards: bool
-
-
-class Consumer(Protocol):
-    """What the data needs to know of the module that it feeds."""
-
-    tokenizer: PreTrainedTokenizerBase
-    max_positions: int | None
-    supports_trees: bool
-    fitting_tokens: int  # in one forward pass on its device
-    stretch: int  # how many times as many it can take, if that saves work
-    backend: Layout
-    balancing_weight: float  # of a loss in which every token counts, even one that predicts nothing
-
-    def accept(self, data: "PostTrainingData") -> None:
-        """Refuse data of the wrong kind, before any is read."""
+    template_date: str
+    seed: int
+    global_batch_size: int | None
+    global_batch_tokens: int | None
+    shuffle: bool
+    source_weights: list[float]
+    examples: int
+    digest: str
 
 
-class PostTrainingData(L.LightningDataModule):
-    """Rows in, optimizer steps out."""
+class PostTrainingData(L.LightningDataModule, RecordsArguments):
+    """Rows in, optimizer steps out. The module calls `attach` with its tokenizer, and then sets `batch_spec`."""
 
     pairs: ClassVar[bool]
+    batch_spec: BatchSpec | None = None
 
     def __init__(
         self,
@@ -99,18 +92,18 @@ class PostTrainingData(L.LightningDataModule):
             chat_template: A shipped name, a file, Jinja text, or `none`. By default, the tokenizer's own.
             chat_template_kwargs: Variables for the template, such as `enable_thinking`.
             template_date: The day that templates take for today, as in 2026-01-31. By default, the run's first.
-            score: Which turns are targets: every assistant turn, the last one, or the whole text.
+            score: The loss mask, which says what the target tokens are: every assistant turn, the last one, or the whole text.
             max_length: Most tokens in a sequence. By default 2,048, or the model's limit if that is lower.
             overflow: What to do with a longer row.
             max_source_length: Most tokens in the source of a source and target row.
             max_target_length: Most tokens in its target.
-            score_source: Score that source too.
+            score_source: Put that source's tokens in the loss mask too.
             features: Rows of numbers by id, such as videos' frames: a .pth or safetensors file, or a folder of .npy.
             feature_column: The column with each row's id. By default vid, video, video_id, feature_id, features or id.
             placeholder: The text in a row whose place its features take.
             global_batch_size: Examples in an optimizer step, over all devices; 16 by default.
             global_batch_tokens: Instead of that, most tokens in a step, counted before sharing.
-            micro_batch_tokens: Most tokens in a forward pass. It changes memory only, and by default suits the device.
+            micro_batch_tokens: Most tokens in a micro-batch. It changes memory only, and by default suits the device.
             shuffle: If false, steps take the rows in file order.
             share_prefixes: Compute once the tokens that sequences have in common at their start.
             loader: Workers, pinned memory and prefetching.
@@ -140,9 +133,11 @@ class PostTrainingData(L.LightningDataModule):
         require(
             not (global_batch_size and global_batch_tokens), "set global_batch_size or global_batch_tokens, not both"
         )
-        self.chat_template, self.chat_template_kwargs = chat_template, chat_template_kwargs
+        self.chat_template = chat_template
+        self.chat_template_kwargs = chat_template_kwargs
         self.date = _day(template_date)
-        self.max_length, self.max_val_examples = max_length, max_val_examples
+        self.max_length = max_length
+        self.max_val_examples = max_val_examples
         self.encoding: dict[str, Any] = {
             "score": score,
             "overflow": overflow,
@@ -156,16 +151,21 @@ class PostTrainingData(L.LightningDataModule):
         self.features = None if features is None else Features(features)
         is_set = feature_column is not None or placeholder != "<video>"
         require(features is not None or not is_set, "feature_column and placeholder need data.features")
-        self.feature_column, self.placeholder = feature_column, placeholder
-        self.global_batch_size, self.global_batch_tokens = global_batch_size or DEFAULT_BATCH_SIZE, global_batch_tokens
-        self.micro_batch_tokens, self.shuffle, self.share_prefixes = micro_batch_tokens, shuffle, share_prefixes
-        self.loader, self.cache_dir = as_options(LoaderOptions, loader, "loader"), cache_dir
+        self.feature_column = feature_column
+        self.placeholder = placeholder
+        self.global_batch_size = global_batch_size or DEFAULT_BATCH_SIZE
+        self.global_batch_tokens = global_batch_tokens
+        self.micro_batch_tokens = micro_batch_tokens
+        self.shuffle = shuffle
+        self.share_prefixes = share_prefixes
+        self.loader = as_options(LoaderOptions, loader, "loader")
+        self.cache_dir = cache_dir
         self._prepared_for: tuple[str, int] | None = None
-        self._least_passes = 1
+        self._least_micro_batches = 1
         self._overridden: dict[str, Any] = {}
 
     def prepare(self, tokenizer: PreTrainedTokenizerBase, max_positions: int | None = None) -> Prepared:
-        """Read, tokenise and split the rows, and report on them. `setup` calls this."""
+        """Read, tokenise and split the rows, and report on them."""
         template = ChatTemplate(tokenizer, self.chat_template, self.chat_template_kwargs, self.date)
         max_length = self.max_length or min(DEFAULT_MAX_LENGTH, max_positions or DEFAULT_MAX_LENGTH)
         placeholder = (
@@ -173,7 +173,8 @@ class PostTrainingData(L.LightningDataModule):
         )
         encoder = Encoder(template, max_length, **self.encoding, placeholder=placeholder)
         self.seed = run_seed()
-        if self._prepared_for != (wanted := (encoder.fingerprint(), self.seed)):
+        wanted = encoder.fingerprint(), self.seed
+        if self._prepared_for != wanted:
             self.prepared = prepare(self.sources, self.holdouts, encoder, self.pairs, self.seed, self.cache_dir)
             self.prepared.report()
             self._prepared_for = wanted
@@ -184,16 +185,15 @@ class PostTrainingData(L.LightningDataModule):
         split, settings = _NEEDS.get(stage, _NEEDS["fit"])
         require(len(self.prepared.splits[split]), f"there are no {split} rows: set {settings}")
 
-    def setup(self, stage: str) -> None:
-        trainer, module = self._attached()
-        module.accept(self)
-        self.prepare(module.tokenizer, module.max_positions)
+    def attach(self, stage: str, tokenizer: PreTrainedTokenizerBase, max_positions: int | None) -> None:
+        """Get ready for a stage of the Trainer."""
+        self.prepare(tokenizer, max_positions)
         self.require_rows(stage)
         if stage == "fit":
-            self.plan = self.make_plan(trainer.limit_train_batches)
+            self.plan = self.make_plan(self._attached_trainer.limit_train_batches)
             # A loader's item is a whole step already, so accumulation only says how finely to split it.
-            self._least_passes = trainer.accumulate_grad_batches
             self._override(accumulate_grad_batches=1)
+            self._least_micro_batches = self._overridden["accumulate_grad_batches"]
             if not len(self.prepared.splits["validation"]):
                 # Lightning would warn of an empty loader, and schedule validations that never reach a callback.
                 self._override(limit_val_batches=0)
@@ -208,28 +208,30 @@ class PostTrainingData(L.LightningDataModule):
         """The run's steps. `limit` is the Trainer's `limit_train_batches`: a count, or a share of an epoch."""
         train = self.prepared.splits["train"]
         mix = [(len(part.entries), part.weight) for part in train.parts]
-        settings = (train.lengths, mix, self.global_batch_size, self.global_batch_tokens, self.shuffle, self.seed)
-        self._all_steps = Plan(*settings).steps_per_epoch
-        return Plan(*settings, limit=max(limit if isinstance(limit, int) else int(limit * self._all_steps), 1))
+        plan = partial(
+            Plan, train.lengths, mix, self.global_batch_size, self.global_batch_tokens, self.shuffle, self.seed
+        )
+        self._all_steps = plan().steps_per_epoch
+        steps = limit if isinstance(limit, int) else int(limit * self._all_steps)
+        return plan(limit=max(steps, 1))
 
-    def packer(self, module: Any, supports_trees: bool) -> Packer:
-        """The plain path gives the model each sequence just as plain transformers would."""
+    def splitter(self, spec: BatchSpec | None = None, least_micro_batches: int | None = None) -> Splitter:
+        """How steps are split for the attached module, or for a model with another `spec`."""
+        spec = spec or self._attached_spec
         width = self.features.width if self.features else None
-        return Packer(self.share_prefixes and supports_trees, supports_trees and not module.balancing_weight, width)
-
-    def splitter(self, supports_trees: bool | None = None) -> Splitter:
-        """How steps are split for the module, or for another model that `supports_trees` or does not."""
-        _, module = self._attached()
-        trees = module.supports_trees if supports_trees is None else supports_trees
-        packer = self.packer(module, trees)
-        tokens, layout = self.micro_batch_tokens or module.fitting_tokens, module.backend
-        even_rows, stretch = layout.shards and not trees, 1 if self.micro_batch_tokens else module.stretch
+        drops_last_token = spec.prefix_trees and not spec.keeps_all_tokens
         return Splitter(
-            packer, tokens, self._least_passes, layout.data_ranks, even_rows, layout.pipeline_stages, stretch
+            Packer(self.share_prefixes and spec.prefix_trees, drops_last_token, width),
+            spec.token_budget,
+            least_micro_batches=least_micro_batches or self._least_micro_batches,
+            ranks=spec.data_ranks,
+            even_rows=spec.lockstep and not spec.prefix_trees,
+            stages=spec.pipeline_stages,
+            budget_overflow=spec.budget_overflow,
         )
 
     def train_dataloader(self) -> StepLoader:
-        trainer, _ = self._attached()
+        trainer = self._attached_trainer
         loader = self.loader_of("train", [])
         return replace(loader, remaining=lambda: rest_of_epoch(self.plan, trainer.global_step), length=self._all_steps)
 
@@ -243,42 +245,31 @@ class PostTrainingData(L.LightningDataModule):
         most = self.max_val_examples if split == "validation" else None
         return evaluation_steps(self.prepared.splits[split], self.splitter(), most, self.seed)
 
-    def loader_of(self, split: str, steps: Sequence[np.ndarray], supports_trees: bool | None = None) -> StepLoader:
-        """Serves `steps`, each of which lists examples of `split` by their indices."""
-        (trainer, module), splitter = self._attached(), self.splitter(supports_trees)
-        packed = Steps(self.prepared.splits[split], splitter, module.backend.data_rank, split != "train")
-        return StepLoader(packed, lambda: steps, len(steps), self.loader, trainer.strategy.root_device)
+    def loader_of(self, split: str, steps: Sequence[np.ndarray], prefix_trees: bool | None = None) -> StepLoader:
+        """Serves `steps`, each of which lists examples of `split`. `prefix_trees` is for a second model."""
+        spec = self._attached_spec
+        if prefix_trees is not None:
+            spec = replace(spec, prefix_trees=prefix_trees)
+        packed = Steps(self.prepared.splits[split], self.splitter(spec), spec.data_rank, one_source=split != "train")
+        return StepLoader(packed, lambda: steps, len(steps), self.loader, spec.device)
 
-    def state_dict(self) -> dict[str, Any]:
-        """What fixes the steps, so that a resumed run can tell whether they are still the same."""
+    def state(self) -> DataState:
         train = self.prepared.splits["train"]
-        return {
-            "template_date": self.date.isoformat(),
-            "steps": {
-                "seed_everything": self.seed,
-                "global_batch_size": None if self.global_batch_tokens else self.global_batch_size,
-                "global_batch_tokens": self.global_batch_tokens,
-                "shuffle": self.shuffle,
-                "the sources' weights": [part.weight for part in train.parts],
-                "the number of training examples": len(train),
-                "the digest of the training tokens (rows, features, template, tokenizer, length)": train.fingerprint,
-            },
-        }
+        return DataState(
+            template_date=self.date.isoformat(),
+            seed=self.seed,
+            global_batch_size=None if self.global_batch_tokens else self.global_batch_size,
+            global_batch_tokens=self.global_batch_tokens,
+            shuffle=self.shuffle,
+            source_weights=[part.weight for part in train.parts],
+            examples=len(train),
+            digest=train.fingerprint,
+        )
 
-    def keep_date(self, state: dict[str, Any] | None) -> None:
-        """Take the templates' date from a checkpoint's `state`, so that the tokens do not change at midnight."""
-        if state:
-            self.date = _day(state["template_date"])
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        trainer, module = self._attached()
-        self.keep_date(state)
-        self.prepare(module.tokenizer, module.max_positions)
-        if trainer.state.fn != "fit":
-            return
-        self.plan = self.make_plan(trainer.limit_train_batches)
-        now = self.state_dict()["steps"]
-        require_same({name: (was, now[name]) for name, was in state["steps"].items()})
+    def keep_date(self, saved: DataState | None) -> None:
+        """Take the templates' date from a checkpoint, so that the tokens do not change at midnight."""
+        if saved:
+            self.date = _day(saved.template_date)
 
     def _override(self, **settings: Any) -> None:
         """Change the Trainer's `settings` until the fit ends."""
@@ -290,10 +281,17 @@ class PostTrainingData(L.LightningDataModule):
         while self._overridden:
             setattr(self.trainer, *self._overridden.popitem())
 
-    def _attached(self) -> tuple[L.Trainer, Consumer]:
+    @property
+    def _attached_trainer(self) -> L.Trainer:
         if self.trainer is None:
-            raise UserError("the data takes its tokenizer from a module: pass both to a Trainer, or call `prepare`")
-        return self.trainer, cast(Consumer, self.trainer.lightning_module)
+            raise UserError(_NOT_ATTACHED)
+        return self.trainer
+
+    @property
+    def _attached_spec(self) -> BatchSpec:
+        if self.batch_spec is None:
+            raise UserError(_NOT_ATTACHED)
+        return self.batch_spec
 
 
 class SFTData(PostTrainingData):
@@ -308,6 +306,7 @@ class PreferenceData(PostTrainingData):
     pairs = True
 
 
+_NOT_ATTACHED = "the data takes its tokenizer from a module: pass both to a Trainer, or call `prepare`"
 _NEEDS = {
     "fit": ("train", "data.sources"),
     "validate": ("validation", "data.holdout or data.val_sources"),

@@ -28,6 +28,7 @@ class MemoryEstimate:
     counts: ParameterCounts
     optimizer: OptimizerOptions
     degrees: ShardingDegrees
+    frozen_parameters: int = 0  # of the second models that stay on the device
 
     @property
     def trainer_settings(self) -> TrainerSettings:
@@ -91,11 +92,6 @@ class MemoryEstimate:
             tokens = least + int((room - needed(least)) / per_token) // _TOKENS_MULTIPLE * _TOKENS_MULTIPLE
         return tokens
 
-    @property
-    def stretch(self) -> int:
-        """How many times `fitting_tokens` a micro-batch may take if that saves work. A GPU's are all that fits."""
-        return 1 if self.trainer_settings.device == "cuda" else 2
-
     def checkpoint_bytes(self) -> float:
         saved = self.counts.trained if self.tuning.freezes_base else self.counts.total
         return saved * self._trained_bytes + self.counts.active * self._moment_bytes
@@ -123,8 +119,9 @@ class MemoryEstimate:
         # A layer computes while the next arrives, and the embeddings stay throughout; each with its gradient.
         layer = counts.layer * in_stack / max(stack, 1) / degrees.expert
         gathered = (2 * layer + counts.outside) / degrees.tensor * self._computing_bytes * degrees.gathers
+        frozen = self.frozen_parameters * (2 if self.trainer_settings.precision.startswith("bf16") else 4)
         return {
-            "weights": weights * copies / degrees.weights + gathered,
+            "weights": weights * copies / degrees.weights + gathered + frozen,
             "gradients": gradients * copies / degrees.gradients + gathered * counts.active / counts.total,
             "optimizer": moments * copies / degrees.optimizer,
         }
@@ -139,7 +136,7 @@ class MemoryEstimate:
 
     @property
     def _resting_bytes(self) -> int:
-        """Of a weight that is neither active nor packed."""
+        """Of a weight that is neither active nor quantised."""
         is_halved = self.trainer_settings.precision == "bf16-mixed" and (
             self.tuning.freezes_base or self.degrees.masters
         )

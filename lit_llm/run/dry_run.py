@@ -103,7 +103,7 @@ class DryRun:
         return Splitter(
             data.packer(self.cli.model, self.memory_estimate.tracer.forward.supports_trees),
             data.micro_batch_tokens or self.memory_estimate.fitting_tokens(nominal_memory(self.memory[0])),
-            least_passes=self.given.accumulate_grad_batches,
+            least_micro_batches=self.given.accumulate_grad_batches,
             ranks=self.memory_estimate.degrees.data,
             stages=self.backend.pipeline_stages,
             stretch=1 if data.micro_batch_tokens else self.memory_estimate.stretch,

@@ -57,7 +57,7 @@ def test_every_rank_knows_the_totals_of_the_whole_step(cases):
 def test_accumulation_is_the_least_number_of_passes_as_far_as_the_examples_allow(cases):
     for _, splitter, steps in cases:
         for step in steps:
-            assert len(real(step)) >= min(splitter.least_passes, sum(len(batch.indices) for batch in real(step)))
+            assert len(real(step)) >= min(splitter.least_micro_batches, sum(len(batch.indices) for batch in real(step)))
 
 
 def test_the_budget_counts_tokens_after_sharing():

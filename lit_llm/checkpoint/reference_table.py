@@ -1,8 +1,9 @@
 """The reference's log-probs by pair, in memory, in a checkpoint and in the cache."""
 
 import json
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,6 +16,29 @@ from lit_llm.storage import atomically, cache_folder
 
 # A pair is known by the digest of its tokens, so an entry holds whichever file or split the pair turns up in.
 Table = dict[int, tuple[float, float]]
+
+
+@dataclass
+class ReferenceState:
+    """The log-probs that a run knows so far.
+
+    Attributes:
+        name: The reference model's name, or None for the policy at step 0.
+        digest: The digest of the weights that gave the log-probs.
+        precision: The precision in which they were computed.
+    """
+
+    name: str | None
+    digest: str | None = None
+    precision: str | None = None
+    table: Table = field(default_factory=dict)
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> Self:
+        return cls(stored["name"], stored["digest"], stored["precision"], from_tensors(stored["table"]))
+
+    def to_stored(self) -> dict[str, Any]:
+        return {"name": self.name, "digest": self.digest, "precision": self.precision, "table": to_tensors(self.table)}
 
 
 def to_tensors(table: Table) -> dict[str, Tensor]:

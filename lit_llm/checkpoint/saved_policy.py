@@ -1,0 +1,138 @@
+"""What a checkpoint holds beside the weights to build its policy again."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from lit_llm.errors import require
+from lit_llm.model.loading import ModelSource
+from lit_llm.model.spilling import spilling
+from lit_llm.policy import Build, Chat, Policy
+from lit_llm.tuning import Full, Tuning
+
+
+@dataclass(frozen=True)
+class SavedPolicy:
+    """Plain data. The fields are stored under these names.
+
+    Attributes:
+        start: A short digest of the weights at step 0.
+        origin: The fields of the `ModelSource`.
+        files: By such a field, the files of a config or tokenizer that was given as an object, and so has no name.
+        unsaved_digest: A digest of the frozen weights that the checkpoint leaves out.
+    """
+
+    name: str
+    start: str | None
+    origin: dict[str, Any]
+    files: dict[str, dict[str, bytes]]
+    tuning: dict[str, Any]
+    build: dict[str, Any]
+    chat: dict[str, Any] | None
+    unsaved_digest: str | None
+
+    @classmethod
+    def of(cls, policy: Policy) -> Self:
+        source = policy.source
+        origin = {field.name: getattr(source, field.name) for field in fields(ModelSource)}
+        origin["adapters"] = [_anchored(folder) for folder in source.adapters]
+        if policy.projector:  # its weights are in the checkpoint
+            origin["projector"] = (source.projector or {}) | {"path": None, "trainable": policy.trains_projector}
+        files = {}
+        if not isinstance(source.pretrained, str):
+            files["pretrained"] = _as_files(source.config, policy.model.generation_config)
+        if files or not isinstance(source.tokenizer_source, str | None):
+            files["tokenizer_source"] = _as_files(source.tokenizer)
+        for key in ("pretrained", "tokenizer_source"):
+            origin[key] = _anchored(origin[key]) if isinstance(origin[key], str) else None
+        return cls(
+            name=source.name,
+            start=policy.start,
+            origin=origin,
+            files=files,
+            tuning=policy.tuning.describe(),
+            build=asdict(policy.build),
+            chat=asdict(policy.chat) if policy.chat else None,
+            unsaved_digest=policy.unsaved_digest,
+        )
+
+    def untrained(self, **changes: Any) -> Policy:
+        """The policy on the CPU, before the checkpoint's weights are loaded. `changes` are to its source."""
+        with self._source(changes) as source:
+            if "pretrained" in self.files:
+                built, _ = replace(source, random_init=True, adapters=[]).load(torch.float32, seed=0)
+                source = replace(source, pretrained=built, adapters=[])
+            policy = Policy(source, Tuning.from_description(self.tuning), Build(**self.build))
+        policy.place(torch.device("cpu"))
+        return policy
+
+    def mapped(self, weights: dict[str, Tensor], **changes: Any) -> Policy:
+        """The policy with these `weights`, which are mapped from files and are not copied."""
+        tuning = Tuning.from_description(self.tuning)
+        build = Build(**self.build)
+        with spilling(), self._source(changes) as source:
+            is_in_memory = "pretrained" in self.files
+            if is_in_memory:
+                source = replace(source, random_init=True, adapters=[])
+            base = None
+            # Another tuning may rename the weights, and earlier adapters may have untied the head.
+            if type(tuning) is Full and not source.adapters:
+                base = source.with_weights(weights, getattr(torch, build.weights))
+            if is_in_memory:
+                built = source.load(torch.float32, seed=0)[0] if base is None else base
+                source = replace(source, pretrained=built, random_init=False)
+                base = None
+            policy = Policy(source, tuning, build, lazily=True, base=base)
+            policy.start = self.start
+            self.restore(policy, weights)
+            policy.assign(weights)
+        return policy
+
+    def restore(self, policy: Policy, weights: dict[str, Tensor]) -> None:
+        """Make sure that `weights` fit `policy`, and restore all of it but the weights."""
+        if self.unsaved_digest is not None and policy.unsaved_digest is not None:
+            require(
+                self.unsaved_digest == policy.unsaved_digest,
+                f"the checkpoint was trained on other frozen weights: those that {self.origin['pretrained']} had, "
+                f"not those of {policy.source.name} with its adapters now",
+            )
+        shapes = {name: policy.shapes[name] for name in policy.unsaved}
+        shapes |= {name: weight.shape for name, weight in weights.items()}
+        unfit = [name for name in sorted(policy.shapes | shapes) if policy.shapes.get(name) != shapes.get(name)]
+        require(not unfit, f"the checkpoint is of another model: {len(unfit)} tensors differ, such as {unfit[:1]}")
+        policy.chat = Chat(**self.chat) if self.chat else None
+        policy.is_untouched = False
+
+    @contextmanager
+    def _source(self, changes: dict[str, Any]) -> Iterator[ModelSource]:
+        """The model source. The files that the checkpoint carries exist for as long as this context."""
+        settings = self.origin | {"trust_remote_code": False} | changes  # only the caller can give that trust
+        with tempfile.TemporaryDirectory() as scratch:
+            for key in self.files.keys() - changes.keys():
+                settings[key] = _from_files(self.files[key], Path(scratch) / key)
+            yield ModelSource(**settings)
+
+
+def _anchored(name: str) -> str:
+    """A hub name as it is, and a folder so that it is found from any working directory."""
+    return str(Path(name).resolve()) if Path(name).is_dir() else name
+
+
+def _as_files(*parts: Any) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as scratch:
+        for part in parts:
+            part.save_pretrained(scratch)
+        return {file.name: file.read_bytes() for file in Path(scratch).iterdir() if file.is_file()}
+
+
+def _from_files(files: dict[str, bytes], folder: Path) -> str:
+    folder.mkdir()
+    for name, content in files.items():
+        (folder / Path(name).name).write_bytes(content)
+    return str(folder)
