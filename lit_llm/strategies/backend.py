@@ -1,22 +1,21 @@
-"""What a module asks of whatever runs it, with the answers for one device and for DDP."""
+"""What training asks of the strategy that runs it, with the answers for one device."""
 
-import gc
 from collections import deque
 from collections.abc import Callable
-from contextlib import nullcontext
-from typing import Any, TypeVar, cast
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
 
-import lightning as L
 import torch
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ParallelStrategy, SingleDeviceStrategy
-from lightning.pytorch.strategies import Strategy as LightningStrategy
+from lightning.pytorch.strategies import Strategy
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from transformers import PreTrainedModel
 
 from lit_llm.batch import Batch
-from lit_llm.errors import require
 from lit_llm.model.forward import Forward
+from lit_llm.model.layers import streamed
+from lit_llm.model.working_weights import working_weights
+from lit_llm.module_settings import ModuleSettings
 from lit_llm.policy import Policy
 from lit_llm.trainer_settings import ShardingDegrees, TrainerSettings
 
@@ -24,129 +23,147 @@ Result = TypeVar("Result")
 
 
 class Backend:
-    """Every rank has the whole model. The strategies that shard it are engines themselves, and override this.
+    """The whole model on one device. Each strategy's backend overrides what differs.
 
     Attributes:
-        name: The strategy's row in the table of `support`.
+        name: For messages. No code tests it.
+        shards: Whether each rank holds only a part of the model's state.
+        can_skip_steps_on_device: Whether the optimizer's own step runs, so that a flag on the device can cancel it.
     """
 
-    name = "ddp"
+    name = "one device"
     shards = False
-    pipeline_stages = 1
+    supports_compile = True
+    can_skip_steps_on_device = True
 
-    def __init__(self, strategy: LightningStrategy) -> None:
+    def __init__(self, strategy: Strategy) -> None:
         self.strategy = strategy
+
+    # Where this rank is.
+
+    @property
+    def device(self) -> torch.device:
+        return self.strategy.root_device
+
+    @property
+    def precision(self) -> str:
+        return self.strategy.precision_plugin.precision
+
+    @property
+    def scales_loss(self) -> bool:
+        return getattr(self.strategy.precision_plugin, "scaler", None) is not None
 
     @property
     def data_rank(self) -> int:
         """This rank's place among those that get different examples."""
-        return getattr(self.strategy, "global_rank", 0)
+        return 0
 
     @property
     def data_ranks(self) -> int:
-        return getattr(self.strategy, "world_size", 1)
+        return 1
 
     @property
     def averaging_ranks(self) -> int:
-        """The ranks over which gradients are averaged."""
+        """The number of ranks over which gradients are averaged."""
         return self.data_ranks
 
     @property
-    def keeps_gradients(self) -> bool:
-        """Whether gradients are views of DDP's buckets. They are then zeroed: dropped ones would return as copies.
+    def pipeline_stages(self) -> int:
+        return 1
 
-        With `find_unused_parameters` they are dropped, so that the optimizer passes over a weight that was not used.
-        """
-        if self.shards or not isinstance(self.strategy, DDPStrategy):
-            return False
-        options = self.strategy._ddp_kwargs
-        return options.get("gradient_as_bucket_view", True) and not options.get("find_unused_parameters", False)
+    # Before any weight is loaded.
 
-    def check(self, module: Any, trainer_settings: TrainerSettings) -> None:
-        """Refuse what this strategy alone cannot do, before any weight is loaded."""
+    def check(self, settings: ModuleSettings, trainer_settings: TrainerSettings) -> None:
+        """Refuse what this strategy alone cannot do."""
 
     def degrees(self, trainer_settings: TrainerSettings) -> ShardingDegrees:
         return ShardingDegrees(trainer_settings.ranks)
 
+    # The models.
+
+    def materialize(self, policy: Policy) -> None:
+        """Take a policy from the CPU."""
+        policy.place(self.device)
+
+    def rewrap(self) -> None:
+        """Called whenever the set of trainable weights may have changed."""
+
+    def model_to_check(self, policy: Policy) -> AbstractContextManager[PreTrainedModel]:
+        """Context with a model on which the self-check can compare kernels."""
+        return nullcontext(policy.model)
+
     def adapt(self, forward: Forward) -> Forward:
-        """The route to score by, given the one that the self-check found for the model on one device."""
+        """The forward to train with, given the one that the self-check chose for one device."""
         return forward
 
-    def to_optimize(self, policy: Policy) -> list[tuple[list[Any], bool]]:
-        """Lists of weights for the optimizer, each with whether it decays."""
-        lists = [[policy.active.trainable[name] for name in names] for names in policy.groups]
-        return list(zip(lists, (True, False), strict=True))
+    def holding_frozen(self, frozen: Policy, saves_memory: bool) -> AbstractContextManager:
+        """Context in which a second model can run: whole on the device, or streamed to it layer by layer."""
+        if self.shards or saves_memory:
+            return streamed(frozen.model, self.device, frozen.settle)
+        frozen.place(self.device)
+        return nullcontext()
 
-    def run_passes(self, one_pass: Callable[[], Result], count: int) -> Result:
-        """A step's forward and backward passes, with gradients reduced once."""
-        with self.strategy.block_backward_sync() if isinstance(self.strategy, ParallelStrategy) else nullcontext():
-            for _ in range(count - 1):
-                one_pass()
-        return one_pass()
+    def load_weights(self, policy: Policy, weights: dict[str, Tensor]) -> None:
+        """Only a backend that shards has to do this itself."""
+        raise NotImplementedError
 
-    def next_pass(self, waiting: deque[Batch], loss: Callable[[Batch], Tensor]) -> Tensor:
-        """What one of those passes is to go backward from."""
+    def gather_policy(self, policy: Policy) -> Policy | None:
+        """On the first rank, the policy in one piece. Every rank must call this."""
+        return policy if self.strategy.is_global_zero else None
+
+    # A step.
+
+    def autocast(self) -> AbstractContextManager:
+        return self.strategy.precision_plugin.forward_context()
+
+    def working_weights(self, model: PreTrainedModel, with_frozen_linears: bool) -> AbstractContextManager:
+        """Under bf16-mixed, the context in which `model` computes in bf16. A strategy that shards casts by itself."""
+        if self.precision != "bf16-mixed" or self.shards:
+            return nullcontext()
+        return working_weights(model, with_frozen_linears=with_frozen_linears)
+
+    def trained_weights(self, policy: Policy, names: list[str]) -> list[Any]:
+        """The tensors that this rank's optimizer updates for these names."""
+        return [policy.active.trainable[name] for name in names]
+
+    @property
+    def keeps_gradients(self) -> bool:
+        """Whether gradients are zeroed between steps, and not dropped."""
+        return False
+
+    def run_micro_batches(self, forward_backward: Callable[[], Result], count: int) -> Result:
+        """Accumulate the gradients of a step's micro-batches."""
+        for _ in range(count - 1):
+            forward_backward()
+        return forward_backward()
+
+    def next_loss(self, waiting: deque[Batch], loss: Callable[[Batch], Tensor]) -> Tensor:
+        """The tensor from which one call of `forward_backward` goes backward."""
         return loss(waiting.popleft())
 
-    def from_last_stage(self, sums: Result) -> Result:
+    def from_last_stage(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
         """A step's metrics, which in a pipeline only the last stage has seen."""
-        return sums
+        return values
 
     def call(self, work: Callable[[], Result]) -> Result:
-        """Run the model outside Lightning's steps."""
+        """Run the policy outside Lightning's steps."""
         return work()
 
-    def summed(self, values: Tensor) -> Tensor:
+    def all_reduce(self, values: Tensor) -> Tensor:
         """The sum over the ranks that get different examples."""
-        return self.strategy.reduce(values, reduce_op="sum")
+        return self.reduce_all_ranks(values, "sum")
+
+    def reduce_all_ranks(self, values: Tensor, operation: str) -> Tensor:
+        return self.strategy.reduce(values, reduce_op=operation)
 
     def gradient_norm(self, optimizer: Optimizer) -> Tensor | None:
-        """The norm of the whole model's gradient, or None from an engine that finds it and clips within its step."""
+        """The norm of the whole model's gradient, or None from a backend that clips within its step."""
         return torch.nn.utils.get_total_norm([weight.grad for weight in with_gradients(optimizer)])
 
     def applied_norm(self) -> float:
-        """From such an engine, that norm after the step."""
+        """From such a backend, that norm after the step."""
         raise NotImplementedError
-
-    def follow(self, module: L.LightningModule) -> None:
-        """Have DDP deal with only the weights that train now. Each rank has loaded the same frozen ones."""
-        frozen = [name for name, weight in module.named_parameters(remove_duplicate=False) if not weight.requires_grad]
-        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, frozen)
-        for weight in module.parameters():
-            vars(weight).pop("_ddp_ignored", None)
-        if self.keeps_gradients and module.trainer.state.fn == "fit":
-            self._ask_for_bucket_views(module)
-        if isinstance(self.strategy.model, DistributedDataParallel):
-            # DDP fixes its buckets when it is made, so another active set needs another DDP.
-            self.strategy.model._remove_autograd_hooks()
-            self.strategy.model = module
-            gc.collect()
-            cast(DDPStrategy, self.strategy).configure_ddp()
-
-    def _ask_for_bucket_views(self, module: L.LightningModule) -> None:
-        """A new DDP moves the gradients that it finds into its buckets. These take no memory until then."""
-        cast(DDPStrategy, self.strategy)._ddp_kwargs["gradient_as_bucket_view"] = True
-        for weight in module.parameters():
-            weight.grad = weight.new_zeros(()).expand_as(weight) if weight.requires_grad else None
-
-    def load_weights(self, policy: Policy, weights: dict[str, Tensor]) -> None:
-        """Only an engine that shards has to do this itself."""
-        raise NotImplementedError
-
-    def whole(self, policy: Policy) -> Policy | None:
-        """On the first rank, the policy in one piece. Every rank must call this."""
-        return policy if self.strategy.is_global_zero else None
 
 
 def with_gradients(optimizer: Optimizer) -> list[Any]:
     return [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
-
-
-def backend_of(strategy: LightningStrategy) -> Backend:
-    if isinstance(strategy, Backend):
-        return strategy
-    require(
-        isinstance(strategy, SingleDeviceStrategy | DDPStrategy) and not isinstance(strategy, DeepSpeedStrategy),
-        f"Lightning's {type(strategy).__name__} cannot run lit-llm's steps; use lit_llm.FSDP() or lit_llm.ZeRO()",
-    )
-    return Backend(strategy)

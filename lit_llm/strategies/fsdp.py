@@ -17,22 +17,56 @@ from torch.distributed.fsdp import (
     register_fsdp_forward_method,
 )
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.optim import Optimizer
 
+from lit_llm.compat.distributed import record_trainable, shard_offset
+from lit_llm.module_settings import ModuleSettings
 from lit_llm.errors import require
 from lit_llm.model.layers import layers_of, move_buffers
 from lit_llm.policy import Policy
 from lit_llm.strategies.backend import Result
 from lit_llm.strategies.gathering import gather_shards
-from lit_llm.strategies.sharded import Sharded, fresh_state
+from lit_llm.strategies.sharded import Sharded, ShardedBackend, fresh_state
 from lit_llm.trainer_settings import ShardingDegrees, TrainerSettings
+
+
+class FSDPBackend(ShardedBackend):
+    name = "fsdp"
+    supports_compile = True
+    can_skip_steps_on_device = True
+    strategy: "FSDP"
+
+    def check(self, settings: ModuleSettings, trainer_settings: TrainerSettings) -> None:
+        ranks = trainer_settings.ranks
+        size = self.strategy.shard_size
+        divisors = [number for number in range(1, ranks + 1) if ranks % number == 0]
+        require(size in (None, *divisors), f"shard_size {size} does not divide {ranks} ranks; these do: {divisors}")
+
+    def degrees(self, trainer_settings: TrainerSettings) -> ShardingDegrees:
+        is_offloaded = self.strategy.cpu_offload and trainer_settings.device != "cpu"
+        parts = math.inf if is_offloaded else self.strategy.shard_size or trainer_settings.ranks
+        return ShardingDegrees(trainer_settings.ranks, weights=parts, gradients=parts, optimizer=parts, gathers=True)
+
+    def trained_weights(self, policy: Policy, names: list[str]) -> list[Any]:
+        shards = self.strategy.local_shards
+        return [shards[name] for name in names if name in shards]
+
+    def run_micro_batches(self, forward_backward: Callable[[], Result], count: int) -> Result:
+        """Each micro-batch reduces its gradients, or every rank would hold them whole."""
+        result = super().run_micro_batches(forward_backward, count)
+        self.strategy.hand_over_gradients()
+        return result
+
+    def gradient_norm(self, optimizer: Optimizer) -> Tensor:
+        gradients = {name: shard.grad for name, shard in self.strategy.local_shards.items() if shard.grad is not None}
+        squares = [one.float().norm().square() / self.strategy.replicas(name) for name, one in gradients.items()]
+        total = torch.stack(squares).sum().to(self.device)
+        dist.all_reduce(total)
+        return total.sqrt()
 
 
 class FSDP(Sharded):
     """Weights, gradients and optimizer state are all sharded. A layer is whole only while it computes."""
-
-    name = "fsdp"
 
     def __init__(
         self,
@@ -45,29 +79,17 @@ class FSDP(Sharded):
 
         Args:
             shard_size: Hybrid sharding: shard within groups of so many ranks, such as a node's, and replicate across.
-            cpu_offload: Keep the shards and the optimizer in host memory.
+            cpu_offload: Keep the shards and the optimizer in CPU memory.
             reshard_after_forward: If false, layers stay whole until their backward pass: less traffic, more memory.
             timeout_minutes: How long a rank waits for the others.
         """
         super().__init__(timeout_minutes)
         require(shard_size is None or shard_size > 0, f"FSDP's shard_size must be at least 1, not {shard_size}")
-        self.shard_size, self.cpu_offload, self.reshard_after_forward = shard_size, cpu_offload, reshard_after_forward
+        self.backend = FSDPBackend(self)
+        self.shard_size = shard_size
+        self.cpu_offload = cpu_offload
+        self.reshard_after_forward = reshard_after_forward
         self._sharded: Policy | None = None
-
-    def check(self, module: Any, trainer_settings: TrainerSettings) -> None:
-        sizes = [size for size in range(1, trainer_settings.ranks + 1) if trainer_settings.ranks % size == 0]
-        divides = self.shard_size in (None, *sizes)
-        require(
-            divides, f"shard_size {self.shard_size} does not divide {trainer_settings.ranks} ranks; these do: {sizes}"
-        )
-
-    def degrees(self, trainer_settings: TrainerSettings) -> ShardingDegrees:
-        parts = (
-            math.inf
-            if self.cpu_offload and trainer_settings.device != "cpu"
-            else self.shard_size or trainer_settings.ranks
-        )
-        return ShardingDegrees(trainer_settings.ranks, parts, parts, parts, gathers=True)
 
     def shard(self, trainer: L.Trainer) -> None:
         if self._sharded is not self.policy:
@@ -77,7 +99,7 @@ class FSDP(Sharded):
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
 
-    def _mesh(self) -> DeviceMesh:
+    def shard_mesh(self) -> DeviceMesh:
         size = self.shard_size or self.world_size
         with self.creating_groups():
             if size == self.world_size:
@@ -89,8 +111,9 @@ class FSDP(Sharded):
         """Lets other kinds of parallelism cut a layer up first, and last of all the rest of the model."""
 
     def _shard_model(self) -> None:
-        policy, model, device = self.policy, self.policy.model, self.root_device
-        options: dict[str, Any] = {"mesh": self._mesh()}
+        model = self.policy.model
+        device = self.root_device
+        options: dict[str, Any] = {"mesh": self.shard_mesh()}
         if self.precision_plugin.precision == "bf16-mixed":
             options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
         if self.cpu_offload:
@@ -99,52 +122,34 @@ class FSDP(Sharded):
         for part in [*(layer for layer in layers_of(model) if any(True for _ in layer.parameters())), model]:
             for weight in part.parameters():
                 if not isinstance(weight, DTensor):
-                    policy.settle(weight, device)
+                    self.policy.settle(weight, device)
             self._divide(part)
             # The head is used after the model's forward pass, so what no layer holds stays whole until the backward.
             fully_shard(part, reshard_after_forward=self.reshard_after_forward and part is not model, **options)
-        policy.release()
+        self.policy.release()
         register_fsdp_forward_method(model, "generate")
-        # FSDP notes which weights train at its first pass, which may be a reference's with the adapter switched off.
-        model._get_fsdp_state()._lazy_init()
+        record_trainable(model)
         # The optimizer gets each shard as a plain tensor, which every fused kernel takes, on any mesh.
         self._weights_by_name: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
         trained = [name for name in self._trained() if name in self._weights_by_name]
-        self._shards = {name: nn.Parameter(self._local(name)) for name in trained}
+        self.local_shards = {name: nn.Parameter(self._local(name)) for name in trained}
 
     def _local(self, name: str) -> Tensor:
         return self._weights_by_name[name].detach().to_local()
 
-    def to_optimize(self, policy: Policy) -> list[tuple[list[Any], bool]]:
-        lists = [[self._shards[name] for name in names if name in self._shards] for names in policy.groups]
-        return list(zip(lists, (True, False), strict=True))
-
-    def run_passes(self, one_pass: Callable[[], Result], count: int) -> Result:
-        """Each pass reduces its gradients, or every rank would hold them whole."""
-        results = [one_pass() for _ in range(count)]
-        self._hand_over_gradients()
-        return results[-1]
-
-    def _hand_over_gradients(self) -> None:
-        for name, shard in self._shards.items():
+    def hand_over_gradients(self) -> None:
+        """Move the gradients from FSDP's tensors to the plain ones that the optimizer has."""
+        for name, shard in self.local_shards.items():
             weight = self._weights_by_name[name]
             shard.data = self._local(name)
             shard.grad = torch.zeros_like(shard) if weight.grad is None else weight.grad.to_local()
             weight.grad = None
 
-    def gradient_norm(self, optimizer: Optimizer) -> Tensor:
-        gradients = {name: shard.grad for name, shard in self._shards.items() if shard.grad is not None}
-        squares = [one.float().norm().square() / self._copies(name) for name, one in gradients.items()]
-        total = torch.stack(squares).sum().to(self.root_device)
-        dist.all_reduce(total)
-        return total.sqrt()
-
-    def _copies(self, name: str) -> int:
+    def replicas(self, name: str) -> int:
         """How many ranks have the same shard of a weight as this one."""
-        weight, pieces = self._weights_by_name[name], 1
-        for axis, placement in enumerate(weight.placements):
-            pieces *= 1 if isinstance(placement, Replicate) else weight.device_mesh.size(axis)
-        return self.world_size // pieces
+        weight = self._weights_by_name[name]
+        sharded_axes = [axis for axis, one in enumerate(weight.placements) if not isinstance(one, Replicate)]
+        return self.world_size // math.prod(map(weight.device_mesh.size, sharded_axes))
 
     def gather(self, name: str, moment: str | None = None) -> Tensor:
         weight = self._weights_by_name[name]
@@ -154,8 +159,7 @@ class FSDP(Sharded):
 
     def gather_to(self, receiver: int, name: str, moment: str | None = None) -> Tensor | None:
         weight = self._weights_by_name[name]
-        _, offset = compute_local_shape_and_global_offset(weight.shape, weight.device_mesh, weight.placements)
-        return gather_shards(self._part(name, moment).to(self.root_device), offset, weight.shape, receiver)
+        return gather_shards(self._part(name, moment).to(self.root_device), shard_offset(weight), weight.shape, receiver)
 
     def scatter(self, name: str, whole: Tensor, moment: str | None = None) -> None:
         self.policy.model.reshard()  # or the weights that stayed whole after a validation would go stale
@@ -164,7 +168,7 @@ class FSDP(Sharded):
         self._part(name, moment).copy_(distribute_tensor(whole, *layout, src_data_rank=None).to_local())
 
     def _part(self, name: str, moment: str | None) -> Tensor:
-        return self._local(name) if moment is None else self.optimizers[0].state[self._shards[name]][moment]
+        return self._local(name) if moment is None else self.optimizers[0].state[self.local_shards[name]][moment]
 
     def local_optimizer(self) -> Optimizer:
         return self.optimizers[0]

@@ -1,12 +1,15 @@
-"""Lightning's names for strategies, as ours."""
+"""From a strategy's name to the strategy, and from a strategy to its backend."""
 
 from collections.abc import Callable
 from functools import partial
 
-from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy, Strategy
 
-from lit_llm.strategies.ddp import DDP
+from lit_llm.errors import UserError
+from lit_llm.strategies.backend import Backend
+from lit_llm.strategies.ddp import DDP, DDPBackend
 from lit_llm.strategies.fsdp import FSDP
+from lit_llm.strategies.sharded import Sharded
 from lit_llm.strategies.zero import ZeRO
 
 _BY_NAME: dict[str, Callable[[], Strategy]] = {
@@ -29,3 +32,15 @@ NAMES = ("auto", *_BY_NAME)
 def named(strategy: str | Strategy) -> str | Strategy:
     """Any other name is left to Lightning."""
     return _BY_NAME[strategy]() if isinstance(strategy, str) and strategy in _BY_NAME else strategy
+
+
+def backend_of(strategy: Strategy) -> Backend:
+    if isinstance(strategy, Sharded):
+        return strategy.backend
+    if isinstance(strategy, SingleDeviceStrategy):
+        return Backend(strategy)
+    if isinstance(strategy, DDPStrategy) and not isinstance(strategy, DeepSpeedStrategy):
+        return DDPBackend(strategy)
+    raise UserError(
+        f"Lightning's {type(strategy).__name__} cannot run lit-llm's steps; use lit_llm.FSDP() or lit_llm.ZeRO()"
+    )

@@ -7,38 +7,77 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, cast
-from unittest import mock
+from typing import Any
 
 import lightning as L
 import torch
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
-from torch.distributed import distributed_c10d
 from torch.optim import Optimizer
+from transformers import PreTrainedModel
 
 from lit_llm.checkpoint import io as checkpoint_files
+from lit_llm.checkpoint.format import Checkpoint, as_module_state
+from lit_llm.checkpoint.saved_policy import SavedPolicy
+from lit_llm.compat.distributed import default_timeout
+from lit_llm.compat.lightning import collective_timeout, set_device
+from lit_llm.model.layers import excerpt, streamed
 from lit_llm.model.spilling import spill, spilling
+from lit_llm.options import RecordsArguments
 from lit_llm.policy import Policy
-from lit_llm.strategies.backend import Backend
+from lit_llm.strategies.ddp import DataParallelBackend
 
 
-class Sharded(DDPStrategy, Backend):
+class ShardedBackend(DataParallelBackend):
+    name = "a sharding strategy"
+    shards = True
+    supports_compile = False
+    can_skip_steps_on_device = False
+    strategy: "Sharded"
+
+    def materialize(self, policy: Policy) -> None:
+        """The strategy shards it when Lightning sets the strategy up."""
+        self.strategy.policy = policy
+
+    @contextmanager
+    def model_to_check(self, policy: Policy) -> Iterator[PreTrainedModel]:
+        """Whether a kernel is exact depends on the kinds of layers, so one of each will do, and one at a time."""
+        model = excerpt(policy.model)
+        with streamed(model, self.device, policy.settle):
+            yield model
+
+    @torch.no_grad()
+    def load_weights(self, policy: Policy, weights: dict[str, Tensor]) -> None:
+        for name, buffer in policy.buffers().items():
+            buffer.copy_(weights[name])
+        for name, *_ in policy.aliases:
+            if name in weights:
+                self.strategy.scatter(name, weights[name])
+
+    def gather_policy(self, policy: Policy) -> Policy | None:
+        with spilling():
+            weights = self.strategy.gather_weights(receiver_of=lambda _: 0)
+        if not self.strategy.is_global_zero:
+            return None
+        return SavedPolicy.of(policy).mapped(weights, trust_remote_code=policy.source.trust_remote_code)
+
+
+class Sharded(DDPStrategy, RecordsArguments):
     """Takes from DDP only how processes start and talk.
 
     To save, each tensor is sent to the one rank that writes it, which keeps it in CPU memory until then. So a
     checkpoint has a part from each rank, but whole tensors, which any other layout can map and slice.
     """
 
-    shards = True
+    policy: Policy
 
     def __init__(self, timeout_minutes: float) -> None:
-        DDPStrategy.__init__(self, timeout=timedelta(minutes=timeout_minutes))
-        Backend.__init__(self, self)
+        super().__init__(timeout=timedelta(minutes=timeout_minutes))
+        self.backend = ShardedBackend(self)
 
     @abstractmethod
     def shard(self, trainer: L.Trainer) -> None:
-        """Move the model from the host to the devices, a layer at a time, and if fitting make its optimizer."""
+        """Move the model from the CPU to the devices, a layer at a time, and if fitting make its optimizer."""
 
     @abstractmethod
     def gather(self, name: str, moment: str | None = None) -> Tensor:
@@ -61,13 +100,10 @@ class Sharded(DDPStrategy, Backend):
     def prepare_state(self, counters: dict[str, Any]) -> None:
         """Give it a state with these `counters`, and room for the moments."""
 
-    @property
-    def policy(self) -> Policy:
-        return cast(Any, self.lightning_module).policy
-
     def setup(self, trainer: L.Trainer) -> None:
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
+        set_device(trainer.lightning_module, self.root_device)
         self.shard(trainer)
         self.setup_precision_plugin()
 
@@ -79,26 +115,21 @@ class Sharded(DDPStrategy, Backend):
             self.barrier()  # the slowest rank still finds the files that the fastest has spilled
 
     def creating_groups(self) -> AbstractContextManager:
-        """Context in which new process groups get our timeout, and not their backend's default.
-
-        DeepSpeed takes no timeout for its groups, and a device mesh takes one only in options of a named backend.
-        """
-        return mock.patch.object(distributed_c10d, "_get_default_timeout", return_value=self._timeout)
+        """Context in which new process groups get this strategy's timeout."""
+        return default_timeout(collective_timeout(self))
 
     def teardown(self) -> None:
         """The shards stay where they are, for the export."""
         for part in (self.cluster_environment, self.precision_plugin, self.accelerator):
-            cast(Any, part).teardown()
-
-    def follow(self, module: L.LightningModule) -> None:
-        pass
+            if part is not None:
+                part.teardown()
 
     @property
     def restore_checkpoint_after_setup(self) -> bool:
         return True
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return {f"model.{name}": tensor for name, tensor in self._weights(self._dealer()).items()}
+        return as_module_state(self.gather_weights(self._dealer()))
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         counters = _counters(next(iter(self.local_optimizer().state.values()), {}))
@@ -123,16 +154,8 @@ class Sharded(DDPStrategy, Backend):
         return checkpoint_files.read(checkpoint_path)
 
     @torch.no_grad()
-    def load_weights(self, policy: Policy, weights: dict[str, Tensor]) -> None:
-        for name, buffer in policy.buffers().items():
-            buffer.copy_(weights[name])
-        for name, *_ in policy.aliases:
-            if name in weights:
-                self.scatter(name, weights[name])
-
-    @torch.no_grad()
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        state = checkpoint["optimizer_states"][0]["state"]
+        state = Checkpoint.of(checkpoint).optimizer_state
         for number, name in enumerate(self._trained() if state else []):
             counters = _counters(state[number])
             if number == 0:
@@ -140,18 +163,11 @@ class Sharded(DDPStrategy, Backend):
             for key in (key for key, value in counters.items() if value is None):
                 self.scatter(name, state[number][key], key)
 
-    def whole(self, policy: Policy) -> Policy | None:
-        with spilling():
-            weights = self._weights(lambda _: 0)
-        if not self.is_global_zero:
-            return None
-        return Policy.mapped(policy.describe(), weights, trust_remote_code=policy.source.trust_remote_code)
-
     def _trained(self) -> list[str]:
         return [name for names in self.policy.groups for name in names]
 
     @torch.no_grad()
-    def _weights(self, receiver_of: Callable[[str], int]) -> dict[str, Tensor]:
+    def gather_weights(self, receiver_of: Callable[[str], int]) -> dict[str, Tensor]:
         """Of the weights that a checkpoint holds, those that this rank receives."""
         torch.cuda.empty_cache()  # NCCL connects two ranks at their first exchange, and needs free memory for it
         weights = {name: buffer.cpu() for name, buffer in self.policy.buffers().items() if self.is_global_zero}

@@ -1,22 +1,25 @@
 """The combinations that cannot work, each with its reason. The docs' table is tested against this."""
 
 from lit_llm.optim import ADAMW_8BIT
-from lit_llm.tuning import Rotation, Tuning
+from lit_llm.strategies.backend import Backend
+from lit_llm.tuning import Tuning
 
 # These treat every number by itself, so a shard of a weight takes the update that it would as part of the whole.
 _ELEMENTWISE = ("adamw", "adam", "sgd", "rmsprop", "adamax", "nadam", "radam", "adadelta")
 
 
-def obstacle(strategy: str, tuning: Tuning, optimizer: str, precision: str, compiles: bool = False) -> str | None:
-    """Why the `strategy` of this name cannot train in this way, if it cannot."""
-    if compiles and (tuning.quantizes or strategy not in ("ddp", "fsdp")):
+def obstacle(backend: Backend, tuning: Tuning, optimizer: str, precision: str, compiles: bool = False) -> str | None:
+    """Why the `backend` cannot train in this way, if it cannot."""
+    if compiles and (tuning.quantizes or not backend.supports_compile):
         return "model.compile needs unquantised weights, and one device, ddp or fsdp"
-    if strategy == "ddp":
+    if not backend.shards:
         return None
-    if isinstance(tuning, Rotation):
-        return f"Rotation cannot run under {strategy}, which fixes what trains when it shards the model; use ddp"
+    strategy = backend.name
+    if tuning.changes_active_set:
+        method = type(tuning).__name__
+        return f"{method} cannot run under {strategy}, which fixes what trains when it shards the model; use ddp"
     if tuning.quantizes:
-        return f"a quantised base cannot run under {strategy}, which cannot shard its codes; use ddp"
+        return f"a quantised base cannot run under {strategy}, which cannot shard quantised tensors; use ddp"
     if optimizer.lower() == ADAMW_8BIT:
         return f"{ADAMW_8BIT} cannot run under {strategy}: its blocks would depend on the shards; use adamw, or ddp"
     if optimizer.lower().removeprefix("torch.optim.") not in _ELEMENTWISE:

@@ -8,7 +8,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import lightning as L
 import torch
@@ -16,14 +16,78 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lit_llm.compat.deepspeed import link_moments, master_fragment, remove_gathering_hooks
+from lit_llm.compat.lightning import run_closure
+from lit_llm.module_settings import ModuleSettings
 from lit_llm.errors import UserError, first_line, require
 from lit_llm.extras import require_package
 from lit_llm.model.layers import layers_of, move_buffers
 from lit_llm.strategies import zero_config
 from lit_llm.strategies.backend import Result
 from lit_llm.strategies.gathering import gather_shards
-from lit_llm.strategies.sharded import Sharded, fresh_state
+from lit_llm.strategies.sharded import Sharded, ShardedBackend, fresh_state
 from lit_llm.trainer_settings import ShardingDegrees, TrainerSettings
+
+
+class ZeROBackend(ShardedBackend):
+    strategy: "ZeRO"
+
+    def __init__(self, strategy: "ZeRO") -> None:
+        super().__init__(strategy)
+        self.name = f"zero{strategy.stage}"
+
+    def check(self, settings: ModuleSettings, trainer_settings: TrainerSettings) -> None:
+        require(not trainer_settings.clips_by_value, f"{self.name} clips by norm only")
+        run = zero_config.RunFacts(
+            precision=trainer_settings.precision,
+            clip=trainer_settings.clip,
+            optimizer=settings.optimizer,
+            lr=settings.lr,
+            width=settings.source.config.get_text_config().hidden_size,
+        )
+        self.strategy.complete_config(run)
+
+    def degrees(self, trainer_settings: TrainerSettings) -> ShardingDegrees:
+        def parts(from_stage: int, offload: str) -> float:
+            if self.strategy.stage < from_stage:
+                return 1
+            is_offloaded = self.strategy.offloads(offload) and trainer_settings.device != "cpu"
+            return math.inf if is_offloaded else trainer_settings.ranks
+
+        return ShardingDegrees(
+            trainer_settings.ranks,
+            weights=parts(3, "offload_param"),
+            gradients=parts(2, "offload_optimizer"),
+            optimizer=parts(1, "offload_optimizer"),
+            gathers=self.strategy.stage == 3,
+            masters=True,
+        )
+
+    def run_micro_batches(self, forward_backward: Callable[[], Result], count: int) -> Result:
+        engine = self.strategy.deepspeed_engine
+        engine.set_gradient_accumulation_boundary(False)
+        for _ in range(count - 1):
+            forward_backward()
+            engine.step()  # off the boundary, this only counts the micro-batch
+        engine.set_gradient_accumulation_boundary(True)
+        return forward_backward()
+
+    def call(self, work: Callable[[], Result]) -> Result:
+        """Within the engine's forward pass, and with no autocast: in bf16 the engine's weights are bf16."""
+        engine = self.strategy.deepspeed_engine
+        engine.module.forward = work
+        try:
+            with torch.autocast(self.device.type, enabled=False):
+                return engine()
+        finally:
+            del engine.module.forward
+
+    def gradient_norm(self, optimizer: Optimizer) -> None:
+        return None
+
+    def applied_norm(self) -> float:
+        engine = self.strategy.deepspeed_engine
+        return math.inf if engine.optimizer.overflow else float(engine.get_global_grad_norm())
 
 
 class ZeRO(Sharded):
@@ -41,7 +105,7 @@ class ZeRO(Sharded):
 
         Args:
             stage: By default the config's, or 2.
-            offload_optimizer: Keep the optimizer's state in host memory, and update the weights there.
+            offload_optimizer: Keep the optimizer's state in CPU memory, and update the weights there.
             offload_parameters: In stage 3, keep the weights' shards there too.
             config: A DeepSpeed JSON file. Its `auto` values are filled in, and a conflict with the run is refused.
             timeout_minutes: How long a rank waits for the others.
@@ -59,8 +123,8 @@ class ZeRO(Sharded):
             if wanted:
                 zero.setdefault(key, {"device": "cpu", "pin_memory": torch.cuda.is_available()})
         self._given: dict[str, Any] = given | {"zero_optimization": zero | {"stage": self.stage}}
-        self.name = f"zero{self.stage}"
-        self._deepspeed: Any = None
+        self.backend = ZeROBackend(self)
+        self.deepspeed_engine: Any = None
 
     def setup_distributed(self) -> None:
         super().setup_distributed()
@@ -80,38 +144,23 @@ class ZeRO(Sharded):
         finally:
             os.environ["LOCAL_RANK"] = str(rank)
 
-    def check(self, module: Any, trainer_settings: TrainerSettings) -> None:
-        require(not trainer_settings.clips_by_value, f"{self.name} clips by norm only")
-        width = module.source.config.get_text_config().hidden_size
-        run = zero_config.Run(
-            trainer_settings.precision, trainer_settings.clip, module.optimizer_options, module.lr, width
-        )
+    def complete_config(self, run: zero_config.RunFacts) -> None:
         self.config = zero_config.completed(self._given, run, self._config_name)
 
-    def degrees(self, trainer_settings: TrainerSettings) -> ShardingDegrees:
-        def parts(stage: int, offload: str) -> float:
-            place = self._given["zero_optimization"].get(offload, {}).get("device", "none")
-            return (
-                1
-                if self.stage < stage
-                else trainer_settings.ranks
-                if "none" in place or trainer_settings.device == "cpu"
-                else math.inf
-            )
-
-        state = parts(3, "offload_param"), parts(2, "offload_optimizer"), parts(1, "offload_optimizer")
-        return ShardingDegrees(trainer_settings.ranks, *state, gathers=self.stage == 3, masters=True)
+    def offloads(self, key: str) -> bool:
+        return "none" not in self._given["zero_optimization"].get(key, {}).get("device", "none")
 
     def shard(self, trainer: L.Trainer) -> None:
         import deepspeed
 
-        module, is_fitting = cast(Any, self.lightning_module), trainer.state.fn == "fit"
-        if self._deepspeed is not None and self._deepspeed.module is module and not is_fitting:
-            self.model = self._deepspeed
+        module = trainer.lightning_module
+        is_fitting = trainer.state.fn == "fit"
+        if self.deepspeed_engine is not None and self.deepspeed_engine.module is module and not is_fitting:
+            self.model = self.deepspeed_engine
             return
-        if self._deepspeed is not None:
-            self._deepspeed.destroy()
-        self._weights_by_name = dict(self.policy.model.named_parameters(remove_duplicate=False))
+        if self.deepspeed_engine is not None:
+            self.deepspeed_engine.destroy()
+        self._weights_by_name: dict[str, Any] = dict(self.policy.model.named_parameters(remove_duplicate=False))
         unrounded = self._place_weights()
         optimizer = module.configure_optimizers() if is_fitting else None
         config = self.config
@@ -120,19 +169,19 @@ class ZeRO(Sharded):
         arguments = argparse.Namespace(device_rank=self.root_device.index or 0)
         try:
             with self._starting():
-                self._deepspeed, *_ = deepspeed.initialize(arguments, module, optimizer, config=config)
+                self.deepspeed_engine, *_ = deepspeed.initialize(arguments, module, optimizer, config=config)
         except (ValueError, AssertionError) as error:
             raise UserError(f"DeepSpeed refuses {self._config_name}: {_gist(error)}") from error
-        self.model = self._deepspeed
+        self.model = self.deepspeed_engine
         if self.stage == 3:
             self._keep_head_whole()
         if is_fitting:
-            self.optimizers = [self._deepspeed.optimizer]
+            self.optimizers = [self.deepspeed_engine.optimizer]
             for name, whole in unrounded.items():
                 self._scatter_to_optimizer(name, whole, None)
 
     def _place_weights(self) -> dict[str, Tensor]:
-        """Gives, on the host, the trained weights that bf16 rounds. DeepSpeed's masters would start rounded."""
+        """Gives, on the CPU, the trained weights that bf16 rounds. DeepSpeed's masters would start rounded."""
         import deepspeed
 
         model = self.policy.model
@@ -158,52 +207,27 @@ class ZeRO(Sharded):
         for weight in head.parameters():
             deepspeed.zero.register_external_parameter(self.lightning_module, weight)
         for part in list(head.modules())[1:]:  # an adapter's
-            part._forward_pre_hooks.clear()
-            part._forward_hooks.clear()
+            remove_gathering_hooks(part)
 
     # A step.
 
-    def run_passes(self, one_pass: Callable[[], Result], count: int) -> Result:
-        self._deepspeed.set_gradient_accumulation_boundary(False)
-        for _ in range(count - 1):
-            one_pass()
-            self._deepspeed.step()  # off the boundary, this only counts the pass
-        self._deepspeed.set_gradient_accumulation_boundary(True)
-        return one_pass()
-
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
-        module = cast(Any, self.lightning_module)
-        self._deepspeed.backward(self.precision_plugin.pre_backward(closure_loss, module))
+        module = self.deepspeed_engine.module
+        self.deepspeed_engine.backward(self.precision_plugin.pre_backward(closure_loss, module))
         return self.precision_plugin.post_backward(closure_loss, module)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        loss = self.precision_plugin._wrap_closure(cast(Any, self.lightning_module), optimizer, closure)
-        self._deepspeed.step()
+        loss = run_closure(self, optimizer, closure)
+        self.deepspeed_engine.step()
         return loss
 
     def training_step(self, *args: Any) -> Any:
-        return self.call(lambda: cast(Any, self.lightning_module).training_step(*args))
+        return self.backend.call(lambda: self.deepspeed_engine.module.training_step(*args))
 
     def validation_step(self, *args: Any) -> Any:
-        return self.call(lambda: cast(Any, self.lightning_module).validation_step(*args))
+        return self.backend.call(lambda: self.deepspeed_engine.module.validation_step(*args))
 
     test_step = validation_step
-
-    def call(self, work: Callable[[], Result]) -> Result:
-        """Within the engine's forward pass, and with no autocast: in bf16 the engine's weights are bf16."""
-        module = cast(Any, self.lightning_module)
-        module.forward = work
-        try:
-            with torch.autocast(self.root_device.type, enabled=False):
-                return self._deepspeed()
-        finally:
-            del module.forward
-
-    def gradient_norm(self, optimizer: Optimizer) -> None:
-        return None
-
-    def applied_norm(self) -> float:
-        return math.inf if self._deepspeed.optimizer.overflow else float(self._deepspeed.get_global_grad_norm())
 
     # Checkpoints.
 
@@ -230,10 +254,10 @@ class ZeRO(Sharded):
     def _optimizer_shard(self, weight: Any, moment: str | None) -> tuple[Tensor, int]:
         """This rank's slice of a flattened master weight or moment, and the index at which the slice starts."""
         if self.stage == 3:
-            padded = self._deepspeed.optimizer.get_local_fp32_param(weight, moment)
+            padded = self.deepspeed_engine.optimizer.get_local_fp32_param(weight, moment)
             start = min(self.global_rank * len(padded), weight.ds_numel)
             return padded.detach()[: weight.ds_numel - start].float(), start
-        fragment = weight._hp_mapping
+        fragment = master_fragment(weight)
         if fragment is None:
             return torch.empty(0, dtype=torch.float32), 0
         return fragment.get_hp_fragment(moment).detach().float(), int(fragment.lp_fragment_address.start)
@@ -249,37 +273,32 @@ class ZeRO(Sharded):
             self._scatter_to_optimizer(name, whole, moment)
 
     def _scatter_to_optimizer(self, name: str, whole: Tensor, moment: str | None) -> None:
-        weight = cast(Any, self._weights_by_name[name])
+        weight = self._weights_by_name[name]
         if self.stage < 3:
             weight.set_full_hp_param(whole, moment)
             return
         # DeepSpeed's own setter for whole tensors overlooks the padding of the last shard.
         size = weight.ds_tensor.numel()
         local = whole.flatten()[self.global_rank * size :][:size]
-        self._deepspeed.optimizer.set_local_hp_param(F.pad(local, (0, size - len(local))), weight, moment)
+        self.deepspeed_engine.optimizer.set_local_hp_param(F.pad(local, (0, size - len(local))), weight, moment)
 
     def _is_optimized(self, weight: nn.Parameter) -> bool:
-        return weight.requires_grad and self._deepspeed.basic_optimizer is not None
+        return weight.requires_grad and self.deepspeed_engine.basic_optimizer is not None
 
     def local_optimizer(self) -> Optimizer:
         if self.stage < 3:
-            self._link_moments()
-        return self._deepspeed.basic_optimizer
-
-    def _link_moments(self) -> None:
-        """DeepSpeed links weights to their moments once, after the first group's step, when the others have none."""
-        self._deepspeed.optimizer._hp_optimizer_states_linked = False
-        self._deepspeed.optimizer._lazy_init_hp_params_optimizer_state()
+            link_moments(self.deepspeed_engine.optimizer)
+        return self.deepspeed_engine.basic_optimizer
 
     def prepare_state(self, counters: dict[str, Any]) -> None:
-        zero = self._deepspeed.optimizer
+        zero = self.deepspeed_engine.optimizer
         for flat in zero.fp32_partitioned_groups_flat if self.stage == 3 else zero.single_partition_of_fp32_groups:
             state = fresh_state(counters, flat)
             zero.optimizer.state[flat] = {
                 key: value.to(flat.device) if torch.is_tensor(value) else value for key, value in state.items()
             }
         if self.stage < 3:
-            self._link_moments()
+            link_moments(self.deepspeed_engine.optimizer)
 
 
 def _import_deepspeed(device: torch.device) -> Any:
@@ -295,8 +314,6 @@ def _import_deepspeed(device: torch.device) -> Any:
 
 def _gist(error: Exception) -> str:
     """pydantic's first line only counts the errors."""
-    return (
-        " ".join(line.strip() for line in str(error).splitlines()[1:3])
-        if hasattr(error, "errors")
-        else first_line(error)
-    )
+    if not hasattr(error, "errors"):
+        return first_line(error)
+    return " ".join(line.strip() for line in str(error).splitlines()[1:3])

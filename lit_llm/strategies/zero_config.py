@@ -14,7 +14,7 @@ _BY_THE_PLAN = "the plan of steps decides that; use data.global_batch_size and d
 
 
 @dataclass(frozen=True)
-class Run:
+class RunFacts:
     """What DeepSpeed's config must agree with."""
 
     precision: str
@@ -39,7 +39,7 @@ def read(config: str | dict[str, Any]) -> dict[str, Any]:
     return written
 
 
-def completed(given: dict[str, Any], run: Run, name: str) -> dict[str, Any]:
+def completed(given: dict[str, Any], run: RunFacts, name: str) -> dict[str, Any]:
     """The config to start DeepSpeed with. `name` is what to call `given` in a message."""
     config = copy.deepcopy(given)
     is_bf16 = run.precision.startswith("bf16")
@@ -85,9 +85,10 @@ def completed(given: dict[str, Any], run: Run, name: str) -> dict[str, Any]:
     return _written(config) | steps | any_optimizer
 
 
-def _optimizer_conflicts(written: dict[str, Any], run: Run) -> list[str]:
+def _optimizer_conflicts(written: dict[str, Any], run: RunFacts) -> list[str]:
     """The optimizer is always ours, so a section on it may only repeat what ours is."""
-    options, conflicts = run.optimizer, []
+    options = run.optimizer
+    conflicts = []
     if written.get("type", options.name).lower() != options.name.lower():
         conflicts.append(f"optimizer.type is {written['type']}, but model.optimizer.name is {options.name}")
     ours = options.group_settings([True], run.lr)[0]

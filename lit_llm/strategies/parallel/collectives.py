@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 
-class _Join(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, group: ProcessGroup) -> Tensor:
-        dist.all_reduce(total := part.clone(memory_format=torch.contiguous_format), group=group)
+        total = part.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
         return total
 
     @staticmethod
@@ -21,7 +22,7 @@ class _Join(torch.autograd.Function):
         return gradients[0], None
 
 
-class _Fork(torch.autograd.Function):
+class _CopyToParallelRegion(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, group: ProcessGroup) -> Tensor:
         ctx.group = group
@@ -32,39 +33,30 @@ class _Fork(torch.autograd.Function):
         return all_reduce(gradients[0], ctx.group), None
 
 
-class _Exchange(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pieces: Tensor, group: ProcessGroup) -> Tensor:
-        ctx.group, pieces = group, pieces.contiguous()
-        dist.all_to_all_single(received := torch.empty_like(pieces), pieces, group=group)
+        ctx.group = group
+        pieces = pieces.contiguous()
+        received = torch.empty_like(pieces)
+        dist.all_to_all_single(received, pieces, group=group)
         return received
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return _Exchange.apply(gradients[0], ctx.group), None
+        return _AllToAll.apply(gradients[0], ctx.group), None
 
 
 def all_reduce(part: Tensor, group: ProcessGroup) -> Tensor:
     """The sum of the ranks' parts."""
-    return part if group.size() == 1 else _Join.apply(part, group)
+    return part if group.size() == 1 else _AllReduce.apply(part, group)
 
 
 def copy_to_parallel_region(whole: Tensor, group: ProcessGroup) -> Tensor:
     """What all ranks have, on its way into work that they divide. Going backward, their gradients are added up."""
-    return whole if group.size() == 1 else _Fork.apply(whole, group)
+    return whole if group.size() == 1 else _CopyToParallelRegion.apply(whole, group)
 
 
 def all_to_all(tensor: Tensor, group: ProcessGroup, split: int, join: int) -> Tensor:
     """Deal `tensor` out along the axis `split`, and line up what the ranks have dealt to this one along `join`."""
-    return torch.cat(_Exchange.apply(torch.stack(tensor.chunk(group.size(), split)), group).unbind(), join)
-
-
-@contextmanager
-def computing_with(module: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
-    """Lets a module's own code work on plain tensors, such as this rank's parts of its weights."""
-    own = {name: module._parameters[name] for name in weights}
-    module._parameters.update(weights)  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        module._parameters.update(own)
+    return torch.cat(_AllToAll.apply(torch.stack(tensor.chunk(group.size(), split)), group).unbind(), join)

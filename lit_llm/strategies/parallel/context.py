@@ -1,4 +1,4 @@
-"""Context parallelism: each rank has a stretch of a batch's row, and in attention the whole row for some heads."""
+"""Context parallelism: each rank has a slice of a micro-batch's tokens, and in attention the whole row for some heads."""
 
 from dataclasses import replace
 
@@ -18,9 +18,10 @@ def local_tokens(batch: Batch, group: ProcessGroup) -> slice:
 
 
 def padded(batch: Batch, ranks: int) -> Batch:
-    """With an unscored sequence at the end, so that the ranks' stretches are equally long."""
+    """With a sequence without targets at the end, so that the ranks' slices are equally long."""
     tokens = len(batch.input_ids)
-    if not (spare := -tokens % ranks):
+    spare = -tokens % ranks
+    if not spare:
         return batch
     ids, positions = (F.pad(row, (0, spare)) for row in (batch.input_ids, batch.positions))
     return replace(

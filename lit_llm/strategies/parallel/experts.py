@@ -10,27 +10,24 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from lit_llm.strategies.parallel.collectives import all_reduce, computing_with, copy_to_parallel_region
-
-
-def is_divisible(module: nn.Module) -> bool:
-    return hasattr(module, "_is_expert_parallel")
+from lit_llm.compat.distributed import computing_with, has_grouped_experts, keep_local_experts
+from lit_llm.strategies.parallel.collectives import all_reduce, copy_to_parallel_region
 
 
 def divide(layer: nn.Module, mesh: DeviceMesh) -> Iterator[nn.Parameter]:
     """Yields the weights that stay whole and get only a part of their gradient on each rank: the experts' adapters."""
     for name, outermost in list(layer.named_modules()):
-        wrappers, experts = [], outermost
+        wrappers = []
+        experts = outermost
         while isinstance(experts, ParamWrapper):
             wrappers.append(experts)
             experts = experts.base_layer
-        if name.endswith("base_layer") or not is_divisible(experts):
+        if name.endswith("base_layer") or not has_grouped_experts(experts):
             continue
         for own, weight in list(experts.named_parameters(recurse=False)):
             part = distribute_tensor(weight.detach(), mesh, [Shard(0)], src_data_rank=None)
             setattr(experts, own, nn.Parameter(part, weight.requires_grad))
-        # transformers' grouped products then pass over the tokens whose expert is numbered beyond these.
-        vars(experts).update(_is_expert_parallel=True, num_experts=len(part) // mesh.size())
+        keep_local_experts(experts, len(part) // mesh.size())
         outermost.forward = partial(_forward, experts, wrappers, mesh)
         for wrapper in wrappers:
             yield from (*wrapper.lora_A.parameters(), *wrapper.lora_B.parameters())
@@ -39,7 +36,8 @@ def divide(layer: nn.Module, mesh: DeviceMesh) -> Iterator[nn.Parameter]:
 def _forward(
     experts: Any, wrappers: list[Any], mesh: DeviceMesh, hidden: Tensor, chosen: Tensor, shares: Tensor
 ) -> Tensor:
-    count, group = experts.num_experts, mesh.get_group()
+    count = experts.num_experts
+    group = mesh.get_group()
     first = count * mesh.get_local_rank()
     weights = {name: weight.to_local() for name, weight in experts.named_parameters(recurse=False)}
     for wrapper in wrappers:

@@ -14,14 +14,16 @@ from lit_llm.model.layers import layers_of
 
 
 class Stage:
-    """Makes the model's own forward pass run only this stage's layers, from `stage_input` to `leaving`.
+    """Makes the model's own forward pass run only this stage's layers, from `input` to `output`.
 
     Every stage keeps the embeddings and the head, so tying them needs no more than adding up their gradients.
     """
 
     def __init__(self, model: PreTrainedModel, group: ProcessGroup) -> None:
         layers = layers_of(model)
-        self.group, self.is_first, self.is_last = group, group.rank() == 0, group.rank() == group.size() - 1
+        self.group = group
+        self.is_first = group.rank() == 0
+        self.is_last = group.rank() == group.size() - 1
         self.stages = [number * group.size() // len(layers) for number in range(len(layers))]
         self.input: Tensor | None = None
         self.output: Tensor | None = None
@@ -38,9 +40,10 @@ class Stage:
         the same for the next stage, or on the last one the loss.
         """
         # The schedule sends tensors of one shape. Only what is sent is padded, and not what is computed.
-        longest, numbers = max(sizes), iter(range(len(sizes)))
+        longest = max(sizes)
+        numbers = iter(range(len(sizes)))
 
-        def one_pass(stage_input: Tensor) -> Tensor:
+        def stage_forward(stage_input: Tensor) -> Tensor:
             number = next(numbers)
             result = forward(number, None if self.is_first else stage_input[: sizes[number]])
             return result[None] if self.is_last else F.pad(result, (0, 0, 0, longest - len(result)))
@@ -51,19 +54,20 @@ class Stage:
             carried[0, :1] if self.is_last else carried,
         )
         place = self.group.rank(), self.group.size(), device
-        stage = PipelineStage(_Calling(one_pass), *place, *shapes, group=self.group)
+        stage = PipelineStage(_Calling(stage_forward), *place, *shapes, group=self.group)
         schedule = Schedule1F1B(stage, len(sizes), loss_fn=lambda loss, _: loss[0], scale_grads=False)
         tickets = torch.zeros(len(sizes), device=device)
         schedule.step(*[tickets] if self.is_first else [], target=tickets, return_outputs=False)
 
 
 class _Elsewhere(nn.Module):
-    """Stands in for another stage's layer, with its plain attributes, which some models read."""
+    """A placeholder for another stage's layer, with its plain attributes, which some models read."""
 
     def __init__(self, stage: Stage, layer: nn.Module, is_earlier: bool) -> None:
         super().__init__()
         vars(self).update({name: value for name, value in vars(layer).items() if isinstance(value, str | int)})
-        self._stage, self._is_earlier = stage, is_earlier
+        self._stage = stage
+        self._is_earlier = is_earlier
 
     def forward(self, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
         if self._is_earlier:

@@ -23,8 +23,8 @@ class Sizes:
             require(size is None or size >= 1, f"the {name}-parallel size must be at least 1, not {size}")
 
     @property
-    def team(self) -> int:
-        """The ranks that work on the same batches."""
+    def model_ranks(self) -> int:
+        """The number of ranks that work on the same micro-batches."""
         return self.tensor * self.expert * self.context * self.pipeline
 
     def require_fit(self, config: PreTrainedConfig, ranks: int) -> None:
@@ -32,15 +32,16 @@ class Sizes:
         require(not problems, "; ".join(problems))
 
     def _problems(self, config: PreTrainedConfig, ranks: int) -> Iterator[str]:
-        needed = self.team * (self.data or 1)
-        if ranks % self.team or (self.data and needed != ranks):
+        needed = self.model_ranks * (self.data or 1)
+        if ranks % self.model_ranks or (self.data and needed != ranks):
             product = " x ".join(f"{name} {size}" for name, size in vars(self).items() if size and size > 1)
             counts = needed if self.data else f"{needed}, {2 * needed}, {3 * needed}, ..."
             yield (
                 f"{product or 'data 1'} does not fit {ranks} devices: use {counts} devices, "
                 f"or sizes whose product is one of {_divisors(ranks)}"
             )
-        heads, experts = config.num_attention_heads, expert_count(config)
+        heads = config.num_attention_heads
+        experts = expert_count(config)
         if self.tensor > 1:
             if reason := tensor_parallel.obstacle(config):
                 yield f"a {config.model_type} model cannot be tensor parallel: {reason}"

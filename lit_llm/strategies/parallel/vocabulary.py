@@ -12,13 +12,15 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from lit_llm.compat.distributed import computing_with
 from lit_llm.model.scoring import LogitMap, Scores, chunk_size
-from lit_llm.strategies.parallel.collectives import all_reduce, computing_with, copy_to_parallel_region
+from lit_llm.strategies.parallel.collectives import all_reduce, copy_to_parallel_region
 
 
 def divide(model: PreTrainedModel, mesh: DeviceMesh) -> bool:
     """Says whether it did. Ends that an adapter has wrapped stay whole."""
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embeddings = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     if type(head) is not nn.Linear or not isinstance(embeddings, nn.Embedding):
         return False
     is_tied = embeddings.weight is head.weight
@@ -37,14 +39,16 @@ def divide(model: PreTrainedModel, mesh: DeviceMesh) -> bool:
 
 def scores(hidden: Tensor, targets: Tensor, head: nn.Linear, logit_map: LogitMap, mesh: DeviceMesh) -> Scores:
     """As `scoring.from_hidden`. Ranks exchange three numbers a token."""
-    group, (first, count) = mesh.get_group(), _own_rows(head.weight, mesh)
+    group = mesh.get_group()
+    first, count = _own_rows(head.weight, mesh)
     weight, bias = (one.to_local() if isinstance(one, DTensor) else one for one in (head.weight, head.bias))
 
     def score(states: Tensor, ids: Tensor) -> Scores:
         logits = logit_map(F.linear(states, weight, bias))
         highest = logits.detach().amax(-1)
         dist.all_reduce(highest, dist.ReduceOp.MAX, group)
-        logits, place = logits - highest[:, None], ids - first
+        logits = logits - highest[:, None]
+        place = ids - first
         own = logits.gather(1, place.clamp(0, count - 1)[:, None])[:, 0] * ((place >= 0) & (place < count))
         own, total = all_reduce(torch.stack([own, logits.exp().sum(-1)]), group)
         return Scores(own - total.log(), own == 0)
