@@ -15,6 +15,27 @@ from lit_llm.errors import UserError, require
 
 
 @dataclass(frozen=True)
+class CheckpointFolder:
+    path: Path
+
+    @property
+    def last(self) -> Path:
+        return self.path / "last.ckpt"
+
+    @property
+    def best(self) -> Path:
+        return self.path / "best.ckpt"
+
+    def at_step(self, step: int) -> Path:
+        return self.path / f"step-{step:06}.ckpt"
+
+    def by_step(self) -> dict[int, Path]:
+        """The numbered checkpoints, oldest first."""
+        numbered = {path.stem.removeprefix("step-"): path for path in self.path.glob("step-*.ckpt")}
+        return dict(sorted((int(number), path) for number, path in numbered.items() if number.isdecimal()))
+
+
+@dataclass(frozen=True)
 class RunFolder:
     path: Path
 
@@ -40,19 +61,11 @@ class RunFolder:
 
     @property
     def last(self) -> Path:
-        return self.checkpoints / "last.ckpt"
+        return CheckpointFolder(self.checkpoints).last
 
     @property
     def best(self) -> Path:
-        return self.checkpoints / "best.ckpt"
-
-    def at_step(self, step: int) -> Path:
-        return self.checkpoints / f"step-{step:06}.ckpt"
-
-    def by_step(self) -> dict[int, Path]:
-        """The numbered checkpoints, oldest first."""
-        numbered = {path.stem.removeprefix("step-"): path for path in self.checkpoints.glob("step-*.ckpt")}
-        return dict(sorted((int(number), path) for number, path in numbered.items() if number.isdecimal()))
+        return CheckpointFolder(self.checkpoints).best
 
     @property
     def stop_request(self) -> Path:

@@ -1,6 +1,6 @@
 """Has glibc keep freed memory while a CPU trains.
 
-By default it hands large blocks back to the system, so that every pass pays for all its pages again.
+By default it hands large blocks back to the system, so that every micro-batch pays for all its pages again.
 """
 
 import ctypes

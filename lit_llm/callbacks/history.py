@@ -9,11 +9,15 @@ from typing import Any
 
 import lightning as L
 
+from lit_llm.callbacks.module_view import ModuleView, view_of
+from lit_llm.checkpoint.format import HISTORY_KEY
 from lit_llm.checkpoint.history import Curve, RunHistory, UsedSource
 from lit_llm.data.prepared import Prepared
 from lit_llm.data.reading.sources import is_hub_name
 
-_ROWS, _HEAD_TOKENS, _TAIL_TOKENS = 3, 32, 128
+_ROWS = 3
+_HEAD_TOKENS = 32
+_TAIL_TOKENS = 128
 
 
 class History(L.Callback):
@@ -22,24 +26,23 @@ class History(L.Callback):
     def __init__(self) -> None:
         self.load_state_dict({})
 
-    @staticmethod
-    def saved_in(checkpoint: dict[str, Any]) -> RunHistory:
-        """The state in `checkpoint`, which is empty if its run had no such callback."""
-        return RunHistory.from_stored(checkpoint.get("callbacks", {}).get(History.__qualname__, {}))
+    @property
+    def state_key(self) -> str:
+        return HISTORY_KEY
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         if stage == "fit" and trainer.global_step == 0:  # a checkpoint is restored after this
             self.load_state_dict({})
 
-    def on_fit_start(self, trainer: L.Trainer, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._is_current = False
         if self.state.step is None:
-            self._describe(trainer, pl_module)
+            self._describe(trainer, view_of(pl_module))
 
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any) -> None:
         # A resumed run's settings have a part in the model only once it has taken a step with them.
         if not self._is_current:
-            self._describe(trainer, pl_module)
+            self._describe(trainer, view_of(pl_module))
         self.state.step = trainer.global_step
         self._record(trainer, "train/")
 
@@ -55,7 +58,7 @@ class History(L.Callback):
         self._is_current = False  # a sharding strategy restores a checkpoint after `on_fit_start`
         self.state = RunHistory.from_stored(state_dict)
 
-    def _describe(self, trainer: L.Trainer, module: Any) -> None:
+    def _describe(self, trainer: L.Trainer, module: ModuleView) -> None:
         prepared = module.data.prepared
         paths = [source["path"] for source in module.data.sources["train"] if isinstance(source["path"], str)]
         # Settings can hold any object.
@@ -75,15 +78,17 @@ class History(L.Callback):
                 self.state.last[tag] = trainer.global_step, value
 
 
-def _settings(trainer: L.Trainer, module: Any) -> dict[str, Any]:
+def _settings(trainer: L.Trainer, module: ModuleView) -> dict[str, Any]:
     """What decides the result. Each is named here, so that nothing private comes along."""
-    data, template = module.data, module.data.prepared.template
+    settings = module.settings
+    data = module.data
+    template = data.prepared.template
     size = "global_batch_tokens" if data.global_batch_tokens else "global_batch_size"
     return {
-        "module": type(module).__name__,
+        "module": settings.module_name,
         **module.objective_settings,
-        "optimizer": asdict(module.optimizer_options) | {"lr": module.lr},
-        "schedule": asdict(module.schedule),
+        "optimizer": asdict(settings.optimizer) | {"lr": settings.lr},
+        "schedule": asdict(settings.schedule),
         size: getattr(data, size),
         "steps_per_epoch": data.plan.steps_per_epoch,
         "max_length": data.prepared.encoder.max_length,

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from lit_llm import terminal
-from lit_llm.callbacks.checkpoints import Checkpoints
+from lit_llm.callbacks.checkpoints import CheckpointSaver
 from lit_llm.errors import Interrupted
 
 SIGNALS = signal.SIGINT, signal.SIGTERM
@@ -23,9 +23,11 @@ class Interruption(L.Callback):
     `request` is a file whose presence means the same, for ranks that no signal reaches.
     """
 
-    def __init__(self, checkpoints: Checkpoints | None, request: Path | None = None) -> None:
-        self.checkpoints, self.request = checkpoints, request
-        self._received = self._agreed = 0
+    def __init__(self, checkpoints: CheckpointSaver | None, request: Path | None = None) -> None:
+        self.checkpoints = checkpoints
+        self.request = request
+        self._received = 0  # the number of the signal that this rank has had
+        self._agreed = 0  # the number of the signal that any rank has had
         self._before: dict[signal.Signals, Any] = {}
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -41,12 +43,11 @@ class Interruption(L.Callback):
             terminal.note(STOPPING)
         self._received = number
 
-    def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any) -> None:
         self._agreed = self._received or (signal.SIGTERM if self.request and self.request.exists() else 0)
         if trainer.world_size > 1:
-            self._agreed = int(
-                trainer.strategy.reduce(torch.tensor(self._agreed, device=pl_module.device), reduce_op="max")
-            )
+            own = torch.tensor(self._agreed, device=pl_module.device)
+            self._agreed = int(trainer.strategy.reduce(own, reduce_op="max"))
         if trainer.should_stop:  # the run is over anyway
             self._agreed = 0
 

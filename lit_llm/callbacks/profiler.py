@@ -37,7 +37,8 @@ class ProfileOptions:
     stacks: bool = False
 
     def __post_init__(self) -> None:
-        steps, ranks = _as_set(self.steps), _as_set(self.ranks)
+        steps = _as_set(self.steps)
+        ranks = _as_set(self.ranks)
         require(min(steps, default=1) >= 1, f"profile.steps count from 1, so {self.steps} cannot be recorded")
         require(ranks and min(ranks) >= 0, f"profile.ranks takes one or more ranks from 0, not {self.ranks}")
         require(
@@ -47,11 +48,13 @@ class ProfileOptions:
 
 
 class Profiler(L.Callback):
-    """Writes a Chrome trace and a table of the costliest operators in `folder`, for each stretch of chosen steps."""
+    """Writes a Chrome trace and a table of the costliest operators in `folder`, for each range of chosen steps."""
 
     def __init__(self, folder: str | Path, options: ProfileOptions) -> None:
-        self.folder, self.options = Path(folder), as_options(ProfileOptions, options, "profile")
-        self._steps, self._ranks = _as_set(self.options.steps), _as_set(self.options.ranks)
+        self.folder = Path(folder)
+        self.options = as_options(ProfileOptions, options, "profile")
+        self._steps = _as_set(self.options.steps)
+        self._ranks = _as_set(self.options.ranks)
         self._recording: profile | None = None
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
@@ -73,7 +76,8 @@ class Profiler(L.Callback):
     def on_train_batch_start(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any) -> None:
         step = trainer.global_step + 1
         if self._recording is None and step in self._steps and trainer.global_rank in self._ranks:
-            self._first, self._on_cuda = step, trainer.strategy.root_device.type == "cuda"
+            self._first = step
+            self._on_cuda = trainer.strategy.root_device.type == "cuda"
             self._recording = profile(
                 activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._on_cuda else [])],
                 record_shapes=self.options.shapes,
@@ -95,7 +99,8 @@ class Profiler(L.Callback):
         self._write(trainer)
 
     def _write(self, trainer: L.Trainer) -> None:
-        recording, self._recording = self._recording, None
+        recording = self._recording
+        self._recording = None
         if recording is None:
             return
         steps = f"step-{self._first}" if self._first == self._latest else f"steps-{self._first}-{self._latest}"

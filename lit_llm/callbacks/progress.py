@@ -10,8 +10,10 @@ from lightning.pytorch.callbacks import ProgressBar
 from rich.progress import BarColumn, Progress, TextColumn
 
 from lit_llm import terminal
+from lit_llm.callbacks.module_view import view_of
 
-_LINES, _SECONDS_BETWEEN_LINES = 20, 60
+_LINES = 20
+_SECONDS_BETWEEN_LINES = 60
 
 
 class StepProgress(ProgressBar):
@@ -27,15 +29,18 @@ class StepProgress(ProgressBar):
         self._enabled = False
         self._bar.disable = True
 
-    def on_train_start(self, trainer: L.Trainer, pl_module: Any) -> None:
-        self._total, self._first = pl_module.total_steps, trainer.global_step
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._total = view_of(pl_module).total_steps
+        self._first = trainer.global_step
         self._started = self._printed = time.monotonic()
         total = self._total if math.isfinite(self._total) else None
         self._task = self._bar.add_task(self._place(self._first), total=total, completed=self._first, status="")
         self._bar.start()
 
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any) -> None:
-        step, now, metrics = trainer.global_step, time.monotonic(), trainer.callback_metrics
+        step = trainer.global_step
+        now = time.monotonic()
+        metrics = trainer.callback_metrics
         status = f"loss {metrics['train/loss']:.4f}  {metrics['perf/tokens_per_second']:,.0f} tokens/s"
         if step < self._total < math.inf:
             left = (now - self._started) / (step - self._first) * (self._total - step)
@@ -60,7 +65,9 @@ class StepProgress(ProgressBar):
         if not self._bar.tasks:
             self._stop()
 
-    on_test_start, on_test_batch_end, on_test_end = on_validation_start, on_validation_batch_end, on_validation_end
+    on_test_start = on_validation_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_end = on_validation_end
 
     def _stop(self, *_: Any, **__: Any) -> None:
         if self._bar.live.is_started:

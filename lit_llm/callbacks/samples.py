@@ -11,6 +11,8 @@ from lit_llm.callbacks.text import log_text
 from lit_llm.data.token_ids import opening_ids, plain_ids
 from lit_llm.errors import require
 from lit_llm.inference.generation import answer
+from lit_llm.callbacks.module_view import view_of
+from lit_llm.strategies.names import backend_of
 from lit_llm.seeds import seeded
 
 
@@ -18,24 +20,28 @@ class SampleAnswers(L.Callback):
     """Shows greedy answers in the terminal and in TensorBoard. Training goes on as if nothing had been asked."""
 
     def __init__(self, prompts: Sequence[str], max_new_tokens: int = 128) -> None:
-        self.prompts, self.max_new_tokens = prompts, max_new_tokens
+        self.prompts = prompts
+        self.max_new_tokens = max_new_tokens
 
-    def setup(self, trainer: L.Trainer, module: Any, stage: str) -> None:
-        require(module.backend.pipeline_stages == 1, "validation.prompts cannot be answered by a pipeline; remove them")
+    def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        stages = backend_of(trainer.strategy).pipeline_stages
+        require(stages == 1, "validation.prompts cannot be answered by a pipeline; remove them")
 
-    def on_validation_end(self, trainer: L.Trainer, module: Any) -> None:
-        if not (trainer.is_global_zero or module.is_sharded):  # a sharded model answers only with every rank's help
+    def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        backend = backend_of(trainer.strategy)
+        if not (trainer.is_global_zero or backend.shards):  # a sharded model answers only with every rank's help
             return
-        template = module.data.prepared.template
+        policy = view_of(pl_module).policy
+        tokenizer = policy.source.tokenizer
+        template = view_of(pl_module).data.prepared.template
+        stops = template.stop_token_ids if template else [tokenizer.eos_token_id]
         for number, prompt in enumerate(self.prompts, start=1):
             if template:
-                ids, stops = template.prompt_ids([{"role": "user", "content": prompt}]), template.stop_token_ids
+                ids = template.prompt_ids([{"role": "user", "content": prompt}])
             else:
-                ids = opening_ids(module.tokenizer) + plain_ids(module.tokenizer, prompt)
-                stops = [module.tokenizer.eos_token_id]
-            ask = partial(answer, module.model, module.tokenizer, ids, self.max_new_tokens, stops)
-            with seeded(0, "samples", device=module.device), trainer.precision_plugin.forward_context():
-                text, stopped = module.backend.call(ask)
+                ids = opening_ids(tokenizer) + plain_ids(tokenizer, prompt)
+            with seeded(0, "samples", device=backend.device), backend.autocast():
+                text, stopped = backend.call(partial(answer, policy.model, tokenizer, ids, self.max_new_tokens, stops))
             shown = f"> {prompt}\n{text}{'' if stopped else ' […]'}"
             log_text(trainer, f"samples/{number}", shown, trainer.global_step)
             if trainer.is_global_zero:

@@ -8,7 +8,7 @@ from unittest import mock
 import lightning as L
 from lightning.pytorch.strategies import Strategy
 
-from lit_llm.strategies.backend import backend_of
+from lit_llm.strategies.names import backend_of
 
 
 class TeardownInPlace(L.Callback):

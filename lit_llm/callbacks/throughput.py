@@ -1,4 +1,4 @@
-"""Logs speed, the use of the card's arithmetic, and peak memory."""
+"""Logs speed, the use of the GPU's arithmetic, and peak memory."""
 
 import re
 import sys
@@ -10,12 +10,15 @@ import lightning as L
 import psutil
 import torch
 from lightning.fabric.utilities.throughput import get_available_flops
+from transformers import PreTrainedModel
 
 from lit_llm.batch import Step
+from lit_llm.callbacks.module_view import view_of
+from lit_llm.strategies.names import backend_of
 from lit_llm.errors import require
 from lit_llm.model.flops import training_flops
 
-# Lightning takes these for other cards (an L40S for an L4, an A4000 for an A40), or lists a rate that is not the
+# Lightning takes these for other GPUs (an L40S for an L4, an A4000 for an A40), or lists a rate that is not the
 # dense one of their tensor cores. No figure is better than a wrong one.
 _MISREAD = re.compile(r"H100 NVL|H200|L40|A40|A6000|A10G|T4\d|A1000|RTX", re.IGNORECASE)
 _H200_16_BIT = 989.4e12  # an H100 SXM's, whose chip it has
@@ -28,7 +31,7 @@ class Throughput(L.Callback):
         """Log `perf/mfu` too, wherever the device's peak is known.
 
         Args:
-            peak_tflops: One device's dense peak at the run's precision, for a card that is not recognised.
+            peak_tflops: One device's dense peak at the run's precision, for a GPU that is not recognised.
         """
         require(peak_tflops is None or peak_tflops > 0, f"peak_tflops must be above 0, not {peak_tflops}")
         self.peak_tflops = peak_tflops
@@ -51,10 +54,10 @@ class Throughput(L.Callback):
     def on_train_batch_start(self, trainer: L.Trainer, pl_module: L.LightningModule, step: Step, index: int) -> None:
         self._step = step
 
-    def on_before_optimizer_step(self, trainer: L.Trainer, pl_module: Any, optimizer: Any) -> None:
+    def on_before_optimizer_step(self, trainer: L.Trainer, pl_module: L.LightningModule, optimizer: Any) -> None:
         # Only now is it certain which weights this step trained: a tuning may change them at either end of it.
         if self._peak:
-            self._flops = _own_flops(trainer, pl_module, self._step)
+            self._flops = _own_flops(trainer, view_of(pl_module).policy.model, self._step)
 
     def on_train_batch_end(
         self, trainer: L.Trainer, pl_module: L.LightningModule, _: Any, step: Step, index: int
@@ -74,11 +77,12 @@ def leave_untimed(trainer: L.Trainer) -> None:
             callback.restart()
 
 
-def _own_flops(trainer: L.Trainer, module: Any, step: Step) -> float:
+def _own_flops(trainer: L.Trainer, model: PreTrainedModel, step: Step) -> float:
     """The first rank's work. In a pipeline its model has only the first stage's layers, and its head is idle."""
-    stages = module.backend.pipeline_stages
-    sharing_the_work = trainer.world_size / module.backend.data_ranks / stages
-    return training_flops(module.model, step.micro_batches, runs_head=stages == 1) / sharing_the_work
+    backend = backend_of(trainer.strategy)
+    stages = backend.pipeline_stages
+    sharing_the_work = trainer.world_size / backend.data_ranks / stages
+    return training_flops(model, step.micro_batches, runs_head=stages == 1) / sharing_the_work
 
 
 def peak_flops(device: torch.device, precision: str) -> float | None:

@@ -8,6 +8,8 @@ from lightning.pytorch.callbacks import EarlyStopping
 
 from lit_llm import terminal
 from lit_llm.callbacks.samples import SampleAnswers
+from lit_llm.callbacks.module_view import view_of
+from lit_llm.checkpoint.format import PATIENCE_KEY
 from lit_llm.errors import require
 from lit_llm.terminal import counted
 
@@ -60,8 +62,8 @@ class ValidationOptions:
 class ValidationAtEnds(L.Callback):
     """Has Lightning validate after the last step, and log a whole validation before the first."""
 
-    def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, *_: Any) -> None:
-        if trainer.global_step >= pl_module.total_steps:
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any) -> None:
+        if trainer.global_step >= view_of(pl_module).total_steps:
             trainer.should_stop = True  # which Lightning answers by logging and validating, whatever the intervals
 
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -74,8 +76,14 @@ class _Patience(EarlyStopping):
     def __init__(self, patience: int, min_delta: float) -> None:
         super().__init__("val/loss", min_delta, patience, check_on_train_epoch_end=False)
 
+    @property
+    def state_key(self) -> str:
+        return PATIENCE_KEY
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state | {"patience": self.patience})
+        configured = self.patience
+        super().load_state_dict(state)
+        self.patience = configured
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         trainer.should_stop = self.wait_count >= self.patience  # a run that has stopped stays so when it is resumed

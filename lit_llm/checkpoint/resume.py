@@ -7,11 +7,11 @@ from typing import Any
 from lit_llm import terminal
 from lit_llm.checkpoint.format import Checkpoint
 from lit_llm.checkpoint.io import DamagedCheckpoint
-from lit_llm.data.module import DataState
+from lit_llm.data.module import DataState, PostTrainingData
 from lit_llm.errors import UserError, require
 from lit_llm.module_settings import ModuleSettings
 from lit_llm.policy import Policy
-from lit_llm.run_folder import RunFolder
+from lit_llm.run_folder import CheckpointFolder, RunFolder
 
 # By the name that a message gives it, each setting's value in the checkpoint and its value now.
 Comparison = dict[str, tuple[Any, Any]]
@@ -52,7 +52,8 @@ def chosen(asked: str | Path, folder: RunFolder | None) -> Path:
 
 def newest_sound(folder: RunFolder) -> Path | None:
     """The last checkpoint, or if that is damaged the newest that is not. None if there never was one."""
-    candidates = [path for path in (folder.last, *reversed(folder.by_step().values())) if path.exists()]
+    numbered = CheckpointFolder(folder.checkpoints).by_step().values()
+    candidates = [path for path in (folder.last, *reversed(numbered)) if path.exists()]
     for path in candidates:
         try:
             step = Checkpoint.read(path, verify=True).step
@@ -87,7 +88,20 @@ def require_same_training(checkpoint: Checkpoint, settings: ModuleSettings, poli
     _require_same(comparison)
 
 
-def require_same_steps(saved: DataState, now: DataState) -> None:
+def continue_training(
+    checkpoint: Checkpoint, settings: ModuleSettings, policy: Policy, data: PostTrainingData, fused: bool
+) -> None:
+    """See that the steps are the same, and change the checkpoint to what Lightning must restore."""
+    saved_data = checkpoint.data_state(type(data))
+    if saved_data:
+        _require_same_steps(saved_data, data.state())
+    checkpoint.rewind_epoch(data.plan.steps_per_epoch)
+    # The optimizer gets only its moments from the checkpoint, so that a change to its settings takes effect.
+    decays = [decay for names, decay in zip(policy.groups, (True, False), strict=True) if names]
+    checkpoint.write_optimizer_settings(settings.optimizer.group_settings(decays, settings.lr, fused=fused))
+
+
+def _require_same_steps(saved: DataState, now: DataState) -> None:
     """All of the data that must agree for the same examples to make each step."""
     digest = "the digest of the training tokens (rows, features, template, tokenizer, length)"
     _require_same(

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -12,7 +13,9 @@ from transformers import PreTrainedModel
 from lit_llm.batch import CHOSEN, REJECTED, Batch
 from lit_llm.data.module import PreferenceData
 from lit_llm.errors import require
-from lit_llm.model.loading import ModelSource
+from lit_llm.checkpoint.format import Checkpoint
+from lit_llm.data.loader import steps_until_repeats
+from lit_llm.options import expanded
 from lit_llm.objectives.pair_loss import PairLoss
 from lit_llm.objectives.reference import Reference
 from lit_llm.training.loss_normalization import Sums
@@ -59,17 +62,22 @@ class DPOModule(PostTrainingModule):
         require(dpo_weight or sft_weight, "dpo_weight and sft_weight are both 0, which leaves nothing to learn")
         self.loss = PairLoss(loss, beta, label_smoothing=label_smoothing, target_margin=target_margin)
         require(self.loss.uses_reference or reference is None, "simpo has no reference; leave `reference` unset")
-        self.dpo_weight, self.sft_weight = dpo_weight, sft_weight
-        self.reference = Reference(reference) if self.loss.uses_reference else None
+        self.dpo_weight = dpo_weight
+        self.sft_weight = sft_weight
+        self.settings.has_reference = self.loss.uses_reference
+        self.settings.reference = expanded(reference)
+        self.reference = Reference(self.settings.reference) if self.loss.uses_reference else None
 
     def measure(self, batch: Batch) -> Sums:
         per_token, correct = self.score(batch)
-        log_probs, tokens = batch.by_side(per_token), batch.by_side(torch.ones_like(per_token))
+        log_probs = batch.by_side(per_token)
+        tokens = batch.by_side(torch.ones_like(per_token))
         if self.reference:
             reference = log_probs.detach() if batch.is_dummy else self.reference.of(batch, self.split)
             rewards = self.loss.beta * (log_probs - reference)
         else:
-            reference, rewards = torch.zeros_like(log_probs), self.loss.beta * log_probs / tokens
+            reference = torch.zeros_like(log_probs)
+            rewards = self.loss.beta * log_probs / tokens
         margins = rewards[:, CHOSEN] - rewards[:, REJECTED]
         of_pairs = {
             "loss": self.dpo_weight * self.loss(log_probs, reference, tokens),
@@ -86,22 +94,10 @@ class DPOModule(PostTrainingModule):
         }
         return Sums(of_tokens, of_pairs).map(Tensor.sum)
 
-    @property
-    def needs_reference_pass(self) -> bool:
-        return self.reference is not None
-
-    @property
-    def model_sources(self) -> list[ModelSource]:
-        return [self.source, *([self.reference.source(self)] if self.reference and self.reference.name else [])]
-
-    @property
-    def needs_digest(self) -> bool:
-        return self.reference is not None and self.reference.name is None
-
     def setup(self, stage: str) -> None:
         super().setup(stage)
         if self.reference:
-            self.reference.check(self)
+            self.reference.forget_indices()
 
     def on_train_start(self) -> None:
         super().on_train_start()
@@ -116,20 +112,32 @@ class DPOModule(PostTrainingModule):
 
     def _require_reference(self, *splits: str) -> None:
         if self.reference:
-            self.reference.require(self, splits)
+            work = {split: self._steps_to_come(split) for split in splits if not self.reference.has(split)}
+            self.reference.require(work, self.runner.placed, self.data, self.is_fitting)
+
+    def _steps_to_come(self, split: str) -> list[np.ndarray]:
+        """The reference takes training's own steps, so that the first margin is exactly 0 in any precision."""
+        if split == "train":
+            return steps_until_repeats(self.data.plan, self.global_step, self.total_steps)
+        return self.data.evaluation_steps(split)
 
     @property
     def objective_settings(self) -> dict[str, Any]:
-        weights = {"dpo_weight": self.dpo_weight, "sft_weight": self.sft_weight}
-        reference = self.reference.name if self.reference else None
-        return {"beta": self.loss.beta, "loss": self.loss.name, "reference": reference} | self.loss.settings | weights
+        return {
+            "beta": self.loss.beta,
+            "loss": self.loss.name,
+            "reference": self.settings.reference,
+            **self.loss.settings,
+            "dpo_weight": self.dpo_weight,
+            "sft_weight": self.sft_weight,
+        }
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         if self.reference:
-            self.reference.save(checkpoint)
+            Checkpoint(checkpoint).write_reference(self.reference.state)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         if self.reference:
-            self.reference.load(checkpoint, self)
+            self.reference.restore(Checkpoint(checkpoint).reference, self.policy)

@@ -15,7 +15,9 @@ class PairLoss:
     """Calls a function with `(margin, beta)`, and by keyword with whichever further values its signature names."""
 
     def __init__(self, loss: str | Callable[..., Tensor], beta: float, **settings: float) -> None:
-        self.function, self.beta, self.settings = _function(loss), beta, settings
+        self.function = _function(loss)
+        self.beta = beta
+        self.settings = settings
         is_ours = self.function in losses.BY_NAME.values()
         named = self.function if hasattr(self.function, "__qualname__") else type(self.function)
         self.name = named.__name__ if is_ours else f"{named.__module__}.{named.__qualname__}"

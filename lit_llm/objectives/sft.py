@@ -13,7 +13,7 @@ from lit_llm.tuning import Rotation, Tuning
 
 
 class SFTModule(PostTrainingModule):
-    """Supervised fine-tuning: the mean cross-entropy over a step's scored tokens."""
+    """Supervised fine-tuning: the mean cross-entropy over a step's target tokens."""
 
     objective = "SFT"
     data_class = SFTData

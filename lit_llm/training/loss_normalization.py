@@ -7,10 +7,12 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from lit_llm.batch import Step
+
 
 @dataclass(frozen=True)
 class Sums:
-    """Named scalars, summed over scored tokens or over examples. A name in both is the sum of the two means."""
+    """Named scalars, summed over target tokens or over examples. A name in both is the sum of the two means."""
 
     over_tokens: dict[str, Tensor] = field(default_factory=dict)
     over_examples: dict[str, Tensor] = field(default_factory=dict)
@@ -34,3 +36,24 @@ class Sums:
 
 def _added(first: dict[str, Tensor], second: dict[str, Tensor]) -> dict[str, Tensor]:
     return first | second | {name: first[name] + second[name] for name in first.keys() & second.keys()}
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Sums, with the numbers of target tokens and examples that they are over on all ranks together."""
+
+    sums: Sums = field(default_factory=Sums)
+    target_tokens: int = 0
+    examples: int = 0
+
+    def __add__(self, other: Self) -> Self:
+        tokens = self.target_tokens + other.target_tokens
+        return type(self)(self.sums + other.sums, tokens, self.examples + other.examples)
+
+    def means(self) -> dict[str, Tensor]:
+        return self.sums.means(self.target_tokens, self.examples)
+
+
+def micro_batch_loss(sums: Sums, step: Step, averaging_ranks: int) -> Tensor:
+    """One micro-batch's share of its step's loss. Ranks average their gradients, and each share must count in full."""
+    return sums.means(step.target_tokens, step.examples)["loss"] * averaging_ranks

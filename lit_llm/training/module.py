@@ -1,67 +1,223 @@
-"""What the modules of all objectives share: the model, the optimizer, checkpoints and the export."""
+"""The base LightningModule of every objective. Its hooks are thin: other parts do the work."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import fields, replace
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Literal, Self
 
 import lightning as L
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from transformers import PreTrainedModel
+from torch import Tensor
+from torch.optim import Optimizer
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from lit_llm import terminal
 from lit_llm.batch import Batch, Step
 from lit_llm.callbacks.heap import KeptHeap
 from lit_llm.callbacks.history import History
 from lit_llm.callbacks.text import log_text
 from lit_llm.callbacks.throughput import Throughput
-from lit_llm.checkpoint import format as checkpoints
-from lit_llm.checkpoint import resume as resuming
+from lit_llm.checkpoint import resume
+from lit_llm.checkpoint.format import Checkpoint, as_module_state, weights_in
 from lit_llm.checkpoint.io import CheckpointFiles
+from lit_llm.compat.lightning import attached_trainer, forks_or_spawns
 from lit_llm.data.module import PostTrainingData
-from lit_llm.data.prepared import Prepared
 from lit_llm.errors import UserError, require
 from lit_llm.export.exporting import export_adapter, export_model
 from lit_llm.export.hub import publish
 from lit_llm.export.options import ExportOptions
-from lit_llm.forecast.gpus import nominal_memory
-from lit_llm.forecast.memory import MemoryEstimate, rough_line
-from lit_llm.forecast.tracing import Tracer
 from lit_llm.model.forward import Forward
-from lit_llm.model.layers import checkpoint_layers, excerpt, streamed
+from lit_llm.model.layers import checkpoint_layers
 from lit_llm.model.loading import ModelSource
-from lit_llm.model.moe import Routers
+from lit_llm.model.projector import ProjectorOptions
 from lit_llm.model.scoring import Scores
-from lit_llm.model.self_check import Kernels, choose_forward
-from lit_llm.model.working_weights import working_weights
-from lit_llm.module_settings import ConfiguredModule
-from lit_llm.options import as_options
+from lit_llm.model.self_check import Attention
+from lit_llm.module_settings import ModuleSettings
+from lit_llm.optim import OptimizerOptions, ScheduleOptions
+from lit_llm.options import RecordsArguments, as_options, expanded
 from lit_llm.policy import Build, Policy
 from lit_llm.strategies.backend import Backend
+from lit_llm.strategies.names import backend_of
 from lit_llm.trainer_settings import TrainerSettings, total_steps
-from lit_llm.training import preflight
+from lit_llm.training import memory, preflight, setup
+from lit_llm.training.frozen_model import FrozenModel
 from lit_llm.training.loss_normalization import Sums
+from lit_llm.training.step_runner import StepRunner
+from lit_llm.tuning import Full, Tuning
 
 
-class PostTrainingModule(ConfiguredModule):
-    """A causal language model with a tuning. An objective adds `measure`, and three class attributes."""
+class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
+    """A causal language model with a tuning. An objective adds `measure`, and the first three class attributes."""
 
-    _policy: Policy | None = None
-    _checked_for: tuple[Any, ...] | None = None
-    sized_tokens: int | None = None  # `fitting_tokens`, once it is known
+    objective: ClassVar[str]
+    data_class: ClassVar[type[PostTrainingData]]
+    default_lr: ClassVar[float]  # with all weights training
+    uses_dropout: ClassVar[bool] = True
+    sums_log_probs: ClassVar[bool] = False  # whether `measure` scores with `summed`, which the dry run must know
+
+    policy_forward: Forward
+    runner: StepRunner
+
+    def __init__(
+        self,
+        pretrained: str | Path | PreTrainedModel,
+        *,
+        tuning: Tuning | None = None,
+        optimizer: OptimizerOptions | None = None,
+        schedule: ScheduleOptions | None = None,
+        gradient_checkpointing: bool | int = False,
+        attention: Attention = "auto",
+        kernels: Literal["auto", "liger", "plain"] = "auto",
+        compile: bool = False,
+        tf32: bool = False,
+        router_aux_loss: float | None = None,
+        config_overrides: dict[str, Any] | None = None,
+        random_init: bool = False,
+        adapters: str | list[str] | None = None,
+        projector: ProjectorOptions | None = None,
+        tokenizer: str | Path | PreTrainedTokenizerBase | None = None,
+        special_tokens: dict[str, str] | None = None,
+        added_tokens: list[str] | None = None,
+        resize_embeddings: bool = True,
+        revision: str | None = None,
+        cache_dir: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        """Name the model and how it trains. Its weights are loaded when a Trainer first needs them.
+
+        Args:
+            pretrained: A hub name, a folder, or a model that is built already.
+            tuning: Which weights move: `Full` (the default), `LoRA` or `Rotation`.
+            optimizer: The optimizer and its learning rate.
+            schedule: How that rate changes over the run.
+            gradient_checkpointing: Keep less in memory, and compute each layer again in the backward pass. With a
+                number N, only every Nth layer.
+            attention: The kernel: `flash`, `sdpa`, or `plain` for the model's own on one sequence at a time. By default
+                the fastest that is exact. One that is named and is not supported is refused.
+            kernels: For Llama's kind of norm, gated MLP and RoPE. By default Liger's on CUDA, and our own in fp32 on a
+                CPU. `liger` insists on Liger's, and `plain` keeps the model's own code.
+            compile: Instead, fuse the norms and MLPs with `torch.compile`, which takes a while at the start.
+            tf32: Let a CUDA device round the inputs of fp32 matrix products, which is faster.
+            router_aux_loss: For a mixture of experts, the weight of the loss that evens out their load. By default
+                the config's `router_aux_loss_coef` if it has `output_router_logits`, and otherwise 0.
+            config_overrides: Changes to the model's config, such as its rotary scaling.
+            random_init: Take only the config and tokenizer from `pretrained`, and start from random weights.
+            adapters: Folders of LoRA adapters to merge into the model first, in order.
+            projector: For data with features, the map from those to the model's embeddings.
+            tokenizer: A tokenizer other than the model's own: a hub name, a folder, or one that is built already.
+            special_tokens: Tokens to take a role, as in `{pad_token: <pad>}`. They are added if they are new.
+            added_tokens: Further tokens to add to the vocabulary.
+            resize_embeddings: Give the model rows for tokens that it lacks. If false, data that has one is refused.
+            revision: The hub model's branch, tag or commit.
+            cache_dir: Where hub models are downloaded to.
+            trust_remote_code: Allow a model or tokenizer to run code that comes with it.
+        """
+        super().__init__()
+        if isinstance(adapters, str | Path):
+            adapters = [adapters]
+        projector_fields = None
+        if projector is not None:
+            options = as_options(ProjectorOptions, projector, "projector")
+            projector_fields = {name: expanded(value) for name, value in asdict(options).items()}
+        source = ModelSource(
+            pretrained=expanded(pretrained),
+            tokenizer_source=expanded(tokenizer),
+            revision=revision,
+            cache_dir=expanded(cache_dir),
+            trust_remote_code=trust_remote_code,
+            config_overrides=config_overrides or {},
+            random_init=random_init,
+            adapters=[expanded(folder) for folder in adapters or []],
+            special_tokens=special_tokens or {},
+            added_tokens=added_tokens or [],
+            resize_embeddings=resize_embeddings,
+            projector=projector_fields,
+        )
+        tuning = Tuning.from_description(tuning) if isinstance(tuning, dict) else tuning or Full()
+        optimizer = as_options(OptimizerOptions, optimizer, "optimizer")
+        self.settings = ModuleSettings(
+            source=source,
+            tuning=tuning,
+            optimizer=optimizer,
+            schedule=as_options(ScheduleOptions, schedule, "schedule"),
+            lr=round(self.default_lr * tuning.lr_factor, 12) if optimizer.lr is None else optimizer.lr,
+            gradient_checkpointing=gradient_checkpointing,
+            attention=attention,
+            kernels=kernels,
+            compile=compile,
+            tf32=tf32,
+            router_aux_loss=router_aux_loss,
+            module_name=type(self).__name__,
+            objective=self.objective,
+            data_class=self.data_class,
+            uses_dropout=self.uses_dropout,
+            sums_log_probs=self.sums_log_probs,
+        )
+        self.history = History()
+        self._policy: Policy | None = None
+        self._frozen_models: list[FrozenModel] = []
+        self._checked_for: tuple[torch.device, str, int] | None = None
+
+    # For objectives.
+
+    @abstractmethod
+    def measure(self, batch: Batch) -> Sums:
+        """The micro-batch's `loss` and other metrics, as sums."""
 
     def score(self, batch: Batch, summed: bool = False) -> Scores:
         """The log-probs of the batch's targets, or with `summed` their sum, which is cheaper to train on."""
         return self.policy_forward.score(batch, summed)
 
-    def side_losses(self) -> Sums:
-        if not (self.policy_forward.routers and self.balancing_weight):
-            return Sums()
-        imbalance = self.policy_forward.routers.imbalance
-        return Sums(over_examples={"loss": self.balancing_weight * imbalance, "router_loss": imbalance})
+    def frozen_model(self, name: str | Path) -> FrozenModel:
+        """In `__init__`, ask for a second model with the policy's vocabulary: a hub name or a folder."""
+        frozen = FrozenModel(expanded(name))
+        self._frozen_models.append(frozen)
+        self.settings.frozen_models.append(frozen.name)
+        return frozen
+
+    @property
+    def objective_settings(self) -> dict[str, Any]:
+        """The arguments that an objective's module adds, as plain data, for checkpoints and the model card."""
+        return {}
+
+    # For users.
+
+    @property
+    def lr(self) -> float:
+        return self.settings.lr
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        self.settings.lr = value
+
+    @property
+    def tuning(self) -> Tuning:
+        return self.settings.tuning
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self.settings.source.tokenizer
+
+    @property
+    def policy(self) -> Policy:
+        if self._policy is None:
+            raise UserError("the module has no model yet: fit or validate it, or use `load_from_checkpoint`")
+        return self._policy
+
+    @property
+    def data(self) -> PostTrainingData:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        require(data is not None, f"{type(self).__name__} needs `datamodule={self.data_class.__name__}(...)`")
+        return data
+
+    @property
+    def backend(self) -> Backend:
+        return backend_of(self.trainer.strategy)
+
+    @property
+    def total_steps(self) -> float:
+        return total_steps(self.trainer.max_steps, self.trainer.max_epochs, self.data.plan.steps_per_epoch)
 
     def export(self, folder: str | Path, *, overwrite: bool = False, **options: Any) -> None:
         """Write the model for plain transformers, with adapters merged. `options` are a config's `export` group."""
@@ -75,273 +231,230 @@ class PostTrainingModule(ConfiguredModule):
         if policy := self.whole_policy():
             export_adapter(policy, folder, None, self.history.state, overwrite, self._export_device)
 
-    @property
-    def _export_device(self) -> torch.device | None:
-        """Where an export is checked, although a stock Trainer moves the model to the CPU when its fit ends."""
-        return None if self._trainer is None else self.trainer.strategy.root_device
-
     def whole_policy(self) -> Policy | None:
         """On the first rank, the policy in one piece. Where it is sharded, every rank must call this, or export."""
-        policy = self.policy if self._trainer is None else self.backend.whole(self.policy)
+        policy = self.backend.gather_policy(self.policy) if attached_trainer(self) else self.policy
         return policy and policy.unpacked()
+
+    @property
+    def _export_device(self) -> torch.device | None:
+        """Where an export is verified, although a stock Trainer moves the model to the CPU when its fit ends."""
+        return self.backend.device if attached_trainer(self) else None
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: str | Path, **changes: Any) -> Self:  # type: ignore[override]
-        """The module as it was saved, on the host. `changes` are arguments, such as where its model has moved to."""
-        checkpoint = checkpoints.read(checkpoint_path)
-        saved = checkpoints.entry(checkpoint)
+        """The module as it was saved, on the CPU. `changes` are arguments, such as where its model has moved to."""
+        checkpoint = Checkpoint.read(checkpoint_path)
         moved = {field.name: changes.pop(field.name) for field in fields(ModelSource) if field.name in changes}
-        settings = saved["settings"] | (saved["objective"] if saved["module"] == cls.__name__ else {})
-        # A checkpoint must not be able to name code to run.
-        for kind, name in (("loss", settings.get("loss", "")), ("optimizer", settings["optimizer"]["name"])):
-            is_code = "." in name and kind not in changes
-            require(not is_code, f"the checkpoint was trained with the {kind} {name}; pass it as `{kind}`")
-        policy, settings = Policy.from_description(saved["policy"], **moved), settings | changes
-        module = cls(policy.source.pretrained, tuning=policy.tuning, **settings)
+        arguments = checkpoint.module_arguments(cls.__name__, changes)
+        policy = checkpoint.policy.untrained(**moved)
+        module = cls(policy.source.pretrained, tuning=policy.tuning, **arguments)
         module._adopt(policy)
-        module.on_load_checkpoint(checkpoint)
-        module.load_state_dict(checkpoint["state_dict"])
-        module.history.state = History.saved_in(checkpoint)
+        module._load(checkpoint)
         return module.eval()
 
-    # What the data needs to know.
-
-    @property
-    def supports_trees(self) -> bool:
-        return self.policy_forward.supports_trees
-
-    @property
-    def is_sharded(self) -> bool:
-        return self._trainer is not None and self.backend.shards
-
-    @property
-    def fitting_tokens(self) -> int:
-        return self.sized_tokens or self._tokens_that_fit_here()
-
-    def _tokens_that_fit_here(self) -> int:
-        device = self.trainer.strategy.root_device
-        memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else math.inf
-        memory_estimate = self.memory_estimate(longest=self.data.prepared.largest("longest"))
-        if device.type == "cuda":
-            terminal.note("Tracing a step to size the micro-batches; set data.micro_batch_tokens to skip this")
-        with torch.device("cpu"):
-            tokens = memory_estimate.fitting_tokens(nominal_memory(memory))
-        if memory_estimate.why_rough:
-            terminal.note(rough_line(memory_estimate.why_rough))
-        return tokens
-
-    def _size_micro_batches(self) -> None:
-        """Every rank must split a step alike, also where one has less memory or has fallen back to slower kernels."""
-        here = torch.tensor(self._tokens_that_fit_here(), device=self.trainer.strategy.root_device)
-        self.sized_tokens = int(self.trainer.strategy.reduce(here, reduce_op="min"))
-
-    @property
-    def stretch(self) -> int:
-        return self.memory_estimate().stretch
-
-    def memory_estimate(
-        self, trainer_settings: TrainerSettings | None = None, backend: Backend | None = None, longest: int = 1024
-    ) -> MemoryEstimate:
-        """The run's memory, under the Trainer that is attached or under one that is only described.
-
-        Args:
-            longest: The length of the longest sequence.
-        """
-        checked_forward = self.policy_forward if trainer_settings is None and self._checked_for else None
-        trainer_settings = trainer_settings or TrainerSettings.of(self.trainer)
-        backend = backend or self.backend
-        degrees = backend.degrees(trainer_settings)
-        tracer = Tracer(
-            self.source,
-            self.tuning,
-            trainer_settings,
-            checkpointing=int(self.gradient_checkpointing),
-            longest=longest,
-            attention=self.attention,
-            kernels=self._kernels,
-            with_dropout=self.uses_dropout,
-            sums_log_probs=self.sums_log_probs,
-            is_sharded=backend.shards,
-            tensor_ranks=degrees.tensor,
-            checked_forward=checked_forward,
-        )
-        counts = self._policy.counts if self._policy else self.outline[0]
-        return MemoryEstimate(tracer, counts, self.optimizer_options, degrees)
-
-    @property
-    def _kernels(self) -> Kernels:
-        return "compiled" if self.compiles else self.kernels
-
-    # The model.
-
-    @property
-    def data(self) -> PostTrainingData:
-        data = getattr(self.trainer, "datamodule", None)
-        if not isinstance(data, PostTrainingData):
-            raise UserError(f"{type(self).__name__} needs `datamodule={self.data_class.__name__}(...)`")
-        return data
-
-    @property
-    def policy(self) -> Policy:
-        if self._policy is None:
-            raise UserError("the module has no model yet: fit or validate it, or use `load_from_checkpoint`")
-        return self._policy
-
-    @property
-    def is_fitting(self) -> bool:
-        return self._trainer is not None and self.trainer.state.fn == "fit"
-
-    def setup(self, stage: str) -> None:
-        self.sized_tokens = None
-        preflight.check_launch(TrainerSettings.of(self.trainer), self.backend, self)
-        preflight.check_fit(self.source, self.data.prepared)
-        if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:
-            self.trainer.strategy.checkpoint_io = CheckpointFiles()
-        # What is made in inference mode, such as a gathered weight, could never be trained afterwards.
-        self.trainer.validate_loop.inference_mode = self.trainer.test_loop.inference_mode = False
-
-    def configure_model(self) -> None:
-        prepared, device = self.data.prepared, self.trainer.strategy.root_device
-        self._build(prepared)
-        if not self.is_sharded:
-            self.policy.place(device)
-        self.backend.follow(self)
-
-        conditions = (device, self.trainer.precision, prepared.largest("longest"))
-        if self._checked_for != conditions and (self._checked_for is None or not self.is_sharded):
-            with torch.device("cpu"):
-                forward = self._checked_route(device, conditions[-1])
-            forward = replace(
-                forward, model=self.model, routers=Routers.of(self.model), projector=self.policy.projector
-            )
-            require(
-                forward.routers or not self.balancing_weight, f"router_aux_loss: {self.source.name} shows no routers"
-            )
-            self.policy_forward = self.backend.adapt(forward)
-            self._checked_for = conditions
-            for line in self.policy_forward.fallbacks:
-                terminal.note(line)
-        if self.tf32 and device.type == "cuda":
-            torch.set_float32_matmul_precision("high")
-        elif self.tf32:
-            terminal.note(f"tf32 has no effect on a {device.type.upper()}")
-        if not self.data.micro_batch_tokens:
-            self._size_micro_batches()
-
-    def _build(self, prepared: Prepared) -> None:
-        if self._policy is None:
-            build = preflight.plan_build(self.source, prepared, self.trainer)
-            with torch.device("cpu"):  # Lightning would have it built on the device, whole
-                policy = Policy(self.source, self.tuning, build, lazily=self.is_sharded, with_digest=self.needs_digest)
-            self._adopt(policy)
-        is_fed = self.policy.build.feature_width == prepared.feature_width
-        require(is_fed, "the module was built for data with other features, or with none")
-        if self.is_fitting:
-            self.policy.chat = preflight.trained_chat(prepared) or self.policy.chat
-            self.train()
-
-    def _checked_route(self, device: torch.device, longest: int) -> Forward:
-        settings = longest, self._training_precision, device, self.attention, self._kernels
-        if not self.is_sharded:
-            return choose_forward(self.model, *settings, with_dropout=self.uses_dropout)
-        # Whether the fast path is exact depends on the kinds of layers, so one of each will do, and one at a time.
-        with streamed(model := excerpt(self.model), device, self.policy.settle):
-            return choose_forward(model, *settings, with_dropout=self.uses_dropout)
-
-    def _adopt(self, policy: Policy) -> None:
-        self._policy, self.source, self.model = policy, policy.source, policy.model
-        checkpoint_layers(self.model, self.gradient_checkpointing, self.source.name)
-
-    @contextmanager
-    def patched(self) -> Iterator[None]:
-        with self.policy_forward.patched(), self.working_weights(self.model):
-            yield
-
-    def working_weights(self, model: PreTrainedModel) -> AbstractContextManager:
-        """Under bf16-mixed, the context in which `model` computes in bf16. A strategy that shards casts by itself."""
-        if self._trainer is None or self.trainer.precision != "bf16-mixed" or self.is_sharded:
-            return nullcontext()
-        return working_weights(model, with_frozen_linears=not self.gradient_checkpointing)
-
-    @contextmanager
-    def _training_precision(self) -> Iterator[None]:
-        with self.trainer.precision_plugin.forward_context(), self.working_weights(self.model):
-            yield
-
-    def to(self, *args: Any, **kwargs: Any) -> Self:
-        """As ever, except that fp32 buffers stay fp32: `bf16-true` would round rotary frequencies, and so positions."""
-        exact = [(owner, *named) for owner in self.modules() for named in owner.named_buffers(recurse=False)]
-        super().to(*args, **kwargs)
-        for owner, name, buffer in exact:
-            if buffer.dtype == torch.float32:
-                setattr(owner, name, buffer.to(getattr(owner, name).device))
-        return self
+    # Lightning's hooks: setting up.
 
     def configure_callbacks(self) -> Sequence[L.Callback]:
         given = {type(callback): callback for callback in self.trainer.callbacks}  # type: ignore[attr-defined]
         self.history = given.get(History, self.history)
         return [callback for callback in (self.history, Throughput(), KeptHeap()) if type(callback) not in given]
 
-    # The optimizer.
+    def setup(self, stage: str) -> None:
+        self.settings.require_data_class(self.data)
+        self.data.attach(stage, self.tokenizer, self.settings.max_positions)
+        preflight.check_strategy(self.settings, TrainerSettings.of(self.trainer), self.backend)
+        preflight.check_data(self.settings, self.data.prepared)
+        if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            self.trainer.strategy.checkpoint_io = CheckpointFiles()
+        # What is made in inference mode, such as a gathered weight, could never be trained afterwards.
+        self.trainer.validate_loop.inference_mode = False
+        self.trainer.test_loop.inference_mode = False
+
+    def configure_model(self) -> None:
+        with torch.device("cpu"):  # Lightning would have the models built on the device, whole
+            placed = self._place_policy()
+            for frozen in self._frozen_models:
+                frozen.load(placed)
+            forwards = [placed.forward, *(frozen.forward for frozen in self._frozen_models)]
+            if self.settings.tf32:
+                setup.allow_tf32(placed.backend.device)
+            self.data.batch_spec = memory.batch_spec(
+                placed,
+                TrainerSettings.of(self.trainer),
+                asked_tokens=self.data.micro_batch_tokens,
+                prefix_trees=all(forward.supports_trees for forward in forwards),
+            )
+        self.runner = StepRunner(placed, self.measure)
+
+    def _place_policy(self) -> setup.PlacedPolicy:
+        prepared = self.data.prepared
+        backend = self.backend
+        if self._policy is None:
+            self._adopt(setup.load_policy(self.settings, prepared, backend))
+        is_fed = self.policy.build.feature_width == prepared.feature_width
+        require(is_fed, "the module was built for data with other features, or with none")
+        if self.is_fitting:
+            self.policy.chat = setup.trained_chat(prepared) or self.policy.chat
+            self.train()
+        backend.materialize(self.policy)
+        backend.rewrap()
+
+        longest = prepared.largest("longest")
+        conditions = backend.device, backend.precision, longest
+        # A model that is sharded already cannot be checked again.
+        if self._checked_for is None or (self._checked_for != conditions and not backend.shards):
+            self.policy_forward = setup.checked_forward(self.policy, self.settings, backend, longest)
+            self._checked_for = conditions
+        return setup.PlacedPolicy(self.policy, self.policy_forward, self.settings, backend, longest)
+
+    def _adopt(self, policy: Policy) -> None:
+        self._policy = policy
+        self.settings.source = policy.source
+        self.model = policy.model
+        checkpoint_layers(self.model, self.settings.gradient_checkpointing, policy.source.name)
+
+    def configure_optimizers(self) -> Optimizer:
+        preflight.check_schedule(self.settings.schedule, self.policy.active, self.total_steps)
+        preflight.warn_of_rounding(self.backend.precision)
+        decaying, not_decaying = (self.backend.trained_weights(self.policy, names) for names in self.policy.groups)
+        # A fused optimizer unscales fp16 gradients inside its step, which is too late to clip them.
+        fused = not self.backend.scales_loss
+        return self.settings.optimizer.build([(decaying, True), (not_decaying, False)], self.lr, fused=fused)
+
+    def teardown(self, stage: str) -> None:
+        for frozen in self._frozen_models:
+            frozen.unload()
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """As ever, except that fp32 buffers stay fp32: `bf16-true` would round rotary frequencies, and so positions."""
+        buffers = [(owner, *named) for owner in self.modules() for named in owner.named_buffers(recurse=False)]
+        super().to(*args, **kwargs)
+        for owner, name, buffer in buffers:
+            if buffer.dtype == torch.float32:
+                setattr(owner, name, buffer.to(getattr(owner, name).device))
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no Trainer, and so no runner."""
+        return {name: value for name, value in super().__getstate__().items() if name != "runner"}
+
+    # Training. One of Lightning's batches is a whole optimizer step.
 
     @property
-    def total_steps(self) -> float:
-        return total_steps(self.trainer.max_steps, self.trainer.max_epochs, self.data.plan.steps_per_epoch)
+    def is_fitting(self) -> bool:
+        return attached_trainer(self) is not None and self.trainer.state.fn == "fit"
 
-    def rate(self, step: int) -> float:
-        return self.schedule.rate(self.lr, step, self.total_steps)
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        preflight.check_schedule(self.schedule, self.total_steps)
-        preflight.warn_of_rounding(TrainerSettings.of(self.trainer))
-        if caution := self.policy.active.caution(self.total_steps):
-            terminal.warn(caution)
-        # A fused optimizer unscales fp16 gradients inside its step, which is too late to clip them.
-        return self.optimizer_options.build(self.backend.to_optimize(self.policy), self.lr, fused=not self.scales_loss)
+    def on_train_start(self) -> None:
+        self.train()  # Lightning leaves the mode as it finds it
+        self._set_lr(self.global_step + 1)
 
     def on_train_batch_start(self, step: Step, index: int) -> None:
-        super().on_train_batch_start(step, index)
-        active = self.policy.active
-        if changed := active.turn_to(self.global_step, self.trainer.optimizers[0]):
-            self.backend.follow(self)
-        if (changed or self.policy.is_untouched) and (description := active.description()):
-            log_text(self.trainer, "rotation/active", description, self.global_step + 1)
-        self._metrics |= active.metrics()
-        self.policy.is_untouched = False
+        number = self.global_step + 1
+        if active_set := self.runner.begin(step, number, self.trainer.optimizers[0]):
+            log_text(self.trainer, "rotation/active", active_set, number)
 
-    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if routers := self.policy_forward.routers:
-            load = self.trainer.strategy.reduce(routers.load, reduce_op="sum")
-            load = load / load.mean(1, keepdim=True)
-            self._metrics |= {"experts/most_load": load.amax(1).mean(), "experts/least_load": load.amin(1).mean()}
-            routers.load = torch.zeros_like(load)
+    def training_step(self, step: Step, index: int) -> Tensor:
+        return self.runner.next_loss()
+
+    def optimizer_step(self, epoch: int, index: int, optimizer: Any, closure: Callable[[], Any] | None = None) -> None:
+        assert closure is not None
+        number = self.global_step + 1
+        self._log_at(number, self.runner.optimize(optimizer, closure))
+        self._set_lr(number + 1)
+
+    def configure_gradient_clipping(
+        self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        self.runner.clip_gradients(optimizer, gradient_clip_val, by_value=gradient_clip_algorithm == "value")
+
+    def optimizer_zero_grad(self, epoch: int, index: int, optimizer: Optimizer) -> None:
+        """Lightning asks for this before every backward pass; the runner does it once a step."""
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Lightning calls this before training and before each validation, when DDP's bucket views must stay."""
+        keeps_gradients = attached_trainer(self) is not None and self.backend.keeps_gradients
+        super().zero_grad(set_to_none and not keeps_gradients)
+
+    def on_train_end(self) -> None:
+        super().zero_grad()
+
+    def _set_lr(self, step: int) -> None:
+        for group in self.trainer.optimizers[0].param_groups:
+            group["lr"] = self.settings.schedule.rate(self.lr, step, self.total_steps)
+
+    # Evaluation.
+
+    @property
+    def split(self) -> str:
+        """The split that the current batch is from."""
+        if self.trainer.training:
+            return "train"
+        return "test" if self.trainer.testing else "validation"
+
+    def validation_step(self, step: Step, index: int) -> None:
+        self.runner.evaluate(step)
+
+    test_step = validation_step
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_at(self.global_step, self.runner.end_evaluation("val"))
+
+    def on_test_epoch_end(self) -> None:
+        self._log_at(self.global_step, self.runner.end_evaluation("test"))
+
+    def _log_at(self, step: int, metrics: dict[str, Any]) -> None:
+        # Lightning takes `step` for the x axis. Every rank has the same values, so their maximum is that value.
+        for name, value in (metrics | {"step": float(step)}).items():
+            on_bar = name in ("train/loss", "val/loss")
+            self.log(name, value, prog_bar=on_bar, batch_size=1, reduce_fx="max", sync_dist=not self.training)
 
     # Checkpoints.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        resuming.complete(checkpoint, self)
+        written = Checkpoint(checkpoint)
+        written.write_module(self.policy, self.settings, self.objective_settings)
+        written.write_data_state(type(self.data), self.data.state())
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        resuming.accept(checkpoint, self)
-        if self._trainer is not None:
-            self.backend.follow(self)
+        saved = Checkpoint.of(checkpoint)
+        if self.is_fitting:
+            resume.require_same_training(saved, self.settings, self.policy)
+        else:
+            resume.require_same_tuning(saved, self.settings)
+        saved.restore(self.policy)
+        if attached_trainer(self) is None:
+            return
+        self.backend.rewrap()
+        self.data.keep_date(saved.data_state(type(self.data)))
+        self.data.attach(self.trainer.state.fn or "validate", self.tokenizer, self.settings.max_positions)
+        if self.is_fitting:
+            resume.continue_training(saved, self.settings, self.policy, self.data, fused=not self.backend.scales_loss)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """As ever, except on a forked or spawned rank whose fit has ended. Its parent gets a whole checkpoint."""
         state = super().state_dict(*args, **kwargs)
-        return resuming.for_parent(state, self) if resuming.is_handing_back(self._trainer) else state
+        if not (self.is_fitting and self.trainer.state.finished and forks_or_spawns(self.trainer.strategy)):
+            return state
+        checkpoint = Checkpoint.for_parent(state, self.global_step, self.history.state)
+        self.on_save_checkpoint(checkpoint.stored)
+        return checkpoint.stored
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """As ever, except that `state` may lack the frozen weights, as our checkpoints do."""
-        if saved := state.get(checkpoints.KEY):  # from ranks that were forked or spawned
+        if checkpoint := Checkpoint.from_child(state):
             if self._policy is None:
-                build = Build(**saved["policy"]["build"])
-                self._adopt(Policy(self.source, self.tuning, build, with_digest=self.needs_digest))
+                build = Build(**checkpoint.policy.build)
+                self._adopt(Policy(self.settings.source, self.tuning, build, with_digest=self.settings.needs_digest))
                 self.policy.place(torch.device("cpu"))
-            self.on_load_checkpoint(dict(state))
-            self.history.load_state_dict(state["history"])
-            state = state["state_dict"]
-        if self.is_sharded:
-            return self.backend.load_weights(self.policy, resuming.weights_in(dict(state)))
-        own = self.state_dict()
-        frozen = {f"model.{name}": own[f"model.{name}"] for name in self.policy.unsaved}
+            return self._load(checkpoint)
+        if attached_trainer(self) and self.backend.shards:
+            return self.backend.load_weights(self.policy, weights_in(state))
+        own = self.model.state_dict()
+        frozen = as_module_state({name: own[name] for name in self.policy.unsaved})
         return super().load_state_dict(frozen | dict(state), strict, assign)
+
+    def _load(self, checkpoint: Checkpoint) -> None:
+        self.on_load_checkpoint(checkpoint.stored)
+        self.load_state_dict(checkpoint.module_state)
+        self.history.state = checkpoint.history

@@ -1,14 +1,11 @@
-"""Runs whole optimizer steps through Lightning's public hooks, with as many forward passes as each one needs."""
+"""Runs one optimizer step over any number of micro-batches, and evaluates a split."""
 
 import math
-import re
-from abc import ABC, abstractmethod
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
-import lightning as L
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -16,173 +13,135 @@ from torch.optim import Optimizer
 from lit_llm.batch import Batch, Step
 from lit_llm.errors import UserError
 from lit_llm.seeds import run_seed, seeded
-from lit_llm.strategies.backend import Backend, backend_of, with_gradients
-from lit_llm.training.loss_normalization import Sums
+from lit_llm.strategies.backend import with_gradients
+from lit_llm.training.loss_normalization import Sums, Totals, micro_batch_loss
+from lit_llm.training.metrics import evaluation_metrics, expert_load_metrics
+from lit_llm.training.setup import PlacedPolicy
 
 
-class SteppingModule(L.LightningModule, ABC):
-    """Takes `Step`s from its loaders, and logs each metric as one mean over a whole step or split."""
+class StepRunner:
+    """A step is `begin` and then `optimize`, within which Lightning calls `next_loss` and `clip_gradients`."""
 
-    @abstractmethod
-    def measure(self, batch: Batch) -> Sums:
-        """The batch's `loss` and other metrics."""
+    def __init__(self, placed: PlacedPolicy, measure: Callable[[Batch], Sums]) -> None:
+        self.placed = placed
+        self._backend = placed.backend
+        self._measure = measure
+        self._evaluated: dict[str, Totals] = defaultdict(Totals)
 
-    def side_losses(self) -> Sums:
-        """What the model itself adds to the batch that was just measured."""
-        return Sums()
+    def begin(self, step: Step, number: int, optimizer: Optimizer) -> str | None:
+        """Start the step of this `number`, counted from 1. Gives the active set's description where that is new."""
+        self._step = step
+        self._number = number
+        self._waiting = deque(step.micro_batches)
+        self._sums = Sums()
+        self._unchecked: Tensor | None = None  # the loss and the gradient's norm, while only the device knows them
 
-    @abstractmethod
-    def patched(self) -> AbstractContextManager:
-        """What must hold during `measure` and its backward pass."""
+        policy = self.placed.policy
+        has_rotated = policy.active.turn_to(number - 1, optimizer)
+        if has_rotated:
+            self._backend.rewrap()
+        is_new = has_rotated or policy.is_untouched
+        policy.is_untouched = False
+        self._metrics: dict[str, Any] = dict(policy.active.metrics())
+        return policy.active.description() if is_new else None
 
-    @abstractmethod
-    def rate(self, step: int) -> float:
-        """The learning rate of `step`, counted from 1."""
+    def optimize(self, optimizer: Optimizer, forward_backward: Callable[[], Any]) -> dict[str, Any]:
+        """Run all micro-batches, update the weights, and give the step's metrics."""
+        backend = self._backend
 
-    @property
-    def backend(self) -> Backend:
-        return backend_of(self.trainer.strategy)
-
-    @property
-    def split(self) -> str:
-        """The split that the current batch is from."""
-        return "train" if self.trainer.training else "test" if self.trainer.testing else "validation"
-
-    def on_train_start(self) -> None:
-        self.train()  # Lightning leaves the mode as it finds it
-        self._set_rate(self.rate(self.global_step + 1))
-
-    def on_train_batch_start(self, step: Step, index: int) -> None:
-        self._step, self._waiting, self._sums = step, deque(step.micro_batches), Sums()
-        self._metrics: dict[str, Any] = {}
-        self._unread: Tensor | None = None  # the loss and the gradient's norm, while only the device knows them
-
-    def training_step(self, step: Step, index: int) -> Tensor:
-        return self.backend.next_pass(self._waiting, self._loss)
-
-    def _loss(self, batch: Batch) -> Tensor:
-        sums = self._weighted(batch)
-        self._sums += sums.map(Tensor.detach)
-        # Ranks average their gradients, and each one's share of the step must count in full.
-        return sums.means(self._step.target_tokens, self._step.examples)["loss"] * self.backend.averaging_ranks
-
-    def optimizer_step(self, epoch: int, index: int, optimizer: Any, one_pass: Callable[[], Any] | None = None) -> None:
-        assert one_pass is not None
-        number = self.global_step + 1
-
-        def all_passes() -> Any:
+        def all_micro_batches() -> Any:
             # Dropout's masks depend on the step's number alone, so resuming needs no random state.
-            with self.patched(), seeded(run_seed(), "step", number, self.backend.data_rank, device=self.device):
-                return self.backend.run_passes(one_pass, len(self._waiting))
+            seeding = seeded(run_seed(), "step", self._number, backend.data_rank, device=backend.device)
+            with self.placed.patched(), seeding:
+                return backend.run_micro_batches(forward_backward, len(self._waiting))
 
-        optimizer.step(closure=all_passes)
-        optimizer.zero_grad(set_to_none=not self.backend.keeps_gradients)
-        if self._unread is not None:
-            self._require_finite(number, *self._unread.tolist())
+        optimizer.step(closure=all_micro_batches)
+        optimizer.zero_grad(set_to_none=not backend.keeps_gradients)
+        if self._unchecked is not None:
+            self._require_finite(*self._unchecked.tolist())
         if self._metrics["train/grad_norm"] is None:
-            self._metrics["train/grad_norm"] = norm = self.backend.applied_norm()
-            self._require_finite(number, 0.0, norm)
-        self._log_at(number, self._metrics)
-        self._set_rate(self.rate(number + 1))
+            self._metrics["train/grad_norm"] = backend.applied_norm()
+            self._require_finite(0.0, self._metrics["train/grad_norm"])
+        return self._metrics
 
-    def optimizer_zero_grad(self, epoch: int, index: int, optimizer: Optimizer) -> None:
-        """Lightning asks for this before every backward pass; `optimizer_step` does it once a step."""
+    def next_loss(self) -> Tensor:
+        return self._backend.next_loss(self._waiting, self._loss)
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Lightning calls this before training and before each validation, when DDP's bucket views must stay."""
-        keeps_gradients = self._trainer is not None and self.backend.keeps_gradients
-        super().zero_grad(set_to_none and not keeps_gradients)
-
-    def on_train_end(self) -> None:
-        super().zero_grad()
-
-    def configure_gradient_clipping(
-        self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
-    ) -> None:
-        weights, norm = with_gradients(optimizer), self.backend.gradient_norm(optimizer)
-        means = self._over_ranks(self.backend.from_last_stage(self._sums)).means(
-            self._step.target_tokens, self._step.examples
-        )
-        figures = {**means, "grad_norm": norm, "lr": optimizer.param_groups[0]["lr"]}
-        self._metrics |= {f"train/{name}": value for name, value in figures.items()}
-        loss = means["loss"]
+    def clip_gradients(self, optimizer: Optimizer, limit: float | None, by_value: bool) -> None:
+        """Record the step's metrics, see that its loss and gradient are finite, and clip."""
+        weights = with_gradients(optimizer)
+        norm = self._backend.gradient_norm(optimizer)
+        loss = self._record(norm, lr=optimizer.param_groups[0]["lr"])
         values = torch.stack([loss, loss if norm is None else norm.to(loss)])
         if self._can_skip_on_device(optimizer, weights):
-            # As a gradient scaler would say it. The host need not wait to decide, and learns of it afterwards.
-            optimizer.found_inf, self._unread = values.isfinite().all().logical_not().float(), values  # type: ignore[attr-defined]
+            # As a gradient scaler would say it. The CPU need not wait to decide, and learns of it afterwards.
+            optimizer.found_inf = values.isfinite().all().logical_not().float()  # type: ignore[attr-defined]
+            self._unchecked = values
         else:
-            self._require_finite(self.global_step + 1, *values.tolist())
-        if norm is None:
+            self._require_finite(*values.tolist())
+        if norm is None or not limit:
             return
-        if gradient_clip_val and gradient_clip_algorithm == "value":
-            torch.nn.utils.clip_grad_value_(weights, gradient_clip_val)
-        elif gradient_clip_val:
-            torch.nn.utils.clip_grads_with_norm_(weights, gradient_clip_val, norm)
+        if by_value:
+            torch.nn.utils.clip_grad_value_(weights, limit)
+        else:
+            torch.nn.utils.clip_grads_with_norm_(weights, limit, norm)
+
+    def evaluate(self, step: Step) -> None:
+        source = step.source or ""
+        totals = self._evaluated[source] + Totals(Sums(), step.target_tokens, step.examples)
+        with self.placed.patched():
+            for batch in step.micro_batches:
+                totals += Totals(self._sums_of(batch))
+        self._evaluated[source] = totals
+
+    def end_evaluation(self, prefix: str) -> dict[str, Tensor]:
+        by_source = {
+            source: replace(totals, sums=totals.sums.reduced(self._backend.all_reduce))
+            for source, totals in self._evaluated.items()
+        }
+        self._evaluated.clear()
+        return evaluation_metrics(prefix, by_source)
+
+    def _loss(self, batch: Batch) -> Tensor:
+        sums = self._sums_of(batch)
+        self._sums += sums.map(Tensor.detach)
+        return micro_batch_loss(sums, self._step, self._backend.averaging_ranks)
+
+    def _sums_of(self, batch: Batch) -> Sums:
+        """The objective's sums with the routers' auxiliary loss. A dummy batch goes backward too, with weight 0."""
+        sums = self._measure(batch)
+        router_loss = self.placed.forward.router_loss
+        router_weight = self.placed.settings.router_loss_weight
+        if router_loss is not None and router_weight:
+            sums += Sums(over_examples={"loss": router_weight * router_loss, "router_loss": router_loss})
+        weight = 0 if batch.is_dummy else 1
+        return sums.map(lambda value: value.float() * weight)
+
+    def _record(self, norm: Tensor | None, lr: float) -> Tensor:
+        """Add the means over all ranks to the step's metrics, and give the loss."""
+        backend = self._backend
+        sums = Sums(backend.from_last_stage(self._sums.over_tokens), backend.from_last_stage(self._sums.over_examples))
+        means = sums.reduced(backend.all_reduce).means(self._step.target_tokens, self._step.examples)
+        figures = {**means, "grad_norm": norm, "lr": lr}
+        self._metrics |= {f"train/{name}": value for name, value in figures.items()}
+        routers = self.placed.forward.routers
+        if routers:
+            self._metrics |= expert_load_metrics(backend.reduce_all_ranks(routers.load, "sum"))
+            routers.load = torch.zeros_like(routers.load)
+        return means["loss"]
 
     def _can_skip_on_device(self, optimizer: Optimizer, weights: list[Tensor]) -> bool:
+        backend = self._backend
         is_fused = type(optimizer) in (torch.optim.AdamW, torch.optim.Adam) and optimizer.param_groups[0]["fused"]
         # An optimizer of offloaded weights would read the flag without waiting for its copy to arrive.
-        is_here = self.device.type == "cpu" or all(weight.is_cuda for weight in weights)
-        return bool(is_fused) and is_here and not self.scales_loss and self.backend.name in ("ddp", "fsdp")
+        is_here = backend.device.type == "cpu" or all(weight.is_cuda for weight in weights)
+        return bool(is_fused) and is_here and backend.can_skip_steps_on_device and not backend.scales_loss
 
-    @property
-    def scales_loss(self) -> bool:
-        return getattr(self.trainer.precision_plugin, "scaler", None) is not None
-
-    def on_validation_epoch_start(self) -> None:
-        self._by_source: dict[str, tuple[Sums, int, int]] = {}
-
-    def validation_step(self, step: Step, index: int) -> None:
-        source = step.source or ""
-        sums, tokens, examples = self._by_source.get(source, (Sums(), 0, 0))
-        with self.patched():
-            sums = sum(map(self._weighted, step.micro_batches), sums)
-        self._by_source[source] = sums, tokens + step.target_tokens, examples + step.examples
-
-    def on_validation_epoch_end(self) -> None:
-        self._log_evaluation("val")
-
-    on_test_epoch_start = on_validation_epoch_start
-    test_step = validation_step
-
-    def on_test_epoch_end(self) -> None:
-        self._log_evaluation("test")
-
-    def _log_evaluation(self, prefix: str) -> None:
-        parts = {source: (self._over_ranks(part[0]), *part[1:]) for source, part in self._by_source.items()}
-        sums, tokens, examples = zip(*parts.values(), strict=True)
-        metrics = {
-            f"{prefix}/{name}": mean for name, mean in sum(sums, Sums()).means(sum(tokens), sum(examples)).items()
-        }
-        if len(parts) > 1:
-            for source, part in parts.items():
-                metrics[f"{prefix}/loss/{_as_tag(source)}"] = part[0].means(*part[1:])["loss"]
-        self._log_at(self.global_step, metrics)
-
-    def _log_at(self, step: int, metrics: dict[str, Any]) -> None:
-        # Lightning takes `step` for the x axis. Every rank has the same values, so their maximum is that value.
-        for name, value in (metrics | {"step": float(step)}).items():
-            on_bar = name in ("train/loss", "val/loss")
-            self.log(name, value, prog_bar=on_bar, batch_size=1, reduce_fx="max", sync_dist=not self.training)
-
-    def _weighted(self, batch: Batch) -> Sums:
-        return (self.measure(batch) + self.side_losses()).map(lambda value: value.float() * (not batch.is_dummy))
-
-    def _over_ranks(self, sums: Sums) -> Sums:
-        return sums.reduced(self.backend.summed)
-
-    def _set_rate(self, rate: float) -> None:
-        for group in self.trainer.optimizers[0].param_groups:
-            group["lr"] = rate
-
-    def _require_finite(self, step: int, loss: float, norm: float) -> None:
+    def _require_finite(self, loss: float, norm: float) -> None:
         # An fp16 scaler finds its scale by overflowing gradients, and skips those steps by itself.
-        if math.isfinite(loss) and (math.isfinite(norm) or self.scales_loss):
+        scales_loss = self._backend.scales_loss
+        if math.isfinite(loss) and (math.isfinite(norm) or scales_loss):
             return
-        what, value = ("gradient norm", norm) if math.isfinite(loss) else ("loss", loss)
-        advice = "Try a lower optimizer.lr" + (", or bf16-mixed precision" if self.scales_loss else "")
-        raise UserError(f"the {what} is {value} at step {step}, which was not applied. {advice}.")
-
-
-def _as_tag(source: str) -> str:
-    return re.sub(r"[^\w.-]+", "_", source).strip("_")
+        problem = f"the gradient norm is {norm}" if math.isfinite(loss) else f"the loss is {loss}"
+        advice = "Try a lower optimizer.lr" + (", or bf16-mixed precision" if scales_loss else "")
+        raise UserError(f"{problem} at step {self._number}, which was not applied. {advice}.")

@@ -1,0 +1,32 @@
+"""What callbacks may read of the LightningModule."""
+
+from typing import Any, Protocol, cast
+
+import lightning as L
+
+from lit_llm.data.module import PostTrainingData
+from lit_llm.model.forward import Forward
+from lit_llm.module_settings import ModuleSettings
+from lit_llm.policy import Policy
+
+
+class ModuleView(Protocol):
+    settings: ModuleSettings
+    policy_forward: Forward
+
+    @property
+    def policy(self) -> Policy: ...
+
+    @property
+    def data(self) -> PostTrainingData: ...
+
+    @property
+    def total_steps(self) -> float: ...
+
+    @property
+    def objective_settings(self) -> dict[str, Any]: ...
+
+
+def view_of(module: L.LightningModule) -> ModuleView:
+    """Lightning types the argument of its hooks as any LightningModule."""
+    return cast(ModuleView, module)
