@@ -7,6 +7,11 @@ from typing import TYPE_CHECKING, Any
 from lit_llm.compat.importer import OldNameFinder
 
 if TYPE_CHECKING:
+    from lit_llm.batch import Batch as Batch
+    from lit_llm.training.frozen_model import FrozenModel as FrozenModel
+    from lit_llm.training.module import PostTrainingModule as PostTrainingModule
+    from lit_llm.run.run import Run as Run
+    from lit_llm.training.loss_normalization import Sums as Sums
     from lit_llm.data.loader import LoaderOptions as LoaderOptions
     from lit_llm.data.module import PreferenceData as PreferenceData
     from lit_llm.data.module import SFTData as SFTData
@@ -28,21 +33,26 @@ if TYPE_CHECKING:
 
 # Each name is imported when it is first used, so that `lit-llm --help` does not wait for torch.
 _HOMES = {
+    "Batch": "batch",
     "DDP": "strategies.ddp",
     "DPOModule": "objectives.dpo",
     "FSDP": "strategies.fsdp",
+    "FrozenModel": "training.frozen_model",
     "Full": "tuning",
     "LoRA": "tuning",
     "LoaderOptions": "data.loader",
     "ModelParallel": "strategies.parallel.strategy",
     "OptimizerOptions": "optim",
+    "PostTrainingModule": "training.module",
     "PreferenceData": "data.module",
     "Rotation": "tuning",
     "RotationModule": "objectives.sft",
+    "Run": "run.run",
     "SFTData": "data.module",
     "SFTModule": "objectives.sft",
     "ScheduleOptions": "optim",
     "Source": "data.source",
+    "Sums": "training.loss_normalization",
     "Tuning": "tuning",
     "UserError": "errors",
     "ZeRO": "strategies.zero",

@@ -18,7 +18,7 @@ COMMANDS = {
     "validate": ("evaluate", "Score the validation rows, with the pretrained model or a --ckpt_path."),
     "test": ("evaluate", "Score the test rows, likewise."),
     "check": ("check", "Find out whether a run will work and fit, without loading any weights."),
-    "preview": ("preview", "Show examples as the model gets them, with the scored tokens highlighted."),
+    "preview": ("preview", "Show examples as the model gets them, with the target tokens highlighted."),
     "export": ("export", "Write a checkpoint as a model that plain transformers loads."),
     "push": ("export", "Upload an exported model or adapter to the hub."),
     "generate": ("generate", "Answer a prompt with a trained model, or chat with it."),

@@ -19,17 +19,17 @@ from lit_llm.data.module import PostTrainingData
 from lit_llm.errors import UserError, first_line, require
 from lit_llm.quiet import quiet_libraries
 from lit_llm.run_folder import RunFolder
-from lit_llm.secrets import scrub_config
+from lit_llm.run.run import Run
+from lit_llm.run.trainer import TRAINER_DEFAULTS
 from lit_llm.seeds import DEFAULT_SEED
 from lit_llm.training.module import PostTrainingModule
 
-_TRAINER_DEFAULTS = {"gradient_clip_val": 1.0, "log_every_n_steps": 1, "num_sanity_val_steps": 0}
 # Given as arguments, since jsonargparse leaks the defaults of a default class into whichever class replaces it.
 _DEFAULT_CLASSES = ["--model=SFTModule", "--data=SFTData"]
 
 
 class CommandLine(LightningCLI):
-    """A parsed command. It makes the Trainer only when asked to, since that depends on the run folder."""
+    """A parsed command. Its `Run` makes the Trainer."""
 
     model: PostTrainingModule
     datamodule: PostTrainingData
@@ -47,7 +47,7 @@ class CommandLine(LightningCLI):
             subclass_mode_model=True,
             subclass_mode_data=True,
             save_config_callback=None,
-            trainer_defaults=_TRAINER_DEFAULTS,
+            trainer_defaults=TRAINER_DEFAULTS,
             seed_everything_default=DEFAULT_SEED,
             parser_kwargs={
                 "prog": f"lit-llm {command}",
@@ -88,31 +88,18 @@ class CommandLine(LightningCLI):
             self.config_init = self.parser.instantiate(self.config)
         except (ValueError, argparse.ArgumentError) as error:
             raise _own_cause(error) or UserError(shortened(str(error), [])) from error
-        self.model, self.datamodule = self.config_init.model, self.config_init.data
+        self.model = self.config_init.model
+        self.datamodule = self.config_init.data
 
-    def make_trainer(self, callbacks: list[L.Callback], **settings: Any) -> L.Trainer:
-        """The config's Trainer, with further `callbacks`, and `settings` in place of its own."""
-        try:
-            return self._instantiate_trainer({**self.config_init.trainer, **settings}, callbacks)
-        except Exception as error:  # all that its constructor does is to check the settings
-            raise UserError(f"trainer: {first_line(error)}") from error
+    def run(self) -> Run:
+        built = self.config_init
+        groups = {name: built[name] for name in OWN_GROUPS}
+        return Run(self.model, self.datamodule, trainer=vars(built.trainer), as_given=self.as_given(), **groups)
 
-    def as_given(self) -> str:
-        """The whole config as YAML, secrets included, without the options that are one command's own."""
+    def as_given(self) -> dict[str, Any]:
+        """The whole config, secrets included, without the options that are one command's own."""
         config = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
-        lasting = {key: value for key, value in config.items() if key not in ("dry_run", "device_memory", "gpu")}
-        return yaml.safe_dump(lasting, sort_keys=False, allow_unicode=True)
-
-    def resolved(self, values: dict[str, Any]) -> str:
-        """The whole config as YAML, with `values` for what was left to a default, and no secrets."""
-        config = yaml.safe_load(self.as_given())
-        for dotted, value in values.items():
-            *groups, key = dotted.split(".")
-            place = config
-            for group in groups:
-                place[group] = place = place.get(group) or {}
-            place[key] = value
-        return yaml.safe_dump(scrub_config(config), sort_keys=False, allow_unicode=True)
+        return {key: value for key, value in config.items() if key not in ("dry_run", "device_memory", "gpu")}
 
 
 def _saved_config(arguments: list[str]) -> list[str]:

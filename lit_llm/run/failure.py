@@ -13,10 +13,12 @@ import lightning as L
 import torch.distributed as dist
 
 from lit_llm import terminal
+from lit_llm.compat.distributed import default_store
 from lit_llm.errors import Interrupted, UserError
 
 _KEY = "lit_llm/failure"
-_SECONDS_BETWEEN_LOOKS, _SECONDS_TO_BE_HEARD = 0.2, 3.0
+_SECONDS_BETWEEN_LOOKS = 0.2
+_SECONDS_TO_BE_HEARD = 3.0
 
 
 class FailureWatch(L.Callback):
@@ -27,14 +29,16 @@ class FailureWatch(L.Callback):
 
     def __init__(self) -> None:
         self._store: dist.Store | None = None
-        self._ending, self._over = threading.Lock(), threading.Event()
+        self._ending = threading.Lock()
+        self._over = threading.Event()
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         if trainer.world_size > 1 and self._store is None:
-            self._rank, self._parent = trainer.global_rank, os.getppid()
+            self._rank = trainer.global_rank
+            self._parent = os.getppid()
             self._children = getattr(trainer.strategy.launcher, "procs", [])
             self._is_child = trainer.local_rank > 0
-            self._store = dist.distributed_c10d._get_default_store().clone()  # type: ignore[attr-defined]
+            self._store = default_store()
             threading.Thread(target=self._watch, daemon=True).start()
 
     def close(self) -> None:
@@ -67,7 +71,7 @@ class FailureWatch(L.Callback):
                     os._exit(1)
             for rank, child in enumerate(self._children, start=self._rank + 1):
                 if (code := child.poll()) and code < 0:
-                    self._end(f"rank {rank} was killed by {signal.Signals(-code).name}; was the host out of memory?")
+                    self._end(f"rank {rank} was killed by {signal.Signals(-code).name}; was the machine out of memory?")
 
     def _end(self, message: str) -> NoReturn:
         with self._ending:

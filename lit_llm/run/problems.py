@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from lit_llm import terminal
-from lit_llm.cli.parsing import CommandLine
+from lit_llm.run.config import RunConfig
 from lit_llm.data.chat import ChatTemplate
 from lit_llm.data.reading import open_source
 from lit_llm.errors import UserError, require
@@ -30,22 +30,23 @@ class Problems(list[str]):
         return self[0] if len(self) == 1 else f"{len(self)} problems:" + "".join(f"\n  - {one}" for one in self)
 
 
-def cheap_problems(cli: CommandLine) -> Problems:
+def cheap_problems(config: RunConfig, ckpt_path: str | Path | None, needs_weights: bool = True) -> Problems:
     """With every file and model that the config names, and between its groups."""
     problems = Problems()
-    for check in _checks(cli):
+    for check in _checks(config, ckpt_path, needs_weights):
         with problems.noted():
             check()
     return problems
 
 
-def require_no_cheap_problem(cli: CommandLine) -> None:
+def require_no_cheap_problem(config: RunConfig, ckpt_path: str | Path | None) -> None:
     """Before any other rank is started, too."""
-    problems, forecast = cheap_problems(cli), DryRun(cli)
+    problems = cheap_problems(config, ckpt_path)
+    dry_run = DryRun(config)
     with problems.noted():
-        forecast.require_devices()
+        dry_run.require_devices()
     if not problems:
-        preflight.check_launch(forecast.trainer_settings, forecast.backend, cli.model)
+        preflight.check_strategy(config.model, dry_run.trainer_settings, dry_run.backend)
     require(not problems, str(problems))
 
 
@@ -57,39 +58,36 @@ def _note_missing_weights(source: ModelSource) -> None:
         terminal.note(f"The forecast needs no weights, but the run will: {missing}")
 
 
-def _checks(cli: CommandLine) -> Iterator[Callable[[], object]]:
-    module, data, options = cli.model, cli.datamodule, cli.config_init
-    yield partial(module.accept, data)
-    for source in module.model_sources:
-        yield partial(_note_missing_weights, source) if cli.config.get("gpu") else source.require_weights
-    yield lambda: module.source.config and ChatTemplate(module.tokenizer, data.chat_template, data.chat_template_kwargs)
-    for place in range(len(module.source.adapters)):
-        yield partial(check_adapter, module.source.adapters, place)
-    yield lambda: module.source.projector_file
-    if data.features:
-        yield lambda: data.features and data.features.width
+def _checks(config: RunConfig, ckpt_path: str | Path | None, needs_weights: bool) -> Iterator[Callable[[], object]]:
+    source = config.model.source
+    data = config.data
+    yield partial(config.model.require_data_class, data)
+    for one in (source, *config.model.second_sources):
+        yield one.require_weights if needs_weights else partial(_note_missing_weights, one)
+    yield lambda: source.config and ChatTemplate(source.tokenizer, data.chat_template, data.chat_template_kwargs)
+    for place in range(len(source.adapters)):
+        yield partial(check_adapter, source.adapters, place)
+    yield lambda: source.projector_file
+    yield lambda: data.features and data.features.width
     for sources in data.sources.values():
         for rows in sources:
             yield partial(open_source, rows, cache_dir=data.cache_dir)
-    if options.ckpt_path not in (None, "last", "best"):
-        yield partial(
-            require, Path(options.ckpt_path).expanduser().exists(), f"there is no checkpoint {options.ckpt_path}"
-        )
-    yield partial(check_ahead, options.export, module.tuning)
-    yield options.tracking.check
-    interval = options.trainer.val_check_interval
-    is_steps = isinstance(interval, int) and options.trainer.check_val_every_n_epoch is not None and interval > 1
-    yield partial(require, not is_steps, "set validation.every_n_steps, and not trainer.val_check_interval")
-    is_muted = options.trainer.logger is False and (options.tracking.trackers or options.tracking.csv)
-    yield partial(require, not is_muted, "tracking is configured, but trainer.logger is false")
-    saves, wants_best = options.trainer.enable_checkpointing is not False, options.export.checkpoint == "best"
-    yield partial(
-        require,
-        saves or not options.checkpoint.every_n_steps,
-        "checkpoint.every_n_steps is set, but checkpointing is disabled",
-    )
-    yield partial(
-        require,
-        (saves and options.checkpoint.best) or not wants_best,
-        "export.checkpoint is best, but that checkpoint is switched off",
-    )
+    if ckpt_path is not None and ckpt_path not in ("last", "best"):
+        yield partial(require, Path(ckpt_path).expanduser().exists(), f"there is no checkpoint {ckpt_path}")
+    yield partial(check_ahead, config.export, config.model.tuning)
+    yield config.tracking.check
+    for conflict in _conflicts(config):
+        yield partial(require, False, conflict)
+
+
+def _conflicts(config: RunConfig) -> Iterator[str]:
+    trainer = config.trainer
+    interval = trainer["val_check_interval"]
+    if isinstance(interval, int) and interval > 1 and trainer["check_val_every_n_epoch"] is not None:
+        yield "set validation.every_n_steps, and not trainer.val_check_interval"
+    if trainer["logger"] is False and (config.tracking.trackers or config.tracking.csv):
+        yield "tracking is configured, but trainer.logger is false"
+    if config.checkpoint.every_n_steps and not trainer.saves_checkpoints:
+        yield "checkpoint.every_n_steps is set, but checkpointing is disabled"
+    if config.export.checkpoint == "best" and not (trainer.saves_checkpoints and config.checkpoint.best):
+        yield "export.checkpoint is best, but that checkpoint is switched off"

@@ -2,17 +2,20 @@
 
 import logging
 import os
+import pickle
 import site
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from lit_llm import terminal
+from lit_llm.compat.ray import worker_error
 from lit_llm.errors import Interrupted, UserError, first_line, require
 from lit_llm.extras import require_package
 
@@ -50,6 +53,22 @@ class RayOptions:
         require_package("ray", "ray.num_workers")
 
 
+@dataclass(frozen=True)
+class Job:
+    """One attempt's work.
+
+    Attributes:
+        pickled_call: The function that each worker calls with its Trainer's devices. Unpickling it imports libraries,
+            so the worker first sets the `environment`.
+    """
+
+    pickled_call: bytes
+    environment: dict[str, str]
+    working_directory: Path
+    timeout: timedelta
+    ray_folder: Path
+
+
 @contextmanager
 def connected(options: RayOptions) -> Iterator[None]:
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0", "RAY_COLOR_PREFIX": "0"}
@@ -81,8 +100,8 @@ def connected(options: RayOptions) -> Iterator[None]:
                 ray.shutdown()
 
 
-def run_on_workers(options: RayOptions, wants_gpu: bool, job: Callable[[], dict[str, Any]]) -> None:
-    """Have each worker `_work` on `job()`, made anew for each attempt. A user's error is not worth another one."""
+def run_on_workers(options: RayOptions, wants_gpu: bool, next_job: Callable[[], Job]) -> None:
+    """Have each worker do a job, which is made anew for each attempt. A user's error is not worth another one."""
     import ray.train
     from ray.train.torch import TorchConfig, TorchTrainer
 
@@ -93,22 +112,24 @@ def run_on_workers(options: RayOptions, wants_gpu: bool, job: Callable[[], dict[
     each = {"CPU": options.cpus_per_worker or share, **({"GPU": 1} if use_gpu else {})}
     each |= options.resources_per_worker or {}
     for resource, amount in each.items():
-        needed, present = amount * options.num_workers, cluster.get(resource, 0)
+        needed = amount * options.num_workers
+        present = cluster.get(resource, 0)
         problem = f"the workers need {needed:g} of {resource}, and Ray has {present:g}"
         require(needed <= present or options.address, problem)
         if needed > present:
             terminal.warn(f"{problem}; waiting for the cluster to grow")
     scaling = ray.train.ScalingConfig(num_workers=options.num_workers, use_gpu=use_gpu, resources_per_worker=each)
+    quiet_logs = ray.train.LoggingConfig(log_level="ERROR")
     for attempt in range(options.max_restarts + 1):
-        given = job()
-        run = ray.train.RunConfig(f"attempt-{attempt + 1}", given["ray_folder"], **_quiet_logs())
-        group = TorchConfig(timeout_s=int(given["timeout"].total_seconds()))
+        job = next_job()
+        run = ray.train.RunConfig(f"attempt-{attempt + 1}", str(job.ray_folder), logging_config=quiet_logs)
+        group = TorchConfig(timeout_s=int(job.timeout.total_seconds()))
         try:
             # Not as Ray's `train_loop_config`, which it shows in its dashboard: the job holds access tokens.
-            TorchTrainer(partial(_work, given), torch_config=group, scaling_config=scaling, run_config=run).fit()
+            TorchTrainer(partial(_work, job), torch_config=group, scaling_config=scaling, run_config=run).fit()
             return
         except ray.train.WorkerGroupError as failure:
-            errors = [getattr(error, "_base_exc", error) for error in failure.worker_failures.values()]
+            errors = [worker_error(error) for error in failure.worker_failures.values()]
             for error in errors:
                 if isinstance(error, UserError | Interrupted):
                     raise error from None
@@ -117,35 +138,27 @@ def run_on_workers(options: RayOptions, wants_gpu: bool, job: Callable[[], dict[
             terminal.warn(f"a worker failed ({first_line(errors[0])}); going on from the last checkpoint")
 
 
-def _work(job: dict[str, Any]) -> None:
+def _work(job: Job) -> None:
     """On a worker: take the driver's surroundings, before any library has read its own."""
-    os.environ.update(job["environment"])
+    os.environ.update(job.environment)
     logging.getLogger().setLevel(logging.WARNING)  # Ray Train has every library tell of every request
-    if Path(job["folder"]).is_dir():
-        os.chdir(job["folder"])
-    import pkgutil
-
+    if job.working_directory.is_dir():
+        os.chdir(job.working_directory)
     import ray.train
     import torch.distributed as dist
     from ray.train.lightning import RayLightningEnvironment
 
-    context, device = ray.train.get_context(), ray.train.torch.get_device()
+    context = ray.train.get_context()
+    device = ray.train.torch.get_device()
     places: list[Any] = [None] * context.get_world_size()
     dist.all_gather_object(places, (context.get_node_rank(), context.get_local_rank(), device.index))
     here = [index for node, _, index in sorted(places) if node == context.get_node_rank()]
-    pkgutil.resolve_name(job["function"])(
-        *job["arguments"],
+    pickle.loads(job.pickled_call)(
         accelerator=device.type,
         devices=len(here) if device.type == "cpu" else here,
         num_nodes=len({node for node, *_ in places}),
         plugins=[RayLightningEnvironment()],
     )
-
-
-def _quiet_logs() -> dict[str, Any]:
-    import ray.train
-
-    return {"logging_config": ray.train.LoggingConfig(log_level="ERROR")}
 
 
 def _loopback() -> str:

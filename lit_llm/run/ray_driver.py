@@ -1,4 +1,4 @@
-"""`lit-llm fit` on Ray's workers. This process holds the run folder, and the workers do all else."""
+"""A fit on Ray's workers. This process holds the run folder, and the workers do all else."""
 
 import os
 import signal
@@ -7,36 +7,37 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
-
 from lit_llm import terminal
 from lit_llm.callbacks.interruption import SIGNALS, STOPPING
-from lit_llm.cli import start
-from lit_llm.cli.parsing import CommandLine
-from lit_llm.run.ray import connected, run_on_workers
+from functools import partial
+from lit_llm.checkpoint.resume import newest_sound
+from lit_llm.compat.lightning import collective_timeout
+from lit_llm.run.config import RunConfig
+from lit_llm.run.ray import Job, connected, run_on_workers
 from lit_llm.run_folder import RunFolder
 
 _PASSED_ON = ("HF_", "LIT_LLM_", "WANDB_", "SWANLAB_", "TRACKIO_")
 
 
-def fit(cli: CommandLine, folder: RunFolder, path: Path | None, work: Callable[..., None]) -> None:
-    options = cli.config_init.ray
+def fit(config: RunConfig, folder: RunFolder, path: Path | None, train: Callable[..., None]) -> None:
+    """Each worker calls `train` with the checkpoint to resume from, and with its Trainer's devices."""
+    options = config.ray
     environment = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
     if options.address is None:
         environment["HOME"] = str(Path.home())
-    # The config travels as text, since other nodes may not have its files.
-    config, place, before = cli.as_given(), folder.path.absolute(), _written_at(folder.last)
+    before = _written_at(folder.last)
 
-    def job() -> dict[str, Any]:
-        checkpoint = start.newest_sound(folder) if _written_at(folder.last) != before else path
-        return {
-            "function": f"{work.__module__}.{work.__name__}",
-            "arguments": [config, place, checkpoint and checkpoint.absolute()],
-            "folder": str(Path.cwd()),
-            "environment": environment,
-            "timeout": getattr(cli.config_init.trainer.strategy, "_timeout", default_pg_timeout),
-            "ray_folder": str(place / "ray"),
-        }
+    def next_job() -> Job:
+        from ray import cloudpickle
+
+        checkpoint = newest_sound(folder) if _written_at(folder.last) != before else path
+        return Job(
+            pickled_call=cloudpickle.dumps(partial(train, checkpoint and checkpoint.absolute())),
+            environment=environment,
+            working_directory=Path.cwd(),
+            timeout=collective_timeout(config.trainer["strategy"]),
+            ray_folder=folder.path.absolute() / "ray",
+        )
 
     def request_stop(*_: Any) -> None:
         if folder.stop_request.exists():
@@ -48,7 +49,7 @@ def fit(cli: CommandLine, folder: RunFolder, path: Path | None, work: Callable[.
     with ThreadPoolExecutor(1) as thread, connected(options):  # in a thread, Ray Train leaves the signals alone
         handlers = {number: signal.signal(number, request_stop) for number in SIGNALS}
         try:
-            thread.submit(run_on_workers, options, cli.config_init.trainer.accelerator != "cpu", job).result()
+            thread.submit(run_on_workers, options, config.trainer["accelerator"] != "cpu", next_job).result()
         finally:
             folder.stop_request.unlink(missing_ok=True)
             for number, handler in handlers.items():

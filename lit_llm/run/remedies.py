@@ -10,8 +10,9 @@ from lightning.pytorch.strategies import Strategy
 from lit_llm.errors import UserError
 from lit_llm.forecast.memory import MemoryEstimate, gigabytes
 from lit_llm.run.dry_run import DryRun
-from lit_llm.strategies.backend import backend_of
-from lit_llm.strategies.names import named
+from lit_llm.strategies.backend import Backend
+from lit_llm.strategies.names import backend_of
+from lit_llm.strategies.fsdp import FSDP
 from lit_llm.strategies.support import obstacle
 from lit_llm.tuning import LoRA, Rotation, Tuning
 from lit_llm.tuning.parameter_counts import count_parameters
@@ -30,7 +31,7 @@ class Remedy(NamedTuple):
 class _Change(NamedTuple):
     flags: tuple[str, ...]
     memory_estimate: MemoryEstimate
-    strategy: str
+    backend: Backend
 
 
 def too_large_message(needed: float, room: float, remedies: list[Remedy]) -> str:
@@ -48,11 +49,11 @@ def too_large_message(needed: float, room: float, remedies: list[Remedy]) -> str
 class Search:
     """Each remedy is put through the memory estimate. Those that leave the result as it is come first."""
 
-    forecast: DryRun
+    dry_run: DryRun
     room: float
 
     def remedies(self) -> list[Remedy]:
-        now = _Change((), self.forecast.memory_estimate, self.forecast.backend.name)
+        now = _Change((), self.dry_run.memory_estimate, self.dry_run.backend)
         fewer_weights = "train fewer weights at a time, with LoRA or Rotation"
         found = [
             self._smaller_micro_batches(),
@@ -65,21 +66,21 @@ class Search:
         return [remedy for remedy in found if remedy]
 
     def _smaller_micro_batches(self) -> Remedy | None:
-        forecast = self.forecast
-        tokens = forecast.memory_estimate.most_tokens(self.room, forecast.runtime, most=forecast.largest_micro_batch)
-        tokens = max(tokens, forecast.largest_example)
-        memory = self._memory_if_it_fits(forecast.memory_estimate, tokens)
+        dry_run = self.dry_run
+        tokens = dry_run.memory_estimate.most_tokens(self.room, dry_run.runtime, most=dry_run.largest_micro_batch)
+        tokens = max(tokens, dry_run.largest_example)
+        memory = self._memory_if_it_fits(dry_run.memory_estimate, tokens)
         return Remedy("take smaller micro-batches", f"--data.micro_batch_tokens {tokens}", memory) if memory else None
 
     def _shorter_rows(self) -> Remedy | None:
-        forecast = self.forecast
-        if self._memory_if_it_fits(forecast.memory_estimate, forecast.largest_example):
+        dry_run = self.dry_run
+        if self._memory_if_it_fits(dry_run.memory_estimate, dry_run.largest_example):
             return None
-        sequences = -(-forecast.largest_example // forecast.memory_estimate.tracer.longest)  # a pair has two
-        length = 2 ** (forecast.memory_estimate.tracer.longest - 1).bit_length()
+        sequences = -(-dry_run.largest_example // dry_run.memory_estimate.tracer.longest)  # a pair has two
+        length = 2 ** (dry_run.memory_estimate.tracer.longest - 1).bit_length()
         while (length := length // 2) >= _SHORTEST_MAX_LENGTH:
             memory_estimate = replace(
-                forecast.memory_estimate, tracer=replace(forecast.memory_estimate.tracer, longest=length)
+                dry_run.memory_estimate, tracer=replace(dry_run.memory_estimate.tracer, longest=length)
             )
             if memory := self._memory_if_it_fits(memory_estimate, sequences * length):
                 flags = f"--data.max_length {length} --data.micro_batch_tokens {length}"
@@ -87,57 +88,54 @@ class Search:
         return None
 
     def _first_that_fits(self, purpose: str, changes: Iterator[_Change]) -> Remedy | None:
-        forecast = self.forecast
-        for flags, memory_estimate, strategy in changes:
-            settings = (
-                memory_estimate.optimizer.name,
-                memory_estimate.trainer_settings.precision,
-                memory_estimate.tracer.kernels == "compiled",
-            )
-            if obstacle(strategy, memory_estimate.tuning, *settings):
+        dry_run = self.dry_run
+        for flags, memory_estimate, backend in changes:
+            optimizer = memory_estimate.optimizer.name
+            precision = memory_estimate.trainer_settings.precision
+            if obstacle(backend, memory_estimate.tuning, optimizer, precision, dry_run.config.model.compile):
                 continue
-            if memory := self._memory_if_it_fits(memory_estimate, forecast.largest_micro_batch):
+            if memory := self._memory_if_it_fits(memory_estimate, dry_run.largest_micro_batch):
                 return Remedy(purpose, " ".join(flags), memory)
-            if memory := self._memory_if_it_fits(memory_estimate, forecast.largest_example):
-                flags = (*flags, f"--data.micro_batch_tokens {forecast.largest_example}")
+            if memory := self._memory_if_it_fits(memory_estimate, dry_run.largest_example):
+                flags = (*flags, f"--data.micro_batch_tokens {dry_run.largest_example}")
                 return Remedy(purpose, " ".join(flags), memory)
         return None
 
     def _memory_if_it_fits(self, memory_estimate: MemoryEstimate, tokens: int) -> float | None:
         if sum(memory_estimate.state().values()) > self.room:  # known without a trace
             return None
-        memory = sum(memory_estimate.parts(tokens, self.forecast.runtime).values())
+        memory = sum(memory_estimate.parts(tokens, self.dry_run.runtime).values())
         return memory if memory <= self.room else None
 
     def _checkpointed(self, change: _Change) -> Iterator[_Change]:
         tracer = change.memory_estimate.tracer
-        if tracer.checkpointing != 1 and self.forecast.cli.model.outline[1].model.supports_gradient_checkpointing:
+        if tracer.checkpointing != 1 and self.dry_run.config.model.active_set.model.supports_gradient_checkpointing:
             memory_estimate = replace(change.memory_estimate, tracer=replace(tracer, checkpointing=1))
-            yield _Change((*change.flags, "--model.gradient_checkpointing true"), memory_estimate, change.strategy)
+            yield _Change((*change.flags, "--model.gradient_checkpointing true"), memory_estimate, change.backend)
 
     def _on_more_gpus(self, now: _Change) -> Iterator[_Change]:
         trainer_settings = now.memory_estimate.trainer_settings
         if trainer_settings.device != "cuda":
             return
         shards_weights = now.memory_estimate.degrees.gathers
-        backend = self.forecast.backend if shards_weights else backend_of(cast(Strategy, named("fsdp")))
+        backend = self.dry_run.backend if shards_weights else FSDP().backend
         ranks = 2 * trainer_settings.ranks if shards_weights else max(trainer_settings.ranks, 2)
         while ranks <= _MOST_GPUS:
             larger = replace(trainer_settings, ranks=ranks)
             tracer = replace(now.memory_estimate.tracer, trainer_settings=larger, is_sharded=True)
             memory_estimate = replace(now.memory_estimate, tracer=tracer, degrees=backend.degrees(larger))
             flags = (*([] if shards_weights else ["--trainer.strategy fsdp"]), self._flags_for(ranks))
-            change = _Change(flags, memory_estimate, backend.name)
+            change = _Change(flags, memory_estimate, backend)
             yield change
             yield from self._checkpointed(change)
             ranks *= 2
 
     def _flags_for(self, ranks: int) -> str:
-        if self.forecast.cli.config_init.ray.num_workers:
+        if self.dry_run.config.ray.num_workers:
             return f"--ray.num_workers {ranks}"
         nodes = next(count for count in range(1, ranks + 1) if not ranks % count and ranks <= count * _GPUS_IN_A_NODE)
         devices = f"--trainer.devices {ranks // nodes}"
-        return devices if nodes == self.forecast.given.num_nodes else f"{devices} --trainer.num_nodes {nodes}"
+        return devices if nodes == self.dry_run.given["num_nodes"] else f"{devices} --trainer.num_nodes {nodes}"
 
     def _retuned(self, now: _Change, kind: type[Tuning], option: str, value: str | bool) -> Iterator[_Change]:
         """A tuning of this kind, and then with the `option` that quantises it."""
@@ -158,5 +156,5 @@ def _with_tuning(change: _Change, tuning: Tuning, flag: str) -> _Change:
     tracer = replace(change.memory_estimate.tracer, tuning=tuning)
     counts, _ = count_parameters(tracer.source.meta_model(), tuning, seed=0)
     return _Change(
-        (*change.flags, flag), replace(change.memory_estimate, tracer=tracer, counts=counts), change.strategy
+        (*change.flags, flag), replace(change.memory_estimate, tracer=tracer, counts=counts), change.backend
     )

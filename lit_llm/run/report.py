@@ -5,6 +5,7 @@ import shlex
 import shutil
 
 import lightning as L
+import numpy as np
 from rich.text import Text
 
 from lit_llm import terminal
@@ -14,7 +15,11 @@ from lit_llm.data.prepared import Prepared
 from lit_llm.forecast.memory import gigabytes
 from lit_llm.run_folder import RunFolder
 from lit_llm.terminal import abridged, counted
-from lit_llm.training.module import PostTrainingModule
+from lit_llm.callbacks.module_view import ModuleView, view_of
+from lit_llm.module_settings import ModuleSettings
+from lit_llm.strategies.names import backend_of
+from lit_llm.trainer_settings import TrainerSettings
+from lit_llm.training.memory import memory_estimate
 from lit_llm.tuning.parameter_counts import ParameterCounts
 
 _EXAMPLES_TO_SAMPLE = 1000  # the saving by sharing is measured on the first steps that hold this many
@@ -23,22 +28,27 @@ _FUSINGS = {None: None, "cpu": "our CPU kernels", "liger": "Liger", "compiled": 
 
 class Report(L.Callback):
     def __init__(self, folder: RunFolder, resumed_at: int) -> None:
-        self.folder, self.resumed_at = folder, resumed_at
+        self.folder = folder
+        self.resumed_at = resumed_at
 
-    def on_fit_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
-        assert isinstance(module, PostTrainingModule)
+    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        module = view_of(pl_module)
         if not trainer.is_global_zero:
             return
         resumed = f", resuming after step {self.resumed_at:,}" if self.resumed_at else ""
         print_table(
-            Model=model_line(module, module.policy.counts),
+            Model=model_line(module.settings, module.policy.counts),
             Rows=rows_line(module.data.prepared),
             Tokens=tokens_line(module.data.prepared, module.data.plan) + _sharing(module),
-            Steps=steps_line(module, module.data.plan, module.total_steps),
-            Device=_device(module),
+            Steps=steps_line(module.settings, module.data.plan, module.total_steps),
+            Device=_device(trainer, module),
             Folder=f"{self.folder.path}{resumed}",
         )
-        needed, free = module.memory_estimate().checkpoint_bytes(), shutil.disk_usage(self.folder.path).free
+        backend = backend_of(trainer.strategy)
+        longest = module.data.prepared.largest("longest")
+        estimate = memory_estimate(module.settings, TrainerSettings.of(trainer), backend, longest, module.policy.counts)
+        needed = estimate.checkpoint_bytes()
+        free = shutil.disk_usage(self.folder.path).free
         if trainer.checkpoint_callback and needed > free:
             terminal.warn(f"a checkpoint takes {gigabytes(needed)}, and the disk has only {gigabytes(free)} free")
         if self.resumed_at >= module.total_steps:
@@ -86,30 +96,35 @@ def print_table(**lines: str) -> None:
     terminal.out.print()
 
 
-def model_line(module: PostTrainingModule, counts: ParameterCounts) -> str:
-    total, trained = counts.total, counts.trained
+def model_line(settings: ModuleSettings, counts: ParameterCounts) -> str:
+    total = counts.total
+    trained = counts.trained
     share = "all" if trained == total else f"{abridged(trained)} ({trained / total:.1%})"
     at_once = f", up to {abridged(counts.active)} at a time" if counts.active < trained else ""
-    method = f"{module.objective}, {type(module.tuning).__name__}"
-    name = " + ".join([module.source.name, *module.source.adapters])
+    method = f"{settings.objective}, {type(settings.tuning).__name__}"
+    name = " + ".join([settings.source.name, *settings.source.adapters])
     return f"{name}: {abridged(total)} parameters, {share} trainable{at_once} ({method})"
 
 
 def rows_line(prepared: Prepared) -> str:
     splits = ", ".join(f"{split.rows:,} {name}" for name, split in prepared.splits.items() if len(split))
-    account = prepared.row_counts
-    lost = f"; {account.read - account.kept:,} dropped, {account.truncated:,} truncated"
+    counts = prepared.row_counts
+    lost = f"; {counts.read - counts.kept:,} dropped, {counts.truncated:,} truncated"
     return splits + lost + (f"; template: {prepared.template.name}" if prepared.template else "")
 
 
 def tokens_line(prepared: Prepared, plan: Plan) -> str:
-    train, steps = prepared.splits["train"], plan.epoch(0)
-    totals = [sum(int(column[step].sum()) for step in steps) for column in (train.lengths, train.column("targets"))]
-    return f"{abridged(totals[0])} an epoch, {abridged(totals[1])} scored; no padding"
+    train = prepared.splits["train"]
+    examples = np.concatenate(plan.epoch(0))
+    tokens = int(train.lengths[examples].sum())
+    targets = int(train.column("targets")[examples].sum())
+    return f"{abridged(tokens)} an epoch, {abridged(targets)} target tokens; no padding"
 
 
-def _sharing(module: PostTrainingModule) -> str:
-    train, steps, splitter = module.data.prepared.splits["train"], module.data.plan.epoch(0), module.data.splitter()
+def _sharing(module: ModuleView) -> str:
+    train = module.data.prepared.splits["train"]
+    steps = module.data.plan.epoch(0)
+    splitter = module.data.splitter()
     if not splitter.packer.share:
         return ", no sharing"
     sample = steps[: int(min(math.ceil(_EXAMPLES_TO_SAMPLE / len(steps[0])), max(module.total_steps, 1)))]
@@ -121,23 +136,24 @@ def _sharing(module: PostTrainingModule) -> str:
     return f", and sharing saves {'about ' if len(sample) < len(steps) else ''}{1 - shared / alone:.0%}"
 
 
-def steps_line(module: PostTrainingModule, plan: Plan, total: float) -> str:
-    schedule = module.schedule
+def steps_line(settings: ModuleSettings, plan: Plan, total: float) -> str:
+    schedule = settings.schedule
     size = f"up to {counted(plan.batch_tokens, 'token')}" if plan.batch_tokens else counted(plan.batch_size, "example")
     epochs = total / plan.steps_per_epoch
     length = f"{total:,}, each of {size} ({epochs:.3g} epoch{'' if epochs == 1 else 's'})"
     warmup = f" after {counted(schedule.warmup(total), 'warm-up step')}" if schedule.warmup(total) else ""
-    rate = f"{module.optimizer_options.name} at {module.lr:g}, {schedule.name}{warmup}"
+    rate = f"{settings.optimizer.name} at {settings.lr:g}, {schedule.name}{warmup}"
     return f"{length if math.isfinite(total) else f'each of {size}, until stopped'}; {rate}"
 
 
-def _device(module: PostTrainingModule) -> str:
-    trainer = module.trainer
-    devices = (f"{trainer.world_size} x " if trainer.world_size > 1 else "") + module.device.type.upper()
-    devices += f", {module.backend.name}" if trainer.world_size > 1 else ""
+def _device(trainer: L.Trainer, module: ModuleView) -> str:
+    backend = backend_of(trainer.strategy)
+    devices = backend.device.type.upper()
+    if trainer.world_size > 1:
+        devices = f"{trainer.world_size} x {devices}, {backend.name}"
     forward = module.policy_forward
     kernels = [{"varlen": "flash"}.get(forward.kernel or "", forward.kernel), _FUSINGS[forward.fusing]]
     named = ", ".join(filter(None, kernels))
-    path = ("fast path" if module.supports_trees else "plain path") + (f" ({named})" if named else "")
+    path = ("fast path" if forward.supports_trees else "plain path") + (f" ({named})" if named else "")
     tokens = module.data.splitter().micro_batch_tokens
-    return f"{devices}, {trainer.precision}; {path}, passes of {tokens:,} tokens"
+    return f"{devices}, {trainer.precision}; {path}, micro-batches of {tokens:,} tokens"

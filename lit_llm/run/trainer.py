@@ -1,8 +1,10 @@
 """Makes the Trainer that a config asks for, with our defaults where it is silent."""
 
+import copy
+import inspect
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import lightning as L
 import torch
@@ -11,26 +13,67 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from lit_llm.callbacks.progress import StepProgress
-from lit_llm.cli.parsing import CommandLine
+from lit_llm.errors import UserError, first_line, require
 from lit_llm.strategies.names import named
 
-
-def precision_for(given: Any, accelerator: str | None = None, has_stand_in: bool = False) -> str:
-    """`given` is the config's `trainer` group. With `has_stand_in`, the run is planned for a GPU that is not here."""
-    if given.precision is not None:
-        short = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed", "64": "64-true"}
-        return short.get(str(given.precision), given.precision)
-    if has_stand_in:
-        return "bf16-mixed"
-    if (accelerator or given.accelerator) in ("auto", "gpu", "cuda") and torch.cuda.is_available():
-        return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
-    return "32-true"
+TRAINER_DEFAULTS = {"gradient_clip_val": 1.0, "log_every_n_steps": 1, "num_sanity_val_steps": 0}
+_SHORT_PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed", "64": "64-true"}
 
 
-def max_epochs_for(given: Any) -> int | None:
-    if given.max_epochs is None and given.max_steps == -1:
-        return -1 if given.max_time else 1
-    return given.max_epochs
+class TrainerArguments(dict[str, Any]):
+    """Every argument of Lightning's Trainer."""
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any], folder: str | Path | None) -> Self:
+        require(isinstance(given, Mapping), f"trainer is a dict of a Trainer's arguments, not {type(given).__name__}")
+        defaults = {name: one.default for name, one in inspect.signature(L.Trainer).parameters.items()}
+        for key in given.keys() - defaults.keys():
+            raise UserError(f'trainer has no key "{key}"; its keys are the arguments of Lightning\'s Trainer')
+        arguments = cls(defaults | TRAINER_DEFAULTS | dict(given))
+        if folder is not None:
+            require(arguments["default_root_dir"] is None, "give the folder or trainer.default_root_dir, not both")
+            arguments["default_root_dir"] = folder
+        return arguments
+
+    @property
+    def saves_checkpoints(self) -> bool:
+        return self["enable_checkpointing"] is not False
+
+    @property
+    def max_epochs(self) -> int | None:
+        if self["max_epochs"] is None and self["max_steps"] == -1:
+            return -1 if self["max_time"] else 1
+        return self["max_epochs"]
+
+    def precision(self, accelerator: str | None = None, is_planned_for_gpu: bool = False) -> str:
+        """With `is_planned_for_gpu`, the run is for a GPU that is not here."""
+        if self["precision"] is not None:
+            return _SHORT_PRECISIONS.get(str(self["precision"]), self["precision"])
+        if is_planned_for_gpu:
+            return "bf16-mixed"
+        if (accelerator or self["accelerator"]) in ("auto", "gpu", "cuda") and torch.cuda.is_available():
+            return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
+        return "32-true"
+
+    def build(self, callbacks: list[L.Callback], loggers: list[Logger], **changes: Any) -> L.Trainer:
+        """The Trainer, with these `callbacks` and `loggers` beside its own, and our progress bar unless it has one."""
+        given_callbacks = _listed(self["callbacks"])
+        has_bar = any(isinstance(one, ProgressBar) for one in given_callbacks)
+        if self["enable_progress_bar"] is not False and not has_bar:
+            callbacks = [*callbacks[:1], StepProgress(), *callbacks[1:]]
+        loggers = [] if self["logger"] is False else [*loggers, *_listed(self["logger"])]
+        ours = {
+            "callbacks": [*given_callbacks, *callbacks],
+            "logger": loggers or False,
+            "enable_model_summary": bool(self["enable_model_summary"]),
+            "strategy": named(copy.deepcopy(self["strategy"])),  # a strategy serves one Trainer
+            "precision": self.precision(changes.get("accelerator")),
+            "plugins": [*_listed(self["plugins"]), *changes.pop("plugins", [])],
+        }
+        try:
+            return L.Trainer(**self | ours | changes)
+        except Exception as error:  # all that its constructor does is to check the arguments
+            raise UserError(f"trainer: {first_line(error)}") from error
 
 
 class _Board(TensorBoardLogger):
@@ -44,22 +87,6 @@ class _Board(TensorBoardLogger):
 
 def tensorboard(folder: Path, **options: Any) -> TensorBoardLogger:
     return _Board(folder, name="", version="", default_hp_metric=False, **options)
-
-
-def make_trainer(cli: CommandLine, callbacks: list[L.Callback], loggers: list[Logger], **settings: Any) -> L.Trainer:
-    """The config's Trainer, with these `loggers` beside its own, and our progress bar unless it has one."""
-    given = cli.config_init.trainer
-    has_bar = any(isinstance(one, ProgressBar) for one in _listed(given.callbacks))
-    if given.enable_progress_bar is not False and not has_bar:
-        callbacks = [*callbacks[:1], StepProgress(), *callbacks[1:]]
-    ours = {
-        "logger": given.logger is not False and ([*loggers, *_listed(given.logger)] or False),
-        "enable_model_summary": bool(given.enable_model_summary),
-        "strategy": named(given.strategy),
-        "precision": precision_for(given, settings.get("accelerator")),
-        "plugins": [*_listed(given.plugins), *settings.pop("plugins", [])],
-    }
-    return cli.make_trainer(callbacks, **ours | settings)
 
 
 def _listed(value: Any) -> list[Any]:

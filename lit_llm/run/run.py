@@ -1,0 +1,294 @@
+"""A run: a module, its data and a folder. The commands build one, and so can a Python program."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import yaml
+
+from lit_llm import terminal
+from lit_llm.callbacks.checkpoints import CheckpointOptions, CheckpointSaver
+from lit_llm.callbacks.interruption import Interruption
+from lit_llm.callbacks.profiler import ProfileOptions, Profiler
+from lit_llm.callbacks.teardown import TeardownInPlace
+from lit_llm.callbacks.throughput import Throughput
+from lit_llm.callbacks.validation import ValidationAtEnds, ValidationOptions
+from lit_llm.checkpoint.resume import chosen, resume_from
+from lit_llm.data.module import PostTrainingData
+from lit_llm.errors import require
+from lit_llm.export.options import ExportOptions
+from lit_llm.export.writing import require_vacant
+from lit_llm.options import as_options
+from lit_llm.quiet import quiet_libraries
+from lit_llm.run import config_yaml, ray_driver, report
+from lit_llm.run.check import Findings
+from lit_llm.run.config import RunConfig
+from lit_llm.run.export import best_of, export_checkpoint, policy_in, write_results
+from lit_llm.run.failure import FailureWatch
+from lit_llm.run.out_of_memory import guarded
+from lit_llm.run.problems import require_no_cheap_problem
+from lit_llm.run.ray import RayOptions
+from lit_llm.run.trainer import TrainerArguments, tensorboard
+from lit_llm.run_folder import RunFolder
+from lit_llm.seeds import run_seed
+from lit_llm.tracking.options import TrackingOptions
+from lit_llm.tracking.trackers import Trackers
+from lit_llm.training.module import PostTrainingModule
+
+Group = Mapping[str, Any] | None
+
+
+class Run:
+    """Trains, resumes, scores, checks and exports, as the commands of the same names do."""
+
+    def __init__(
+        self,
+        module: PostTrainingModule,
+        data: PostTrainingData,
+        folder: str | Path | None = None,
+        *,
+        trainer: Group = None,
+        validation: ValidationOptions | Group = None,
+        checkpoint: CheckpointOptions | Group = None,
+        export: ExportOptions | Group = None,
+        tracking: TrackingOptions | Group = None,
+        profile: ProfileOptions | Group = None,
+        ray: RayOptions | Group = None,
+        seed: int | None = None,
+        as_given: Group = None,
+    ) -> None:
+        """Each argument from `trainer` to `ray` is the config's group of that name, as a dict.
+
+        Args:
+            folder: The run folder. By default `trainer["default_root_dir"]`, or a new one under `runs/`.
+            seed: By default the one given to Lightning's `seed_everything`, or 42.
+            as_given: The config that these arguments come from, for config.yaml. By default, they are spelled out.
+        """
+        require(isinstance(module, PostTrainingModule), f"Run takes a lit-llm module first, not {type(module).__name__}")
+        self.module = module
+        self.seed = run_seed() if seed is None else seed
+        self.config = RunConfig(
+            model=module.settings,
+            data=data,
+            trainer=TrainerArguments.of(trainer or {}, folder),
+            validation=as_options(ValidationOptions, validation, "validation"),
+            checkpoint=as_options(CheckpointOptions, checkpoint, "checkpoint"),
+            export=as_options(ExportOptions, export, "export"),
+            tracking=as_options(TrackingOptions, tracking, "tracking"),
+            profile=as_options(ProfileOptions, profile, "profile"),
+            ray=as_options(RayOptions, ray, "ray"),
+        )
+        self._as_given = as_given
+        self._folder = self.config.named_folder
+        self._is_sharded = False  # by an earlier Trainer, which leaves the module of no use to another
+
+    @property
+    def folder(self) -> RunFolder:
+        self._folder = self._folder or self.config.new_folder()
+        return self._folder
+
+    def fit(self, ckpt_path: str | Path | None = None) -> None:
+        """Train and export. `ckpt_path` is a checkpoint to resume from, or `last` for the folder's, if it has one."""
+        self._begin()
+        require_no_cheap_problem(self.config, ckpt_path)
+        with self.folder.claimed():
+            path = resume_from(ckpt_path, self.folder)
+            if self.config.ray.num_workers:
+                ray_driver.fit(self.config, self.folder, path, self._for_worker())
+            else:
+                self._train(path)
+
+    def validate(self, ckpt_path: str | Path | None = None) -> dict[str, float]:
+        """The metrics on the validation rows: of a checkpoint, `last` or `best`, or else of the module as it is."""
+        return self._evaluate("validate", "val", ckpt_path)
+
+    def test(self, ckpt_path: str | Path | None = None) -> dict[str, float]:
+        """As `validate`, on the test rows."""
+        return self._evaluate("test", "test", ckpt_path)
+
+    def examine(
+        self, ckpt_path: str | Path | None = None, *, gpu: str | None = None, device_memory: str | None = None
+    ) -> Findings:
+        """As `check`, but print no table and raise no error."""
+        self._begin()
+        findings = Findings()
+        findings.examine(self.config, ckpt_path, gpu, device_memory)
+        return findings
+
+    def check(
+        self, ckpt_path: str | Path | None = None, *, gpu: str | None = None, device_memory: str | None = None
+    ) -> dict[str, Any]:
+        """Find out whether `fit` will work and fit, without loading weights. Gives the figures of `check --json`.
+
+        Args:
+            gpu: A GPU to forecast for, such as `H100`. It need not be here.
+            device_memory: Instead, only its size, such as `80GB`.
+        """
+        findings = self.examine(ckpt_path, gpu=gpu, device_memory=device_memory)
+        if findings.lines:
+            report.print_table(**findings.lines)
+        require(not findings.problems, str(findings.problems))
+        terminal.out.print("No problem was found.", style="green")
+        return findings.figures
+
+    def export(
+        self,
+        folder: str | Path,
+        ckpt_path: str | Path = "last",
+        *,
+        adapter: bool = False,
+        overwrite: bool = False,
+        **options: Any,
+    ) -> None:
+        """Write a checkpoint for plain transformers, or its adapter for peft. `options` are of the `export` group."""
+        if not terminal.is_first_rank():
+            return
+        folder = Path(folder).expanduser()
+        require_vacant(folder, overwrite)
+        export_checkpoint(
+            chosen(ckpt_path, self._folder),
+            folder,
+            as_options(ExportOptions, options, "export"),
+            adapter=adapter,
+            overwrite=overwrite,
+            trust_remote_code=self.config.model.source.trust_remote_code,
+        )
+
+    def config_text(self, accelerator: str | None = None, is_planned_for_gpu: bool = False) -> str:
+        """The text of config.yaml, with what was left to a default filled in."""
+        config = self.config
+        filled_in = {
+            "ckpt_path": None,
+            "trainer.default_root_dir": str(self.folder.path),
+            "trainer.precision": config.trainer.precision(accelerator, is_planned_for_gpu),
+            "trainer.max_epochs": config.trainer.max_epochs,
+            "model.init_args.optimizer.lr": config.model.lr,
+            "data.init_args.template_date": config.data.date.isoformat(),
+        }
+        return config_yaml.resolved(self._given, filled_in)
+
+    @cached_property
+    def _given(self) -> Mapping[str, Any]:
+        arguments = {"seed_everything": self.seed, **vars(self.config), "model": self.module}
+        return self._as_given or config_yaml.described(arguments)
+
+    def _begin(self) -> None:
+        quiet_libraries()
+        L.seed_everything(self.seed, workers=True, verbose=False)
+
+    def _take_unsharded_module(self, path: Path | None) -> None:
+        if self._is_sharded:
+            require(path, 'the module is sharded by an earlier call; pass a ckpt_path, such as "last"')
+            self.module = type(self.module)(**self.module.init_args)
+            self.config = replace(self.config, model=self.module.settings)
+
+    def _train(self, path: Path | None, **placement: Any) -> None:
+        """One rank's whole run, from the checkpoint at `path` if there is one. `placement` is a Ray worker's."""
+        self._take_unsharded_module(path)
+        config = self.config
+        folder = self.folder
+        step = config.prepare_data(path, "fit")
+        config.require_validation_rows()
+        text = self.config_text(placement.get("accelerator"))
+        watch = FailureWatch()
+        callbacks = self._fit_callbacks(text, step, watch=None if placement else watch)
+        arguments = {"default_root_dir": str(folder.path), "max_epochs": config.trainer.max_epochs}
+        arguments |= config.validation.trainer_settings(resuming=path is not None)
+        # Points beyond the checkpoint are from the attempt that was cut short, and TensorBoard is told to drop them.
+        board = tensorboard(folder.tensorboard, purge_step=step + 1 if path else 0)
+
+        with Trackers(config.tracking, folder.path, yaml.safe_load(text), step) as trackers:
+            trainer = config.trainer.build(callbacks, [board, *trackers.loggers], **placement, **arguments)
+            with guarded(config, watch):
+                trainer.fit(self.module, datamodule=config.data, ckpt_path=path)
+                self._is_sharded = self.module.backend.shards
+                if trainer.fast_dev_run:  # type: ignore[attr-defined]
+                    return
+                # The ranks of a sharded run have just saved the last step's weights, and need not gather them again.
+                is_saved = self._is_sharded and config.trainer.saves_checkpoints and trainer.global_step > step
+                last = self.module.whole_policy() if config.export.checkpoint == "last" and not is_saved else None
+                trainer.strategy.barrier()  # so that every rank's next call finds the last checkpoint
+            if not trainer.is_global_zero:
+                return
+            is_trusted = config.model.source.trust_remote_code
+            if config.export.checkpoint == "last":
+                policy = last or policy_in(folder.last, trust_remote_code=is_trusted)
+                history = self.module.history.state
+            else:
+                policy, history = best_of(folder, is_trusted)
+            write_results(policy, history, folder, config.export, trainer.strategy.root_device)
+            trackers.log_artifacts([folder.config, folder.adapter, folder.model])
+            report.print_ending(folder, has_validation=bool(len(config.data.prepared.splits["validation"])))
+
+    def _fit_callbacks(self, config_text: str, resumed_at: int, watch: FailureWatch | None) -> list[L.Callback]:
+        """Without a `watch`, they are for a Ray worker, which Ray watches and which no signal reaches."""
+        config = self.config
+        folder = self.folder
+        saver = CheckpointSaver(folder.checkpoints, config.checkpoint) if config.trainer.saves_checkpoints else None
+        callbacks = [
+            Throughput(),
+            ValidationAtEnds(),
+            config_yaml.ConfigWriter(folder, config_text),
+            report.Report(folder, resumed_at),
+            TeardownInPlace(),
+            *config.validation.answering(),
+            *config.validation.stopping(),
+            saver,
+            Interruption(saver, request=None if watch else folder.stop_request),
+            watch,
+            Profiler(folder.path / "profile", config.profile) if config.profile.steps else None,
+        ]
+        return [callback for callback in callbacks if callback is not None]
+
+    def _evaluate(self, stage: str, prefix: str, ckpt_path: str | Path | None) -> dict[str, float]:
+        self._begin()
+        folder = self._folder
+        path = chosen(ckpt_path, folder) if ckpt_path else None
+        self._take_unsharded_module(path)
+        config = self.config
+        step = config.prepare_data(path, stage)
+        if config.ray.num_workers:
+            terminal.note(f"{stage} runs here, and not on Ray's workers")
+        watch = FailureWatch()
+        trainer = config.trainer.build([watch, *config.validation.answering()], [], enable_checkpointing=None)
+        evaluate = trainer.validate if stage == "validate" else trainer.test
+        with guarded(config, watch):
+            scores = evaluate(self.module, datamodule=config.data, ckpt_path=path, verbose=False)
+        self._is_sharded = self.module.backend.shards
+        require(scores, f"nothing was scored, because trainer.limit_{prefix}_batches is 0")
+        figures = {name: value for name, value in scores[0].items() if name != "step"}
+        if not trainer.is_global_zero:
+            return figures
+        if path is None:
+            step = self.module.history.state.step or 0
+        subject = path or config.model.source.name
+        report.print_results(f"{subject} (step {step:,})" if path or step else str(subject), figures)
+        if folder is not None and config.trainer["logger"] is not False:
+            # Beside a run's own curves, these figures are a run of their own: their rows may be other ones.
+            board = tensorboard(folder.tensorboard / stage if folder.contents() else folder.tensorboard)
+            board.log_metrics(figures, step)
+            board.finalize("success")
+        return figures
+
+    def _for_worker(self) -> partial[None]:
+        """What each of Ray's workers calls. The module and the data travel as their arguments, with nothing loaded."""
+        groups = {name: value for name, value in vars(self.config).items() if name not in ("model", "data")}
+        groups["trainer"] = self.config.trainer | {"default_root_dir": str(self.folder.path.absolute())}
+        module = partial(type(self.module), **self.module.init_args)
+        data = partial(type(self.config.data), **self.config.data.init_args)
+        return partial(_train_on_worker, module, data, groups | {"seed": self.seed, "as_given": self._given})
+
+
+def _train_on_worker(
+    module: partial[PostTrainingModule],
+    data: partial[PostTrainingData],
+    arguments: dict[str, Any],
+    path: Path | None,
+    **placement: Any,
+) -> None:
+    run = Run(module(), data(), **arguments)
+    run._begin()
+    run._train(path, **placement)
