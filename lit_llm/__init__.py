@@ -8,10 +8,6 @@ from lit_llm.compat.importer import OldNameFinder
 
 if TYPE_CHECKING:
     from lit_llm.batch import Batch as Batch
-    from lit_llm.training.frozen_model import FrozenModel as FrozenModel
-    from lit_llm.training.module import PostTrainingModule as PostTrainingModule
-    from lit_llm.run.run import Run as Run
-    from lit_llm.training.loss_normalization import Sums as Sums
     from lit_llm.data.loader import LoaderOptions as LoaderOptions
     from lit_llm.data.module import PreferenceData as PreferenceData
     from lit_llm.data.module import SFTData as SFTData
@@ -22,10 +18,14 @@ if TYPE_CHECKING:
     from lit_llm.objectives.sft import SFTModule as SFTModule
     from lit_llm.optim import OptimizerOptions as OptimizerOptions
     from lit_llm.optim import ScheduleOptions as ScheduleOptions
+    from lit_llm.run.run import Run as Run
     from lit_llm.strategies.ddp import DDP as DDP
     from lit_llm.strategies.fsdp import FSDP as FSDP
     from lit_llm.strategies.parallel.strategy import ModelParallel as ModelParallel
     from lit_llm.strategies.zero import ZeRO as ZeRO
+    from lit_llm.training.frozen_model import FrozenModel as FrozenModel
+    from lit_llm.training.loss_normalization import Sums as Sums
+    from lit_llm.training.module import PostTrainingModule as PostTrainingModule
     from lit_llm.tuning import Full as Full
     from lit_llm.tuning import LoRA as LoRA
     from lit_llm.tuning import Rotation as Rotation

@@ -1,17 +1,14 @@
 """The model under training with its tokenizer: built from a model source and a tuning, and placed on a device."""
 
 import copy
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 import xxhash
 from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from lit_llm.errors import require
 from lit_llm.model.loading import ModelSource
@@ -20,7 +17,7 @@ from lit_llm.model.projector import Projector, ProjectorOptions, without_project
 from lit_llm.model.spilling import spill, spilling
 from lit_llm.optim import by_decay
 from lit_llm.seeds import seeded
-from lit_llm.tuning import Full, Tuning
+from lit_llm.tuning import Tuning
 from lit_llm.tuning.parameter_counts import ParameterCounts
 from lit_llm.tuning.quantized import cpu_copy, full_precision
 

@@ -1,6 +1,5 @@
 """Saves checkpoints between optimizer steps, and keeps the newest few and the best."""
 
-import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -8,11 +7,11 @@ from typing import Any
 import lightning as L
 
 from lit_llm.callbacks.throughput import leave_untimed
-from lit_llm.checkpoint.io import link
 from lit_llm.checkpoint.format import SAVER_KEY, BestValidation, Checkpoint
+from lit_llm.checkpoint.io import link
 from lit_llm.compat.lightning import validation_is_due
-from lit_llm.run_folder import CheckpointFolder
 from lit_llm.errors import require
+from lit_llm.run_folder import CheckpointFolder
 from lit_llm.storage import remove
 
 

@@ -2,18 +2,17 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import lightning as L
 
 from lit_llm import terminal
+from lit_llm.callbacks.module_view import view_of
 from lit_llm.callbacks.text import log_text
 from lit_llm.data.token_ids import opening_ids, plain_ids
 from lit_llm.errors import require
 from lit_llm.inference.generation import answer
-from lit_llm.callbacks.module_view import view_of
-from lit_llm.strategies.names import backend_of
 from lit_llm.seeds import seeded
+from lit_llm.strategies.names import backend_of
 
 
 class SampleAnswers(L.Callback):

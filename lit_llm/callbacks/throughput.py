@@ -14,9 +14,9 @@ from transformers import PreTrainedModel
 
 from lit_llm.batch import Step
 from lit_llm.callbacks.module_view import view_of
-from lit_llm.strategies.names import backend_of
 from lit_llm.errors import require
 from lit_llm.model.flops import training_flops
+from lit_llm.strategies.names import backend_of
 
 # Lightning takes these for other GPUs (an L40S for an L4, an A4000 for an A40), or lists a rate that is not the
 # dense one of their tensor cores. No figure is better than a wrong one.

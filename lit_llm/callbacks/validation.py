@@ -7,8 +7,8 @@ import lightning as L
 from lightning.pytorch.callbacks import EarlyStopping
 
 from lit_llm import terminal
-from lit_llm.callbacks.samples import SampleAnswers
 from lit_llm.callbacks.module_view import view_of
+from lit_llm.callbacks.samples import SampleAnswers
 from lit_llm.checkpoint.format import PATIENCE_KEY
 from lit_llm.errors import require
 from lit_llm.terminal import counted

@@ -4,7 +4,6 @@ import pkgutil
 from dataclasses import fields
 from pathlib import Path
 
-from lit_llm import terminal
 from lit_llm.cli.flags import FlagParser
 from lit_llm.errors import UserError, require
 from lit_llm.export.options import ExportOptions
@@ -22,30 +21,22 @@ def export(arguments: list[str]) -> None:
     )
     options = ExportOptions(**{name: given[name] for name in _OPTIONS - {"model", "checkpoint"}})
 
-    from lit_llm.callbacks.history import History
-    from lit_llm.checkpoint import format as checkpoints
-    from lit_llm.cli.start import chosen
-    from lit_llm.export.exporting import export_adapter, export_model
-    from lit_llm.export.hub import check_access, publish
+    from lit_llm.checkpoint.resume import chosen
     from lit_llm.export.writing import require_vacant
     from lit_llm.quiet import quiet_libraries
-    from lit_llm.run.results import policy_in
+    from lit_llm.run.export import export_checkpoint
     from lit_llm.run_folder import RunFolder
 
     quiet_libraries()
     run = RunFolder(given.checkpoint)
     require_vacant(given.folder, given.overwrite)
-    path = chosen("last", run) if run.checkpoints.is_dir() else given.checkpoint
-    history = History.saved_in(checkpoints.read(path, verify=path == given.checkpoint))
-    check_access(options)
+    path = chosen("last" if run.checkpoints.is_dir() else given.checkpoint, run)
     if given.tuning:
         _import(given.tuning)
-    moved = {"pretrained": given.pretrained} if given.pretrained else {}
-    policy = policy_in(path, trust_remote_code=given.trust_remote_code, **moved)
-    _require_replaceable(given.folder, needed=[path, policy.source.name, *policy.source.adapters])
-    (export_adapter if given.adapter else export_model)(policy, given.folder, options, history, given.overwrite)
-    terminal.out.print(terminal.visible(f"The {'adapter' if given.adapter else 'model'} is in {given.folder}"))
-    publish(given.folder, options)
+    source = {"trust_remote_code": given.trust_remote_code}
+    if given.pretrained:
+        source["pretrained"] = given.pretrained
+    export_checkpoint(path, given.folder, options, adapter=given.adapter, overwrite=given.overwrite, **source)
 
 
 def push(arguments: list[str]) -> None:
@@ -81,18 +72,6 @@ def _add_options(parser: FlagParser, names: set[str]) -> None:
     """Add these fields of `ExportOptions`, and `public` as a switch: jsonargparse would make it take a value."""
     parser.add_class_arguments(ExportOptions, skip=set(_OPTIONS - names), as_group=False)
     parser.add_argument("--public", action="store_true", help="make the repositories public")
-
-
-def _require_replaceable(folder: Path, needed: list[Path | str]) -> None:
-    """Overwriting deletes the whole folder, so it must be an export of ours, and hold nothing that the run needs."""
-    from lit_llm.inference.loading import FORMAT_FILE
-
-    if not folder.is_dir() or not any(folder.iterdir()):
-        return
-    require((folder / FORMAT_FILE).is_file(), f"{folder} holds something other than an export; choose another folder")
-    for path in map(Path, needed):
-        is_inside = path.exists() and path.resolve().is_relative_to(folder.resolve())
-        require(not is_inside, f"overwriting {folder} would delete {path}, which this export is made from")
 
 
 def _import(path: str) -> None:

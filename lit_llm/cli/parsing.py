@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import lightning as L
 import yaml
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
@@ -16,11 +15,11 @@ from lit_llm.cli.groups import GROUPS, OWN_GROUPS, not_a_group
 from lit_llm.cli.main import COMMANDS
 from lit_llm.cli.parse_errors import shortened
 from lit_llm.data.module import PostTrainingData
-from lit_llm.errors import UserError, first_line, require
+from lit_llm.errors import UserError, require
 from lit_llm.quiet import quiet_libraries
-from lit_llm.run_folder import RunFolder
 from lit_llm.run.run import Run
 from lit_llm.run.trainer import TRAINER_DEFAULTS
+from lit_llm.run_folder import RunFolder
 from lit_llm.seeds import DEFAULT_SEED
 from lit_llm.training.module import PostTrainingModule
 

@@ -11,13 +11,13 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from lit_llm.batch import CHOSEN, REJECTED, Batch
-from lit_llm.data.module import PreferenceData
-from lit_llm.errors import require
 from lit_llm.checkpoint.format import Checkpoint
 from lit_llm.data.loader import steps_until_repeats
-from lit_llm.options import expanded
+from lit_llm.data.module import PreferenceData
+from lit_llm.errors import require
 from lit_llm.objectives.pair_loss import PairLoss
 from lit_llm.objectives.reference import Reference
+from lit_llm.options import expanded
 from lit_llm.training.loss_normalization import Sums
 from lit_llm.training.module import PostTrainingModule
 

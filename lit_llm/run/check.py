@@ -7,15 +7,14 @@ from typing import Any
 
 from lit_llm import terminal
 from lit_llm.checkpoint.resume import resume_from
-from lit_llm.run.config import RunConfig
 from lit_llm.errors import UserError, require
-from lit_llm.forecast.gpus import GPUS, gpu_named
+from lit_llm.forecast.gpus import gpu_named
 from lit_llm.forecast.memory import SHARE_TO_FILL, gigabytes, rough_line
 from lit_llm.run import report
+from lit_llm.run.config import RunConfig
 from lit_llm.run.dry_run import DryRun
 from lit_llm.run.problems import Problems, cheap_problems
 from lit_llm.run.remedies import Search, too_large_message
-from lit_llm.secrets import scrub_text
 from lit_llm.training import preflight
 
 _UNITS = {"": 1e9, "G": 1e9, "GB": 1e9, "GIB": 2**30, "M": 1e6, "MB": 1e6, "MIB": 2**20, "TB": 1e12, "KB": 1e3}

@@ -11,13 +11,12 @@ import lightning as L
 import yaml
 
 from lit_llm import terminal
+from lit_llm.callbacks.module_view import view_of
 from lit_llm.options import RecordsArguments
 from lit_llm.run_folder import RunFolder
 from lit_llm.secrets import scrub_config
 from lit_llm.storage import atomically
 from lit_llm.tuning import Tuning
-
-from lit_llm.callbacks.module_view import view_of
 
 
 def resolved(config: Mapping[str, Any], values: dict[str, Any]) -> str:

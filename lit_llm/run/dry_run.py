@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
@@ -15,9 +14,6 @@ import torch
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from lit_llm.batch import BatchSpec
-from lit_llm.run.config import RunConfig
-from lit_llm.strategies.ddp import DDP
-from lit_llm.training import memory
 from lit_llm.data.microbatch import Splitter
 from lit_llm.data.plan import Plan
 from lit_llm.errors import require
@@ -25,10 +21,13 @@ from lit_llm.forecast.gpus import Gpu, nominal_memory
 from lit_llm.forecast.memory import MemoryEstimate
 from lit_llm.forecast.speed import Speed, StepBatches, Stopwatch
 from lit_llm.forecast.tracing import Untraceable
+from lit_llm.run.config import RunConfig
 from lit_llm.run.trainer import TrainerArguments
 from lit_llm.strategies.backend import Backend
+from lit_llm.strategies.ddp import DDP
 from lit_llm.strategies.names import NAMES, backend_of, named
 from lit_llm.trainer_settings import TrainerSettings, total_steps
+from lit_llm.training import memory
 
 _EXAMPLES_TO_SPLIT = 5000  # beyond those, the largest micro-batch is taken to be as large as it may be
 _STEPS_TO_TIME = 8
@@ -55,7 +54,9 @@ class DryRun:
     @cached_property
     def trainer_settings(self) -> TrainerSettings:
         given = self.given
-        on_gpu = given["accelerator"] in ("gpu", "cuda") or (given["accelerator"] == "auto" and torch.cuda.is_available())
+        on_gpu = given["accelerator"] in ("gpu", "cuda") or (
+            given["accelerator"] == "auto" and torch.cuda.is_available()
+        )
         device = "cuda" if on_gpu or self.planned_memory else "cpu"
         return TrainerSettings(
             device=device,

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from lit_llm.errors import UserError, first_line, is_out_of_memory
-from lit_llm.run.failure import FailureWatch
 from lit_llm.run.config import RunConfig
 from lit_llm.run.dry_run import DryRun
+from lit_llm.run.failure import FailureWatch
 from lit_llm.tuning import Rotation
 
 

@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 
 from lit_llm import terminal
-from lit_llm.run.config import RunConfig
 from lit_llm.data.chat import ChatTemplate
 from lit_llm.data.reading import open_source
 from lit_llm.errors import UserError, require
 from lit_llm.export.exporting import check_ahead
 from lit_llm.model.adapter_merge import check_adapter
 from lit_llm.model.loading import MissingWeights, ModelSource
+from lit_llm.run.config import RunConfig
 from lit_llm.run.dry_run import DryRun
 from lit_llm.training import preflight
 

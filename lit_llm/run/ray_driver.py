@@ -4,12 +4,12 @@ import os
 import signal
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lit_llm import terminal
 from lit_llm.callbacks.interruption import SIGNALS, STOPPING
-from functools import partial
 from lit_llm.checkpoint.resume import newest_sound
 from lit_llm.compat.lightning import collective_timeout
 from lit_llm.run.config import RunConfig

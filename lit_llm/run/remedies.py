@@ -5,13 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
-from lightning.pytorch.strategies import Strategy
-
 from lit_llm.errors import UserError
 from lit_llm.forecast.memory import MemoryEstimate, gigabytes
 from lit_llm.run.dry_run import DryRun
 from lit_llm.strategies.backend import Backend
-from lit_llm.strategies.names import backend_of
 from lit_llm.strategies.fsdp import FSDP
 from lit_llm.strategies.support import obstacle
 from lit_llm.tuning import LoRA, Rotation, Tuning
@@ -155,6 +152,4 @@ class Search:
 def _with_tuning(change: _Change, tuning: Tuning, flag: str) -> _Change:
     tracer = replace(change.memory_estimate.tracer, tuning=tuning)
     counts, _ = count_parameters(tracer.source.meta_model(), tuning, seed=0)
-    return _Change(
-        (*change.flags, flag), replace(change.memory_estimate, tracer=tracer, counts=counts), change.backend
-    )
+    return _Change((*change.flags, flag), replace(change.memory_estimate, tracer=tracer, counts=counts), change.backend)

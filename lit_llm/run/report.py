@@ -9,15 +9,15 @@ import numpy as np
 from rich.text import Text
 
 from lit_llm import terminal
+from lit_llm.callbacks.module_view import ModuleView, view_of
 from lit_llm.callbacks.validation import results
 from lit_llm.data.plan import Plan
 from lit_llm.data.prepared import Prepared
 from lit_llm.forecast.memory import gigabytes
-from lit_llm.run_folder import RunFolder
-from lit_llm.terminal import abridged, counted
-from lit_llm.callbacks.module_view import ModuleView, view_of
 from lit_llm.module_settings import ModuleSettings
+from lit_llm.run_folder import RunFolder
 from lit_llm.strategies.names import backend_of
+from lit_llm.terminal import abridged, counted
 from lit_llm.trainer_settings import TrainerSettings
 from lit_llm.training.memory import memory_estimate
 from lit_llm.tuning.parameter_counts import ParameterCounts

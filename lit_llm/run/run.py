@@ -67,7 +67,9 @@ class Run:
             seed: By default the one given to Lightning's `seed_everything`, or 42.
             as_given: The config that these arguments come from, for config.yaml. By default, they are spelled out.
         """
-        require(isinstance(module, PostTrainingModule), f"Run takes a lit-llm module first, not {type(module).__name__}")
+        require(
+            isinstance(module, PostTrainingModule), f"Run takes a lit-llm module first, not {type(module).__name__}"
+        )
         self.module = module
         self.seed = run_seed() if seed is None else seed
         self.config = RunConfig(

@@ -20,9 +20,9 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.optim import Optimizer
 
 from lit_llm.compat.distributed import record_trainable, shard_offset
-from lit_llm.module_settings import ModuleSettings
 from lit_llm.errors import require
 from lit_llm.model.layers import layers_of, move_buffers
+from lit_llm.module_settings import ModuleSettings
 from lit_llm.policy import Policy
 from lit_llm.strategies.backend import Result
 from lit_llm.strategies.gathering import gather_shards
@@ -159,7 +159,9 @@ class FSDP(Sharded):
 
     def gather_to(self, receiver: int, name: str, moment: str | None = None) -> Tensor | None:
         weight = self._weights_by_name[name]
-        return gather_shards(self._part(name, moment).to(self.root_device), shard_offset(weight), weight.shape, receiver)
+        return gather_shards(
+            self._part(name, moment).to(self.root_device), shard_offset(weight), weight.shape, receiver
+        )
 
     def scatter(self, name: str, whole: Tensor, moment: str | None = None) -> None:
         self.policy.model.reshard()  # or the weights that stayed whole after a validation would go stale

@@ -18,10 +18,10 @@ from torch.optim import Optimizer
 
 from lit_llm.compat.deepspeed import link_moments, master_fragment, remove_gathering_hooks
 from lit_llm.compat.lightning import run_closure
-from lit_llm.module_settings import ModuleSettings
 from lit_llm.errors import UserError, first_line, require
 from lit_llm.extras import require_package
 from lit_llm.model.layers import layers_of, move_buffers
+from lit_llm.module_settings import ModuleSettings
 from lit_llm.strategies import zero_config
 from lit_llm.strategies.backend import Result
 from lit_llm.strategies.gathering import gather_shards

@@ -1,25 +1,19 @@
 """Matches a model with its data and Trainer before any weight is loaded."""
 
 import math
-from typing import Any
-
-import lightning as L
 
 from lit_llm import terminal
 from lit_llm.data.prepared import Prepared
 from lit_llm.errors import UserError, require
 from lit_llm.extras import require_package
-from lit_llm.model.config import listed_ids, max_positions
 from lit_llm.model.loading import ModelSource
 from lit_llm.model.self_check import FLASH_NEEDS
 from lit_llm.module_settings import ModuleSettings
-from lit_llm.tuning.active import ActiveSet
 from lit_llm.optim import ScheduleOptions
-from lit_llm.policy import Build, Chat
-from lit_llm.seeds import run_seed
 from lit_llm.strategies.backend import Backend
 from lit_llm.strategies.support import obstacle
 from lit_llm.trainer_settings import DTYPES, TrainerSettings
+from lit_llm.tuning.active import ActiveSet
 
 
 def check_strategy(settings: ModuleSettings, trainer_settings: TrainerSettings, backend: Backend) -> None:

@@ -1,12 +1,10 @@
 """Collectives that autograd can go back through, for ranks that all go on to compute the same loss."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
 

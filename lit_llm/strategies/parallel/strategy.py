@@ -12,10 +12,10 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from lit_llm.batch import Batch
 from lit_llm.compat.distributed import flattened, has_grouped_experts
-from lit_llm.module_settings import ModuleSettings
 from lit_llm.errors import require
 from lit_llm.model.forward import Forward
 from lit_llm.model.layers import layers_of
+from lit_llm.module_settings import ModuleSettings
 from lit_llm.strategies.backend import Result
 from lit_llm.strategies.fsdp import FSDP, FSDPBackend
 from lit_llm.strategies.gathering import gather_shards
