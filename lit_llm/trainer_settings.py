@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import lightning as L
 import torch
 
-# In one run of a pipeline's schedule, which keeps buffers for every micro-batch. With fewer, the stages would idle more.
+# In one run of a pipeline's schedule, which keeps buffers for each. With fewer, the stages would idle more.
 MICRO_BATCHES_PER_STAGE = 8
 
 

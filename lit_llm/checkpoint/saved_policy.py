@@ -112,7 +112,8 @@ class SavedPolicy:
     @contextmanager
     def _source(self, changes: dict[str, Any]) -> Iterator[ModelSource]:
         """The model source. The files that the checkpoint carries exist for as long as this context."""
-        settings = self.origin | {"trust_remote_code": False} | changes  # only the caller can give that trust
+        # Only the caller can trust remote code.
+        settings: dict[str, Any] = self.origin | {"trust_remote_code": False} | changes
         with tempfile.TemporaryDirectory() as scratch:
             for key in self.files.keys() - changes.keys():
                 settings[key] = _from_files(self.files[key], Path(scratch) / key)

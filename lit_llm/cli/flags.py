@@ -13,5 +13,5 @@ class FlagParser(ArgumentParser):
         if message.startswith("Parser key"):  # a wrong type, in many lines
             from lit_llm.cli.parse_errors import shortened  # slow to import
 
-            message = "--" + shortened(message.replace("Expected <class", "Expected a <class"), [])
+            message = "--" + shortened(message, [])
         super().error(message, ex)

@@ -22,7 +22,7 @@ _KINDS = {
     "list": "a list, as in [a, b]",
     "tuple": "a list, as in [a, b]",
 }
-_EXPECTED = re.compile(rf"Expected a (?:<class '({'|'.join(_KINDS)})'>|typing\.Literal\[(.*?)\])")
+_EXPECTED = re.compile(rf"Expected (?:a )?(?:<class '({'|'.join(_KINDS)})'>|typing\.Literal\[(.*?)\])")
 
 
 def shortened(message: str, arguments: list[str]) -> str:

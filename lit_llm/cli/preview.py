@@ -36,8 +36,8 @@ def preview(arguments: list[str]) -> None:
     cli = CommandLine("preview", arguments, _add_options)
     options, module, data = cli.config, cli.model, cli.datamodule
     require(options.limit is None or options.limit >= 0, "--limit cannot be negative")
-    module.accept(data)
-    prepared = data.prepare(module.tokenizer, module.max_positions)
+    module.settings.require_data_class(data)
+    prepared = data.prepare(module.tokenizer, module.settings.max_positions)
     if not options.dropped:
         prepared.require_rows()
     few = _DROPPED_PER_SOURCE if options.dropped else _EXAMPLES_PER_SOURCE

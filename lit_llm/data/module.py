@@ -92,7 +92,7 @@ class PostTrainingData(L.LightningDataModule, RecordsArguments):
             chat_template: A shipped name, a file, Jinja text, or `none`. By default, the tokenizer's own.
             chat_template_kwargs: Variables for the template, such as `enable_thinking`.
             template_date: The day that templates take for today, as in 2026-01-31. By default, the run's first.
-            score: The loss mask, which says what the target tokens are: every assistant turn, the last one, or the whole text.
+            score: The loss mask, or which tokens are targets: every assistant turn, the last one, or the whole text.
             max_length: Most tokens in a sequence. By default 2,048, or the model's limit if that is lower.
             overflow: What to do with a longer row.
             max_source_length: Most tokens in the source of a source and target row.

@@ -122,7 +122,7 @@ def run_on_workers(options: RayOptions, wants_gpu: bool, next_job: Callable[[], 
     quiet_logs = ray.train.LoggingConfig(log_level="ERROR")
     for attempt in range(options.max_restarts + 1):
         job = next_job()
-        run = ray.train.RunConfig(f"attempt-{attempt + 1}", str(job.ray_folder), logging_config=quiet_logs)
+        run = ray.train.RunConfig(f"attempt-{attempt + 1}", str(job.ray_folder), logging_config=quiet_logs)  # type: ignore[call-arg]
         group = TorchConfig(timeout_s=int(job.timeout.total_seconds()))
         try:
             # Not as Ray's `train_loop_config`, which it shows in its dashboard: the job holds access tokens.

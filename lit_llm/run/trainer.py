@@ -62,7 +62,7 @@ class TrainerArguments(dict[str, Any]):
         if self["enable_progress_bar"] is not False and not has_bar:
             callbacks = [*callbacks[:1], StepProgress(), *callbacks[1:]]
         loggers = [] if self["logger"] is False else [*loggers, *_listed(self["logger"])]
-        ours = {
+        ours: dict[str, Any] = {
             "callbacks": [*given_callbacks, *callbacks],
             "logger": loggers or False,
             "enable_model_summary": bool(self["enable_model_summary"]),

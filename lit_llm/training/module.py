@@ -40,9 +40,10 @@ from lit_llm.policy import Build, Policy
 from lit_llm.strategies.backend import Backend
 from lit_llm.strategies.names import backend_of
 from lit_llm.trainer_settings import TrainerSettings, total_steps
-from lit_llm.training import memory, preflight, setup
+from lit_llm.training import memory, preflight
 from lit_llm.training.frozen_model import FrozenModel
 from lit_llm.training.loss_normalization import Sums
+from lit_llm.training.setup import PlacedPolicy, allow_tf32, checked_forward, load_policy, trained_chat
 from lit_llm.training.step_runner import StepRunner
 from lit_llm.tuning import Full, Tuning
 
@@ -192,12 +193,20 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         self.settings.lr = value
 
     @property
+    def source(self) -> ModelSource:
+        return self.settings.source
+
+    @property
+    def supports_trees(self) -> bool:
+        return self.policy_forward.supports_trees
+
+    @property
     def tuning(self) -> Tuning:
         return self.settings.tuning
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return self.settings.source.tokenizer
+        return self.source.tokenizer
 
     @property
     def policy(self) -> Policy:
@@ -278,7 +287,7 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
                 frozen.load(placed)
             forwards = [placed.forward, *(frozen.forward for frozen in self._frozen_models)]
             if self.settings.tf32:
-                setup.allow_tf32(placed.backend.device)
+                allow_tf32(placed.backend.device)
             self.data.batch_spec = memory.batch_spec(
                 placed,
                 TrainerSettings.of(self.trainer),
@@ -287,15 +296,15 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
             )
         self.runner = StepRunner(placed, self.measure)
 
-    def _place_policy(self) -> setup.PlacedPolicy:
+    def _place_policy(self) -> PlacedPolicy:
         prepared = self.data.prepared
         backend = self.backend
         if self._policy is None:
-            self._adopt(setup.load_policy(self.settings, prepared, backend))
+            self._adopt(load_policy(self.settings, prepared, backend))
         is_fed = self.policy.build.feature_width == prepared.feature_width
         require(is_fed, "the module was built for data with other features, or with none")
         if self.is_fitting:
-            self.policy.chat = setup.trained_chat(prepared) or self.policy.chat
+            self.policy.chat = trained_chat(prepared) or self.policy.chat
             self.train()
         backend.materialize(self.policy)
         backend.rewrap()
@@ -304,9 +313,9 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         conditions = backend.device, backend.precision, longest
         # A model that is sharded already cannot be checked again.
         if self._checked_for is None or (self._checked_for != conditions and not backend.shards):
-            self.policy_forward = setup.checked_forward(self.policy, self.settings, backend, longest)
+            self.policy_forward = checked_forward(self.policy, self.settings, backend, longest)
             self._checked_for = conditions
-        return setup.PlacedPolicy(self.policy, self.policy_forward, self.settings, backend, longest)
+        return PlacedPolicy(self.policy, self.policy_forward, self.settings, backend, longest)
 
     def _adopt(self, policy: Policy) -> None:
         self._policy = policy
@@ -445,7 +454,7 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         if checkpoint := Checkpoint.from_child(state):
             if self._policy is None:
                 build = Build(**checkpoint.policy.build)
-                self._adopt(Policy(self.settings.source, self.tuning, build, with_digest=self.settings.needs_digest))
+                self._adopt(Policy(self.source, self.tuning, build, with_digest=self.settings.needs_digest))
                 self.policy.place(torch.device("cpu"))
             return self._load(checkpoint)
         if attached_trainer(self) and self.backend.shards:

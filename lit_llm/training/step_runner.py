@@ -60,8 +60,9 @@ class StepRunner:
         if self._unchecked is not None:
             self._require_finite(*self._unchecked.tolist())
         if self._metrics["train/grad_norm"] is None:
-            self._metrics["train/grad_norm"] = backend.applied_norm()
-            self._require_finite(0.0, self._metrics["train/grad_norm"])
+            norm = backend.applied_norm()
+            self._require_finite(0.0, norm)
+            self._metrics["train/grad_norm"] = norm
         return self._metrics
 
     def next_loss(self) -> Tensor:

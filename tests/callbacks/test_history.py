@@ -6,6 +6,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lit_llm import SFTData, SFTModule
 from lit_llm.callbacks.history import History
+from lit_llm.checkpoint.format import Checkpoint
 from lit_llm.checkpoint.history import MOST_POINTS, Curve
 from tests import plain, tiny
 from tests.running import fit, trainer
@@ -49,7 +50,7 @@ def test_a_resumed_run_ends_with_the_history_of_the_unbroken_one(llama, rows):
     run(llama, history := History(), saver, enable_checkpointing=True)
     unbroken = history.state_dict()
 
-    assert History.saved_in(torch.load("saved/step=4.ckpt", weights_only=True)).step == 4
+    assert Checkpoint.read("saved/step=4.ckpt").history.step == 4
     run(llama, resumed := History(), ckpt_path="saved/step=4.ckpt")
     assert resumed.state_dict() == unbroken
 

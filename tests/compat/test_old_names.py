@@ -46,8 +46,8 @@ def test_an_old_module_warns_at_the_line_that_imports_it():
 
     finished = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
 
-    assert finished.stdout == "lit_llm.run.folder\n"
-    assert "<string>:1: DeprecationWarning: lit_llm.cli.run_folder is now lit_llm.run.folder" in finished.stderr
+    assert finished.stdout == "lit_llm.run_folder\n"
+    assert "<string>:1: DeprecationWarning: lit_llm.cli.run_folder is now lit_llm.run_folder" in finished.stderr
 
 
 def test_an_old_class_name_warns_and_gives_the_new_class():

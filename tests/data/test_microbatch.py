@@ -69,13 +69,13 @@ def test_the_budget_counts_tokens_after_sharing():
 
 
 @pytest.mark.parametrize(
-    ("start", "stretch", "passes"),
+    ("start", "overflow", "passes"),
     [(100, 1, [200] * 4), (100, 2, [350, 250]), (100, 9, [400, 200]), (10, 2, [160, 160, 110])],
 )
-def test_a_pass_stretches_only_for_a_long_start_and_within_its_bound(start, stretch, passes):
+def test_a_micro_batch_overflows_only_for_a_long_start_and_within_its_bound(start, overflow, passes):
     examples = [example([1] * start + [number] * 50) for number in range(2, 10)]
 
-    step = Splitter(Packer(trim=False), 215, stretch=stretch).step(examples)
+    step = Splitter(Packer(trim=False), 215, budget_overflow=overflow).step(examples)
 
     assert [len(batch.input_ids) for batch in step.micro_batches] == passes
 

@@ -150,7 +150,7 @@ def test_fit_sizes_its_micro_batches_as_check_does(check, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=5e9))
 
     assert TrainerSettings.of(module.trainer).device == "cuda"
-    assert 512 < module.fitting_tokens == found["micro_batch_tokens"] < 16384
+    assert 512 < module.data.batch_spec.token_budget == found["micro_batch_tokens"] < 16384
     assert 4.4 < found["memory_gb"] <= 4.75
 
 

@@ -1,4 +1,4 @@
-"""Context parallelism: each rank has a slice of a micro-batch's tokens, and in attention the whole row for some heads."""
+"""Context parallelism: each rank has a slice of the tokens, and in attention all tokens for some heads."""
 
 from dataclasses import replace
 
