@@ -3,13 +3,13 @@
 from functools import partial
 from unittest import mock
 
+import lightning as L
 import pytest
 import torch
 from lightning.pytorch.strategies import strategy as lightning_strategy
 from transformers import LlamaForCausalLM
 
 from lit_llm import SFTData, SFTModule
-from lit_llm.cli import fit as run
 from tests.ranks import on_ranks
 from tests.running import command, trainer
 from tests.strategies.runs import line
@@ -23,7 +23,7 @@ def spy(owner, name):
 
 def fit_command(arguments):
     """Runs it, and gives its Trainer."""
-    with spy(run.L.Trainer, "fit") as fit:
+    with spy(L.Trainer, "fit") as fit:
         assert command(f"{arguments} --trainer.default_root_dir run") == 0
     return fit.call_args.args[0]
 

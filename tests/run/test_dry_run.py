@@ -1,7 +1,7 @@
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import lightning as L
 import pytest
@@ -10,7 +10,9 @@ import yaml
 from transformers import AutoConfig
 
 from lit_llm import SFTData, SFTModule
+from lit_llm.forecast.gpus import nominal_memory
 from lit_llm.trainer_settings import TrainerSettings
+from lit_llm.training import memory
 from tests import tiny
 from tests.running import CONFIGS, command
 
@@ -140,17 +142,14 @@ def test_fit_sizes_its_micro_batches_as_check_does(check, monkeypatch):
     model = shape_only("model", "llama", vocab_size=264, **SMALL)
     found = check(f"{model} {long_rows(64, 900)} --data.global_batch_size 64 --device-memory 5GB")
     module = SFTModule("model", random_init=True)
-    data = SFTData("long.jsonl")
-    module.trainer = data.trainer = L.Trainer(accelerator="cpu", precision="bf16-mixed", logger=False)
-    module.trainer.strategy.connect(module)
-    module.trainer.datamodule = data
-    data.setup("fit")
+    stock = L.Trainer(accelerator="cpu", precision="bf16-mixed", logger=False, limit_val_batches=0)
+    stock.validate(module, datamodule=SFTData("long.jsonl", holdout=1))
+    trainer_settings = replace(TrainerSettings.of(stock), device="cuda")
+    placed = replace(module.runner.placed, forward=None)  # as in `check`, the kernels are to be those of a GPU
 
-    monkeypatch.setattr(module.trainer.strategy, "_root_device", torch.device("cuda"))
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=5e9))
+    monkeypatch.setattr(memory, "nominal_memory", lambda _: nominal_memory(5e9))
 
-    assert TrainerSettings.of(module.trainer).device == "cuda"
-    assert 512 < module.data.batch_spec.token_budget == found["micro_batch_tokens"] < 16384
+    assert 512 < memory.fitting_tokens(placed, trainer_settings) == found["micro_batch_tokens"] < 16384
     assert 4.4 < found["memory_gb"] <= 4.75
 
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import lit_llm
 from lit_llm import LoRA, SFTData, SFTModule
-from lit_llm.checkpoint import format as checkpoint
+from lit_llm.checkpoint import io as checkpoint
 from tests import tiny
 from tests.counting import Allocated, Received
 from tests.ranks import on_ranks

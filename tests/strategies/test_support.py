@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from lightning.pytorch.strategies import ModelParallelStrategy
 
-from lit_llm import Full, LoRA, OptimizerOptions, Rotation, UserError
+from lit_llm import DDP, FSDP, Full, LoRA, ModelParallel, OptimizerOptions, Rotation, UserError, ZeRO
 from lit_llm.strategies import zero_config
-from lit_llm.strategies.backend import backend_of
+from lit_llm.strategies.names import backend_of
 from lit_llm.strategies.support import obstacle
 from tests.running import CONFIGS, command
 
@@ -29,9 +29,11 @@ def test_the_docs_table_is_what_the_code_allows():
         [cell.strip() for cell in line.split("|")[1:-1]] for line in section.splitlines() if line.startswith("|")
     )
 
-    allowed = {name: ["no" if obstacle(one, *run) else "yes" for one in strategies] for name, run in ROWS.items()}
+    backends = [backend_of(one) for one in (DDP(), FSDP(), ZeRO(2), ZeRO(3), ModelParallel())]
+
+    allowed = {name: ["no" if obstacle(one, *run) else "yes" for one in backends] for name, run in ROWS.items()}
     assert {name: cells for name, *cells in rows} == allowed
-    assert strategies == ["ddp", "fsdp", "zero2", "zero3", "model parallel"]
+    assert strategies == [backend.name for backend in backends]
 
 
 def test_lightning_s_own_sharding_is_refused_with_ours_named():
