@@ -102,12 +102,13 @@ def test_a_page_s_commands_run_in_turn_after_the_quickstart(page, checkout):
 @pytest.mark.slow
 @pages_with(lambda page: blocks(page, "python") and page.name != "tracking.md")  # which the trackers' tests seal off
 def test_the_python_examples_run(page, checkout):
-    (example,) = blocks(page, "python")
+    for example in blocks(page, "python"):
+        names = {"__name__": "__main__"}
 
-    exec(example, names := {"__name__": __name__})
+        exec(example, names)
 
-    assert names["module"].source.name == MODEL
-    assert ".fit(" not in example or names["module"].global_step == 2
+        assert names["module"].source.name == MODEL
+        assert ".fit(" not in example or names["module"].history.state.step == 2
 
 
 @pages_with(lambda page: blocks(page, "yaml"))
