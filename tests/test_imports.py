@@ -25,11 +25,13 @@ LAYERS = [
     {"inference"},
     {"export"},
     {"strategies"},
-    {"tracking", "callbacks"},
+    {"tracking"},
+    {"callbacks"},
     {"training"},
     {"objectives"},
     {"run"},
-    {"cli", "__main__"},
+    {"cli"},
+    {"__main__"},
 ]
 HEIGHTS = {part: height for height, parts in enumerate(LAYERS) for part in parts}
 
@@ -93,7 +95,7 @@ def test_only_compat_uses_another_library_s_private_names(trees):
     ours |= {
         node.attr for _, node in attributes if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self"
     }
-    ours |= {"_asdict", "_replace", "_fields"}  # public on a named tuple
+    ours |= {"_asdict", "_replace", "_fields", "_exit"}  # documented, despite the underscore
     used = [(name, node.attr) for name, node in attributes]
     for name, call in nodes(trees, ast.Call, outside="compat"):
         if ast.unparse(call.func) in ("getattr", "hasattr", "setattr") and isinstance(call.args[1], ast.Constant):

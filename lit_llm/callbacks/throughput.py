@@ -16,6 +16,7 @@ from lit_llm.batch import Step
 from lit_llm.callbacks.module_view import view_of
 from lit_llm.errors import require
 from lit_llm.model.flops import training_flops
+from lit_llm.strategies.backend import Backend
 from lit_llm.strategies.names import backend_of
 
 # Lightning takes these for other GPUs (an L40S for an L4, an A4000 for an A40), or lists a rate that is not the
@@ -57,7 +58,7 @@ class Throughput(L.Callback):
     def on_before_optimizer_step(self, trainer: L.Trainer, pl_module: L.LightningModule, optimizer: Any) -> None:
         # Only now is it certain which weights this step trained: a tuning may change them at either end of it.
         if self._peak:
-            self._flops = _own_flops(trainer, view_of(pl_module).policy.model, self._step)
+            self._flops = _own_flops(view_of(pl_module).policy.model, self._step, backend_of(trainer.strategy))
 
     def on_train_batch_end(
         self, trainer: L.Trainer, pl_module: L.LightningModule, _: Any, step: Step, index: int
@@ -77,11 +78,10 @@ def leave_untimed(trainer: L.Trainer) -> None:
             callback.restart()
 
 
-def _own_flops(trainer: L.Trainer, model: PreTrainedModel, step: Step) -> float:
+def _own_flops(model: PreTrainedModel, step: Step, backend: Backend) -> float:
     """The first rank's work. In a pipeline its model has only the first stage's layers, and its head is idle."""
-    backend = backend_of(trainer.strategy)
     stages = backend.pipeline_stages
-    sharing_the_work = trainer.world_size / backend.data_ranks / stages
+    sharing_the_work = backend.ranks / backend.data_ranks / stages
     return training_flops(model, step.micro_batches, runs_head=stages == 1) / sharing_the_work
 
 

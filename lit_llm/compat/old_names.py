@@ -89,6 +89,7 @@ OLD_NAMES = {
     "strategies.parallel.route.ParallelRoute": "strategies.parallel.forward.ParallelForward",
     "strategies.parallel.route.Team": "strategies.parallel.forward.ProcessGroups",
     "strategies.ray": "run.ray",
+    "strategies.ray.Job": "run.ray.WorkerJob",
     "strategies.zero_config.Run": "strategies.zero_config.RunFacts",
     "training.module.PostTrainingModule.origin": "training.module.PostTrainingModule.source",
     "training.module.PostTrainingModule.route": "training.module.PostTrainingModule.policy_forward",

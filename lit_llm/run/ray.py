@@ -54,7 +54,7 @@ class RayOptions:
 
 
 @dataclass(frozen=True)
-class Job:
+class WorkerJob:
     """One attempt's work.
 
     Attributes:
@@ -100,7 +100,7 @@ def connected(options: RayOptions) -> Iterator[None]:
                 ray.shutdown()
 
 
-def run_on_workers(options: RayOptions, wants_gpu: bool, next_job: Callable[[], Job]) -> None:
+def run_on_workers(options: RayOptions, wants_gpu: bool, next_job: Callable[[], WorkerJob]) -> None:
     """Have each worker do a job, which is made anew for each attempt. A user's error is not worth another one."""
     import ray.train
     from ray.train.torch import TorchConfig, TorchTrainer
@@ -138,7 +138,7 @@ def run_on_workers(options: RayOptions, wants_gpu: bool, next_job: Callable[[], 
             terminal.warn(f"a worker failed ({first_line(errors[0])}); going on from the last checkpoint")
 
 
-def _work(job: Job) -> None:
+def _work(job: WorkerJob) -> None:
     """On a worker: take the driver's surroundings, before any library has read its own."""
     os.environ.update(job.environment)
     logging.getLogger().setLevel(logging.WARNING)  # Ray Train has every library tell of every request

@@ -13,7 +13,7 @@ from lit_llm.callbacks.interruption import SIGNALS, STOPPING
 from lit_llm.checkpoint.resume import newest_sound
 from lit_llm.compat.lightning import collective_timeout
 from lit_llm.run.config import RunConfig
-from lit_llm.run.ray import Job, connected, run_on_workers
+from lit_llm.run.ray import WorkerJob, connected, run_on_workers
 from lit_llm.run_folder import RunFolder
 
 _PASSED_ON = ("HF_", "LIT_LLM_", "WANDB_", "SWANLAB_", "TRACKIO_")
@@ -27,11 +27,11 @@ def fit(config: RunConfig, folder: RunFolder, path: Path | None, train: Callable
         environment["HOME"] = str(Path.home())
     before = _written_at(folder.last)
 
-    def next_job() -> Job:
+    def next_job() -> WorkerJob:
         from ray import cloudpickle
 
         checkpoint = newest_sound(folder) if _written_at(folder.last) != before else path
-        return Job(
+        return WorkerJob(
             pickled_call=cloudpickle.dumps(partial(train, checkpoint and checkpoint.absolute())),
             environment=environment,
             working_directory=Path.cwd(),

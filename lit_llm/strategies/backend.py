@@ -54,6 +54,10 @@ class Backend:
         return getattr(self.strategy.precision_plugin, "scaler", None) is not None
 
     @property
+    def ranks(self) -> int:
+        return getattr(self.strategy, "world_size", 1)
+
+    @property
     def data_rank(self) -> int:
         """This rank's place among those that get different examples."""
         return 0

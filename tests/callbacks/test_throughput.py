@@ -46,14 +46,12 @@ def test_mfu_is_the_steps_work_over_its_time_and_the_peak(llama, rows, monkeypat
 
 @pytest.mark.parametrize(("replicas", "stages", "share"), [(8, 1, 1), (2, 1, 1 / 4), (2, 2, 1 / 2)])
 def test_ranks_that_get_the_same_batches_share_their_work(replicas, stages, share):
-    backend = SimpleNamespace(data_ranks=replicas, pipeline_stages=stages)
+    backend = SimpleNamespace(ranks=8, data_ranks=replicas, pipeline_stages=stages)
     model = tiny.model(num_hidden_layers=0)
     model.model.norm = torch.nn.Linear(32, 32)
     batch = Packer().pack([Example((Tokens(np.arange(11), np.arange(11) > 0),))])
 
-    flops = throughput._own_flops(
-        SimpleNamespace(world_size=8), SimpleNamespace(model=model, backend=backend), Step([batch], 1, 11, 10)
-    )
+    flops = throughput._own_flops(model, Step([batch], 1, 11, 10), backend)
 
     assert flops == share * 6 * 10 * (32 * 32 + (32 * 264 if stages == 1 else 0))
 

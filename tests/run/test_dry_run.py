@@ -138,6 +138,7 @@ def test_each_setting_that_is_named_makes_the_run_fit(settings, expected, check)
     assert [flags for flags in found["fits_with"] if "will not fit" in str(check(f"{arguments} {flags}"))] == []
 
 
+@pytest.mark.slow
 def test_fit_sizes_its_micro_batches_as_check_does(check, monkeypatch):
     model = shape_only("model", "llama", vocab_size=264, **SMALL)
     found = check(f"{model} {long_rows(64, 900)} --data.global_batch_size 64 --device-memory 5GB")

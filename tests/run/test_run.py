@@ -76,7 +76,7 @@ def test_check_gives_figures_and_writes_nothing(llama):
 
     assert (figures["steps"], figures["path"]) == (4, "tree")
     assert not Path("run").exists()
-    with pytest.raises(UserError, match="there is no checkpoint gone.ckpt"):
+    with pytest.raises(UserError, match=r"there is no checkpoint gone\.ckpt"):
         run_of(llama).check("gone.ckpt")
 
 

@@ -17,7 +17,7 @@ ROWS = {
     "LoRA on a quantised base": (LoRA(quantize="int4"), "adamw", "bf16-mixed"),
     "Rotation": (Rotation(), "adamw", "bf16-mixed"),
     "`adamw_8bit`": (Full(), "adamw_8bit", "bf16-mixed"),
-    "optimizers of whole matrices, such as Adafactor": (Full(), "adafactor", "bf16-mixed"),
+    "optimizers that need unsharded matrices, such as Adafactor": (Full(), "adafactor", "bf16-mixed"),
     "`16-mixed`": (Full(), "adamw", "16-mixed"),
     "`model.compile`, unquantised": (Full(), "adamw", "bf16-mixed", True),
 }
