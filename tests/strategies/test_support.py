@@ -57,7 +57,7 @@ def test_a_missing_extra_gets_its_install_command(package, arguments, extra, lla
     assert f"pip install -e '.[{extra}]'" in capsys.readouterr().err
 
 
-RUN = zero_config.Run("bf16-mixed", 0.5, OptimizerOptions(betas=(0.9, 0.95)), lr=1e-4, width=10)
+RUN = zero_config.RunFacts("bf16-mixed", 0.5, OptimizerOptions(betas=(0.9, 0.95)), lr=1e-4, width=10)
 AUTO = {
     "zero_optimization": {
         "stage": 3,
