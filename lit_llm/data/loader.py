@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Self
@@ -122,7 +123,9 @@ class StepLoader:
             worker_init_fn=_outlast_signals,
             generator=torch.Generator(),  # or each epoch would draw from the global one
         )
-        for flat in flat_steps:
+        with _holding_back_sigterm():
+            started = iter(flat_steps)
+        for flat in started:
             yield flat.step()
 
     # The step number is all that resuming needs. These two tell Lightning that the loader can resume.
@@ -137,6 +140,19 @@ def _can_fork() -> bool:
     """A worker that is started in any other way would run the user's script again."""
     method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
     return method == "fork" and not multiprocessing.current_process().daemon
+
+
+@contextmanager
+def _holding_back_sigterm() -> Iterator[None]:
+    """A worker inherits this mask, and so outlasts a signal that comes before `_outlast_signals` has run."""
+    if not hasattr(signal, "sigwaitinfo"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _outlast_signals(_: int) -> None:
