@@ -56,7 +56,7 @@ def test_a_race_is_on_the_same_tokens_and_may_be_run_one_contestant_at_a_time():
     benchmark("sft --data rows.json --contestants trl-best")
     table = benchmark("sft --data rows.json --contestants lit-llm")
     assert "| trl-best |" in table
-    assert "The counts agree: 2 steps, 800 tokens, 128 scored." in table
+    assert "The counts agree: 2 steps, 800 tokens, 128 target tokens." in table
     ours, theirs = last_losses("sft")
     assert ours == pytest.approx(theirs, abs=1e-3)
 

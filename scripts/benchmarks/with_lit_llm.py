@@ -136,7 +136,8 @@ def train(job: Job) -> Figures:
     trainer.fit(module, datamodule=data)
 
     examples = data.prepared.splits["train"]
-    masks = [sequence.loss_mask for index in range(len(examples)) for sequence in examples[index].sequences]
+    # `scored` and `batches` are the released names, which a baseline commit has too.
+    masks = [sequence.scored for index in range(len(examples)) for sequence in examples[index].sequences]
     figures = {
         **timings(stopwatch.ends, stopwatch.reference_seconds),
         "memory_gb": peak_memory_gb(job.device),
@@ -145,7 +146,7 @@ def train(job: Job) -> Figures:
         "scored": job.epochs * sum(int(mask.sum()) for mask in masks),
         "last_loss": record.losses[-1],
         "losses": record.losses,
-        "micro_batch_tokens": max(record.micro_batches),
+        "micro_batch_tokens": max(len(batch.input_ids) for batch in record.last_step.batches),
         "product_rate": stopwatch.product_flops / min(stopwatch.product_seconds),
         "mean_product_rate": stopwatch.product_flops / statistics.mean(stopwatch.product_seconds),
     }

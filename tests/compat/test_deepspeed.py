@@ -16,7 +16,7 @@ def finds_masters_and_moments():
     layer = nn.Linear(4, 4)
     optimizer = torch.optim.AdamW([{"params": [layer.weight]}, {"params": [layer.bias]}])
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 2, "reduce_bucket_size": 100}}
-    engine, *_ = deepspeed.initialize(model=layer, optimizer=optimizer, config=config)
+    engine, *_ = deepspeed.initialize(model=layer, optimizer=optimizer, config=config | {"gradient_clipping": 0})
     engine.backward(engine(torch.ones(4)).sum())
     engine.step()
 

@@ -18,12 +18,12 @@ def gradient_of(wrapper, module):
     """Each rank's input is its number, so an averaged gradient is 0.5."""
     module.zero_grad()
     wrapper(torch.full((1, 1), float(dist.get_rank()))).sum().backward()
-    return module.weight.grad.item()
+    return module[0].weight.grad.item()
 
 
 def ddp_ignores_and_lets_go():
-    module = nn.Linear(1, 1)
-    compat.set_ddp_ignored(module, ["weight"])
+    module = nn.Sequential(nn.Linear(1, 1))
+    compat.set_ddp_ignored(module, ["0.weight"])
     ignoring = DistributedDataParallel(module)
     assert gradient_of(ignoring, module) == dist.get_rank()
 
