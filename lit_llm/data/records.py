@@ -1,7 +1,7 @@
 """What a row means, once its format is understood and before it is tokenised."""
 
-from dataclasses import dataclass
-from typing import Any, Literal, NotRequired, TypedDict
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 
 class Message(TypedDict):
@@ -16,6 +16,14 @@ class Message(TypedDict):
     name: NotRequired[str]
 
 
+class MaskedSpan(NamedTuple):
+    """`text[start:end]` is outside the loss mask, where `text` is the whole of an answer's content or reasoning."""
+
+    text: str
+    start: int
+    end: int
+
+
 @dataclass(frozen=True)
 class Conversation:
     """A chat. `unscored` holds the indices of the assistant messages that are outside the loss mask."""
@@ -25,6 +33,8 @@ class Conversation:
     unscored: frozenset[int] = frozenset()
     # For an Alpaca row: its instruction and input, which the last user message holds joined by a blank line.
     instruction: tuple[str, str] | None = None
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    masked: dict[int, tuple[MaskedSpan, ...]] = field(default_factory=dict)  # by the index of the answer
 
 
 @dataclass(frozen=True)
@@ -43,11 +53,31 @@ class Document:
 
 
 @dataclass(frozen=True)
+class Segments:
+    """Texts that are joined as they are, with no template, BOS or EOS. Each says whether it is a target."""
+
+    segments: tuple[tuple[str, bool], ...]
+
+
+@dataclass(frozen=True)
+class Pretokenized:
+    ids: list[int]
+    loss_mask: list[bool]
+
+
+@dataclass(frozen=True)
 class Pair:
-    """Two whole conversations that begin with the same prompt, whose assistant turns are `unscored` in both."""
+    """Two whole sequences that begin with the same prompt. The prompt's assistant turns are `unscored` in both."""
 
-    chosen: Conversation
-    rejected: Conversation
+    chosen: Conversation | SourceTarget
+    rejected: Conversation | SourceTarget
 
 
-Record = Conversation | SourceTarget | Document | Pair
+@dataclass(frozen=True)
+class RecordGroup:
+    """Several records from one row, such as the branches of a message tree. Each becomes an example of its own."""
+
+    records: tuple["Record", ...]
+
+
+Record = Conversation | SourceTarget | Document | Segments | Pretokenized | Pair | RecordGroup

@@ -36,6 +36,9 @@ class Source(TypedDict, total=False):
         seed: The seed of `sample`. By default, the run's.
         weight: How often each row occurs in an epoch. It may be a fraction.
         skip_bad_rows: Count broken rows as dropped, where they would otherwise stop the run.
+        text_only: Train on the text of rows that need images, audio or video, where they would otherwise be refused.
+        keep_undesirable: Learn the answers of rows whose `label` is false, which are otherwise dropped.
+        keep_empty_prompts: Learn the answers of rows whose prompt is empty, which are otherwise dropped.
     """
 
     path: Required[str | Dataset]
@@ -55,6 +58,9 @@ class Source(TypedDict, total=False):
     seed: int
     weight: float
     skip_bad_rows: bool
+    text_only: bool
+    keep_undesirable: bool
+    keep_empty_prompts: bool
 
 
 # `Path` comes after the others, because jsonargparse saves anything as the text of one, a source's token included.

@@ -6,8 +6,8 @@ from itertools import product
 from typing import Any
 
 from lit_llm.data.formats.cells import fold
+from lit_llm.data.formats.context import Roles
 from lit_llm.data.formats.layouts import Layout
-from lit_llm.data.formats.messages import Roles
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -77,15 +77,18 @@ def candidates_for(layout: Layout, found: list[str], settings: Mapping[str, str]
 def suited(candidates: list[Candidate], rows: Rows, roles: Roles) -> list[Candidate]:
     """The candidates that the values support. A stray row is an error on its own line, and decides nothing."""
     counts = [sum(one.layout.suits(values, roles) for values in one.values(rows)) for one in candidates]
-    return [candidate for candidate, count in zip(candidates, counts, strict=True) if 2 * count > max(counts)]
+    supported = [candidate for candidate, count in zip(candidates, counts, strict=True) if 2 * count > max(counts)]
+    width = len(column_names(rows))
+    return [candidate for candidate in supported if not candidate.layout.stands_alone or len(candidate.used) == width]
 
 
 def likeliest(candidates: list[Candidate], settings: Mapping[str, str]) -> list[Candidate]:
     """Narrows the candidates down by rules that are safe. More than one left is for the user to decide."""
     for is_preferred in (
+        lambda candidate: not candidate.layout.is_fallback,
         lambda candidate: candidate.named == settings.keys(),
         # A chat column beside others holds the whole row, and a text column a rendering of it.
-        lambda candidate: candidate.layout.name in ("messages", "sharegpt"),
+        lambda candidate: candidate.layout.name in ("messages", "sharegpt", "pretraining"),
         lambda candidate: candidate.layout.name != "text",
     ):
         candidates = list(filter(is_preferred, candidates)) or candidates

@@ -50,6 +50,14 @@ def first_of(fields: Mapping[str, Any], keys: Iterable[str]) -> Any:
     return None
 
 
+def take(fields: dict[str, Any], keys: Iterable[str]) -> Any:
+    """Like `first_of`, but removes the key, so that what remains in `fields` is what was not used."""
+    for key in keys:
+        if key in fields:
+            return fields.pop(key)
+    return None
+
+
 def quoted(names: Iterable[object], limit: int = 20) -> str:
     return listing((f'"{name}"' for name in names), limit) or "none"
 
@@ -63,6 +71,20 @@ def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or value != value  # pandas writes NaN for an empty cell
+
+
+def is_empty(value: Any) -> bool:
+    """Blank, or a list or object of nothing, also as a table spells it."""
+    if isinstance(value, list | dict):
+        return not value
+    return is_blank(value) or (isinstance(value, str) and value.strip() in ("[]", "{}"))
+
+
+def as_truth(value: Any) -> bool | None:
+    """True or false, as JSON or a spreadsheet writes them. None for anything else, 0 and 1 included."""
+    if isinstance(value, str):
+        return {"true": True, "false": False}.get(value.strip().casefold())
+    return value if isinstance(value, bool) else None
 
 
 def as_text(value: Any, what: str) -> str:
@@ -105,6 +127,24 @@ def as_structure(value: Any, what: str) -> Any:
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         pass
     raise RowError(f"{what} is not valid JSON ({problem}); fix {glimpse(value)}")
+
+
+def as_list(value: Any, what: str) -> list[Any]:
+    """The items of a list, of which a lone object is the only one. `datasets` may store objects as parallel lists."""
+    value = as_structure(value, what)
+    if value is None or isinstance(value, list):
+        return value or []
+    columns = list(value.values()) if isinstance(value, dict) else []
+    if len(columns) > 1 and all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
+        return [dict(zip(value, items, strict=True)) for items in zip(*columns, strict=True)]
+    return [value]
+
+
+def as_fields(value: Any, what: str) -> dict[str, Any]:
+    """An object's fields that are not null, by folded name."""
+    if not isinstance(value, dict):
+        raise RowError(f"{what} holds {glimpse(value)}, where an object is needed")
+    return fold_keys(value)
 
 
 def has_column(fields: Mapping[str, Any], column: str) -> bool:

@@ -1,16 +1,18 @@
 """Chooses a source's format from its settings and first rows, or says what would work."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from lit_llm.data.formats.candidates import Candidate, Rows, candidates_for, column_names, likeliest, slot_for, suited
-from lit_llm.data.formats.cells import fold, quoted
+from lit_llm.data.formats.cells import fold, fold_keys, quoted
 from lit_llm.data.formats.format import Format
-from lit_llm.data.formats.layouts import ANSWER, PAIRED, PROMPT, SIDES, SUPERVISED, Layout
+from lit_llm.data.formats.layouts import ANSWER, PAIRED, PROMPT, SIDES, SUPERVISED, Layout, as_released
 from lit_llm.data.formats.messages import ROLES
+from lit_llm.data.formats.screening import LABEL_COLUMNS, are_labels
 from lit_llm.data.source import Source
 from lit_llm.errors import UserError, require
 
 CHOSEN = "chosen"  # the format that trains SFT on the chosen side of pairs, however they are laid out
+_MOST_UNUSED = 50  # further columns are reported with the rows that have them
 
 _USE_DPO = (
     "Train on pairs with DPOModule and PreferenceData (--model DPOModule --data PreferenceData). "
@@ -22,15 +24,23 @@ _USE_SFT = (
 )
 
 
-def choose_format(first_rows: Rows, source: Source, *, pairs: bool) -> Format:
+def choose_format(
+    first_rows: Rows, source: Source, *, pairs: bool, used_elsewhere: Collection[str] = (), legacy: bool = False
+) -> Format:
     """The format of a source, from up to 100 of its first rows and its `format`, `columns` and `roles`.
+
+    `used_elsewhere` are the columns that the run uses, though no format does. `legacy` is the data's `legacy_rows`.
 
     Raises:
         UserError: No format fits, or more than one does. The caller puts the source's name before the message.
     """
     require(first_rows, "there are no rows")
     name = fold(source.get("format") or "")
+    require(not (pairs and "keep_undesirable" in source), "keep_undesirable has no effect on pairs; remove it")
     layouts = _layouts_named(name, pairs)
+    layouts = as_released(layouts) if legacy else layouts
+    require(layouts, f"format {name} cannot be read with data.legacy_rows; remove that setting")
+    first_rows = [{key: row[key] for key in row if key not in used_elsewhere} for row in first_rows]
     found = column_names(first_rows)
     settings = _check_columns(source.get("columns") or {}, found, layouts, pairs)
     roles = _check_roles(source.get("roles") or {})
@@ -47,33 +57,49 @@ def choose_format(first_rows: Rows, source: Source, *, pairs: bool) -> Format:
         options = "".join(f"\n  {_as_settings(candidate)}" for candidate in candidates)
         raise UserError(f"the columns {quoted(found)} can be read in more than one way; set one of these:{options}")
 
-    ignored = {fold(source.get("exclude_if") or "")}
-    unused = [column for column in found if column not in candidates[0].used and fold(column) not in ignored]
-    return _bind(candidates[0], unused, roles, chosen_only=name == CHOSEN)
+    elsewhere = frozenset(map(fold, [*used_elsewhere, source.get("exclude_if") or ""]))
+    candidate = candidates[0]
+    taken = elsewhere | set(map(fold, candidate.used))
+    labels = _label_columns(candidate.layout, first_rows, taken)
+    unused = [column for column in found if fold(column) not in (*taken, *labels)]
+    notes = (
+        "the chosen side only" if name == CHOSEN else "",
+        ", ".join(f'{slot} from "{column}"' for slot, column in candidate.guesses.items()),
+        f"not using {quoted(unused[:_MOST_UNUSED], limit=_MOST_UNUSED)}" if unused else "",
+    )
+    return Format(
+        candidate.layout,
+        required=tuple(candidate.columns[slot] for slot in candidate.layout.required),
+        optional=_optional_columns(candidate),
+        labels=labels,
+        used_elsewhere=elsewhere,
+        reported=frozenset(map(fold, unused[:_MOST_UNUSED])),
+        roles=tuple(roles.items()),
+        chosen_only=name == CHOSEN,
+        text_only=source.get("text_only", False),
+        keep_undesirable=source.get("keep_undesirable", False),
+        keep_empty_prompts=source.get("keep_empty_prompts", False),
+        legacy=legacy,
+        notes=tuple(filter(None, notes)),
+    )
 
 
-def _bind(candidate: Candidate, unused: list[str], roles: Mapping[str, str], *, chosen_only: bool) -> Format:
-    layout = candidate.layout
+def _optional_columns(candidate: Candidate) -> tuple[tuple[str, tuple[str, ...]], ...]:
     columns = candidate.columns
     taken = set(map(fold, candidate.used))
     optional = []
-    for slot, synonyms in layout.optional.items():
+    for slot, synonyms in candidate.layout.optional.items():
         others = [] if slot in candidate.named else [name for name in synonyms if name not in taken]
         optional.append((slot, (columns[slot], *others) if slot in columns else tuple(others)))
-    notes = (
-        "the chosen side only" if chosen_only else "",
-        ", ".join(f'{slot} from "{column}"' for slot, column in candidate.guesses.items()),
-        f"not using {quoted(unused, limit=6)}" if unused else "",
-    )
-    return Format(
-        layout.name,
-        layout.read,
-        required=tuple(columns[slot] for slot in layout.required),
-        optional=tuple(optional),
-        roles=tuple(roles.items()),
-        chosen_only=chosen_only,
-        notes=tuple(filter(None, notes)),
-    )
+    return tuple(optional)
+
+
+def _label_columns(layout: Layout, rows: Rows, taken: Collection[str]) -> tuple[str, ...]:
+    """The columns that mark an answer as good or bad. Beside a document or a pair, a label means something else."""
+    if layout.name in ("text", "pretraining", *_names(PAIRED)):
+        return ()
+    folded = list(map(fold_keys, rows))
+    return tuple(name for name in LABEL_COLUMNS if name not in taken and are_labels([row.get(name) for row in folded]))
 
 
 def _layouts_named(name: str, pairs: bool) -> list[Layout]:
@@ -131,13 +157,16 @@ def _is_half_a_chat(candidate: Candidate, found: list[str]) -> bool:
 
 
 def _nothing_fits(name: str, layouts: list[Layout], found: list[str], pairs: bool) -> str:
-    if pairs and not _has_sides(found) and any(any(candidates_for(layout, found, {})) for layout in SUPERVISED):
+    supervised = [layout for layout in SUPERVISED if not layout.is_fallback]
+    if pairs and not _has_sides(found) and any(any(candidates_for(layout, found, {})) for layout in supervised):
         return (
             f"the rows are not preference pairs: their columns are {quoted(found)}. {_USE_SFT}. "
             "If these are pairs, name their sides with columns: {chosen: COLUMN, rejected: COLUMN}"
         )
-    needs = {layout.name: ", ".join(layout.required) for layout in layouts}
-    usual = ("prompt", "chosen", "rejected") if layouts[0] in PAIRED else ("prompt", "completion")
+    needs: dict[str, str] = {}
+    for layout in layouts:
+        needs.setdefault(layout.name, ", ".join(layout.required))
+    usual = ("prompt", "chosen", "rejected") if pairs or name == CHOSEN else ("prompt", "completion")
     example = ", ".join(f"{slot}: COLUMN" for slot in (layouts[0].required if len(needs) == 1 else usual))
     if len(needs) == 1:
         hint = "" if pairs or not _has_sides(found) else f". {_USE_DPO}"

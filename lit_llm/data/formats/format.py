@@ -1,14 +1,31 @@
 """A format, bound to the columns of one source."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from lit_llm.data.formats.cells import Cell, fold, quoted
-from lit_llm.data.formats.messages import ROLES, Roles
-from lit_llm.data.records import Pair, Record
+from lit_llm.data.formats import screening
+from lit_llm.data.formats.cells import Cell, fold, is_empty, quoted
+from lit_llm.data.formats.context import Roles, RowContext
+from lit_llm.data.formats.layouts import LATER_NAMES, Layout
+from lit_llm.data.formats.messages import ROLES
+from lit_llm.data.notes import Correction
+from lit_llm.data.records import Pair, Record, RecordGroup
 from lit_llm.errors import RowError
+
+_MOST_SETS_OF_KEYS = 256
+
+
+class RowKeys(NamedTuple):
+    """What each of a row's keys is for."""
+
+    required: list[str]
+    optional: list[tuple[str, str]]  # each slot with its key
+    later: list[str]  # optional keys that the first release ignored
+    labels: list[str]
+    media: list[str]
+    unreported: list[str]
 
 
 @dataclass(frozen=True)
@@ -16,51 +33,119 @@ class Format:
     """Turns a source's rows into records. `choose_format` makes it.
 
     Attributes:
-        name: What the `format` setting calls it.
-        read: The format's reader.
+        layout: The format, with its reader.
         required: The rows' own names of the columns that the reader needs, in its order.
         optional: The reader's other cells, each with the names to look under: they may first occur late in a file.
+        labels: The folded names of the columns that mark a row as good or bad.
+        used_elsewhere: The folded names of the columns that other settings use.
+        reported: The folded names of the unused columns that `notes` lists.
         roles: The source's own role names, folded, and what they mean.
         chosen_only: Whether a pair gives just its chosen conversation, for SFT.
+        text_only: The source's setting, as are `keep_undesirable` and `keep_empty_prompts`.
+        legacy: The data's `legacy_rows`.
         notes: What the user should be told of how the columns were read.
     """
 
-    name: str
-    read: Callable[..., Record]
+    layout: Layout
     required: tuple[str, ...]
     optional: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    labels: tuple[str, ...] = ()
+    used_elsewhere: frozenset[str] = frozenset()
+    reported: frozenset[str] = frozenset()
     roles: tuple[tuple[str, str], ...] = ()
     chosen_only: bool = False
+    text_only: bool = False
+    keep_undesirable: bool = False
+    keep_empty_prompts: bool = False
+    legacy: bool = False
     notes: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.layout.name
 
     def describe(self) -> str:
         """The name, with any guess made: `prompt_completion (completion from "Answer")`."""
         return f"{self.name} ({'; '.join(self.notes)})" if self.notes else self.name
 
-    def parse(self, fields: Mapping[str, Any]) -> Record:
-        """Raises `RowError`, with the cause and the remedy, for a row that cannot be read."""
-        required, optional, roles = _locate(self, tuple(fields))
-        record = self.read(
-            roles,
-            *[Cell(column, fields[column]) for column in required],
-            **{slot: Cell(column, fields[column]) for slot, column in optional},
+    def parse(self, fields: Mapping[str, Any], notes: list[str] | None = None) -> Record:
+        """The row's record. What there is to say about the row is added to `notes`, even if this raises.
+
+        Raises:
+            RowError: The row cannot be read. It gives the cause and the remedy.
+            DroppedRow: The row is sound, but not to be trained on.
+        """
+        keys = self._keys_of(tuple(fields))
+        row = RowContext(self.legacy, [] if notes is None else notes, self._roles, self.text_only)
+        if keys.unreported:
+            row.left_over("column", {key: fields[key] for key in keys.unreported})
+        if self.layout.is_correction:
+            row.corrects(Correction.NEW_SHAPES)
+        if keys.later and not all(is_empty(fields[key]) for key in keys.later):
+            row.corrects(Correction.NEW_KEYS)
+        required = [_cell(fields, key, row) for key in keys.required]
+        record = self.layout.read(row, *required, **{slot: _cell(fields, key, row) for slot, key in keys.optional})
+        if self.chosen_only:
+            record = _chosen(record)
+        for key in keys.media:
+            screening.screen_media(record, Cell(key, fields[key]), row)
+        for key in keys.labels:
+            screening.screen_label(record, Cell(key, fields[key]), row, keep=self.keep_undesirable)
+        if not self.keep_empty_prompts:
+            screening.screen_prompt(record, row)
+        return record
+
+    @cached_property
+    def _roles(self) -> Roles:
+        return {**ROLES, **dict(self.roles)}
+
+    @cached_property
+    def _located(self) -> dict[tuple[str, ...], RowKeys]:
+        return {}
+
+    def _keys_of(self, keys: tuple[str, ...]) -> RowKeys:
+        """Nearly all of a source's rows have the same keys."""
+        if keys not in self._located:
+            if len(self._located) == _MOST_SETS_OF_KEYS:
+                self._located.clear()
+            self._located[keys] = self._locate(keys)
+        return self._located[keys]
+
+    def _locate(self, keys: tuple[str, ...]) -> RowKeys:
+        by_folded_name = {fold(key): key for key in keys}
+
+        def find(*names: str) -> list[str]:
+            return [name if name in keys else by_folded_name[fold(name)] for name in names if fold(name) in by_folded_name]
+
+        missing = [name for name in self.required if not find(name)]
+        if missing:
+            raise RowError(
+                f"the row lacks {quoted(missing)}, which the {self.name} format needs (it has {quoted(keys)}); "
+                "fix it, or put rows of another format in a source of their own"
+            )
+        required = find(*self.required)
+        optional = [(slot, key) for slot, names in self.optional for key in find(*names)[:1]]
+        labels = find(*self.labels)
+        used = {*required, *labels, *(key for _, key in optional)}
+        unused = [key for key in keys if key not in used and fold(key) not in self.used_elsewhere]
+        return RowKeys(
+            required,
+            optional,
+            later=[key for _, key in optional if fold(key) in LATER_NAMES],
+            labels=labels,
+            media=list(filter(screening.may_hold_media, unused)),
+            unreported=[key for key in unused if fold(key) not in self.reported],
         )
-        return record.chosen if self.chosen_only and isinstance(record, Pair) else record
 
 
-@lru_cache(maxsize=256)  # nearly all of a source's rows have the same keys
-def _locate(format: Format, keys: tuple[str, ...]) -> tuple[list[str], list[tuple[str, str]], Roles]:
-    """The keys that hold the required and the optional cells, and the roles to read them with."""
-    by_folded_name = {fold(key): key for key in keys}
+def _cell(fields: Mapping[str, Any], key: str, row: RowContext) -> Cell:
+    value = fields[key]
+    if type(value) is float:
+        row.require_finite(value, f'"{key}"')
+    return Cell(key, value)
 
-    def find(*names: str) -> list[str]:
-        return [name if name in keys else by_folded_name[fold(name)] for name in names if fold(name) in by_folded_name]
 
-    missing = [name for name in format.required if not find(name)]
-    if missing:
-        raise RowError(
-            f"the row lacks {quoted(missing)}, which the {format.name} format needs (it has {quoted(keys)}); "
-            "fix it, or put rows of another format in a source of their own"
-        )
-    optional = [(slot, key) for slot, names in format.optional for key in find(*names)[:1]]
-    return find(*format.required), optional, {**ROLES, **dict(format.roles)}
+def _chosen(record: Record) -> Record:
+    if isinstance(record, RecordGroup):
+        return RecordGroup(tuple(map(_chosen, record.records)))
+    return record.chosen if isinstance(record, Pair) else record

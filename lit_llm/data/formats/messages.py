@@ -1,25 +1,29 @@
-"""Lists of messages, in OpenAI's spelling or ShareGPT's."""
+"""Lists of messages: OpenAI's, ShareGPT's, those of the hosted services, and lists of exchanges."""
 
-from collections.abc import Mapping
+from itertools import cycle
 from typing import Any, NamedTuple
 
 from lit_llm.data.formats.cells import (
     Cell,
-    as_json,
+    as_list,
     as_structure,
     as_text,
     first_of,
     fold,
     fold_keys,
     glimpse,
-    is_blank,
+    is_empty,
     quoted,
+    take,
 )
+from lit_llm.data.formats.content import REASONING_KEYS, TEXT_KEYS, Content, read_content, take_result_details
+from lit_llm.data.formats.context import Roles, RowContext
+from lit_llm.data.formats.marks import MARKS, Piece, joined, masked_spans, take_details, take_mark
 from lit_llm.data.formats.tools import read_calls
-from lit_llm.data.records import Message
+from lit_llm.data.inline_tags import CALL, split_blocks, split_reasoning
+from lit_llm.data.notes import Correction
+from lit_llm.data.records import MaskedSpan, Message
 from lit_llm.errors import RowError
-
-Roles = Mapping[str, str]
 
 # "function_call" is ShareGPT's assistant turn whose text is a tool call.
 ROLES: Roles = {
@@ -30,24 +34,30 @@ ROLES: Roles = {
     **dict.fromkeys(("tool", "function", "observation", "tool_response", "ipython"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "function_call"),
 }
+LATER_ROLES: Roles = {  # which the first release refused
+    "prompter": "user",
+    **dict.fromkeys(("chatgpt", "bing", "bard", "chatbot", "ai", "pretrain"), "assistant"),
+    **dict.fromkeys(("environment", "function_response", "tool_result", "function_call_output"), "tool"),
+}
+
+MARKED_QUESTION = "a loss mark asks to learn a turn that is not the assistant's, which only score: all does"
+BARE_TEXTS = "a list of texts is read as the user and the assistant in turn"
 
 _ROLE_KEYS = ("role", "from", "speaker")
-_CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
 _CALL_KEYS = ("tool_calls", "function_call")
-_BODY_KEYS = frozenset(_CONTENT_KEYS + _REASONING_KEYS + _CALL_KEYS)
-_KNOWN_KEYS = _BODY_KEYS | {*_ROLE_KEYS, "weight", "name", "tool_call_id"}
-
-_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-_MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "video", "file", "input_file")
-_WEIGHTS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+_BODY_KEYS = frozenset(TEXT_KEYS + REASONING_KEYS + _CALL_KEYS)
+_KNOWN_KEYS = _BODY_KEYS | {*_ROLE_KEYS, *MARKS, "name", "tool_call_id", "function_calls", "tools", "functions"}
+_MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
+_QUESTION_KEYS = ("human", "user", "input", "query", "question", "prompt", "instruction")
+_ANSWER_KEYS = ("assistant", "gpt", "bot", "output", "response", "answer", "completion")
 
 
 class Turn(NamedTuple):
-    """A message, and whether its weight puts it in the loss mask. Only an assistant's weight has any effect."""
+    """A message, and what its marks leave in the loss mask. Only an assistant's marks have any effect."""
 
     message: Message
     is_target: bool = True
+    masked: tuple[MaskedSpan, ...] = ()
 
     @property
     def role(self) -> str:
@@ -58,26 +68,31 @@ def say(role: Any, text: str) -> Turn:
     return Turn({"role": role, "content": text})
 
 
-def read_turns(cell: Cell, roles: Roles) -> list[Turn]:
+def read_turns(cell: Cell, row: RowContext) -> list[Turn]:
     """The turns of a cell that must hold messages."""
-    messages = as_structure(cell.value, f'"{cell.column}"')
-    if messages is None:
-        return []
+    items = as_list(cell.value, f'"{cell.column}"')
+    if len(items) > 1 and all(isinstance(item, str) for item in items):
+        row.read_new_shape()
+        if not all(find_messages(item, row.roles) for item in items):
+            row.add(BARE_TEXTS)
+            return [say(role, as_text(text, "a message")) for role, text in zip(cycle(("user", "assistant")), items)]
+        items = [as_structure(item, "a message") for item in items]
     turns: list[Turn] = []
-    for number, fields in enumerate(messages if isinstance(messages, list) else [messages], 1):
+    for number, item in enumerate(items, 1):
         try:
-            _add_turn(turns, fields, roles)
+            for message in _messages_in(item, row):
+                _add_turn(turns, message, row)
         except RowError as error:
             raise RowError(f'{error} (message {number} of "{cell.column}")') from None
     return turns
 
 
-def read_text_or_turns(cell: Cell, role: str, roles: Roles) -> list[Turn]:
+def read_text_or_turns(cell: Cell, role: str, row: RowContext) -> list[Turn]:
     """The turns of a cell that holds either messages or the text of one `role` message."""
-    messages = find_messages(cell.value, roles)
+    messages = find_messages(cell.value, row.roles)
     if messages is None:
         return [say(role, cell.text)]
-    return read_turns(Cell(cell.column, messages), roles) or [say(role, "")]
+    return read_turns(Cell(cell.column, messages), row) or [say(role, "")]
 
 
 def find_messages(value: Any, roles: Roles) -> list[Any] | None:
@@ -108,94 +123,136 @@ def _is_message(fields: Any) -> bool:
     return keys >= {"from", "value"} or ("role" in keys and not keys.isdisjoint(_BODY_KEYS))
 
 
-def _add_turn(turns: list[Turn], raw: Any, roles: Roles) -> None:
-    if not isinstance(raw, dict):
-        raise RowError(f'{glimpse(raw)} is not a message; write it as {{"role": ..., "content": ...}}')
+def _messages_in(item: Any, row: RowContext) -> list[dict[str, Any]]:
+    """The messages that one item of a chat stands for, each with a role."""
+    if isinstance(item, list) and len(item) == 2:
+        item = {"user": item[0], "assistant": item[1]}
+    if not isinstance(item, dict):
+        raise RowError(f'{glimpse(item)} is not a message; write it as {{"role": ..., "content": ...}}')
+    if item.get("role") or item.get("from"):
+        return [item]
+    fields = fold_keys(item)
+    if not fields.keys().isdisjoint(_ROLE_KEYS):
+        return [item]
+    row.read_new_shape()
+    if "author" in fields:  # Vertex's older chats
+        return [{"role": fields.pop("author"), **fields}]
+    if fields.get("type") == "function_call":  # the items of OpenAI's Responses API
+        return [{"role": "function_call", "content": fields}]
+    if fields.get("type") == "function_call_output":
+        return [{"role": fields.pop("type"), "content": fields.pop("output", ""), **fields}]
+    if fields.keys().isdisjoint(_QUESTION_KEYS + _ANSWER_KEYS):
+        raise RowError(f'a message with the keys {quoted(fields)} has no role; give it a "role"')
+    return _exchange(fields)
+
+
+def _exchange(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    """A question with its answer, as Firefly, ms-swift and xtuner write them. Other keys belong to the answer."""
+    system = fields.pop("system", None)
+    question = take(fields, _QUESTION_KEYS)
+    answer = take(fields, _ANSWER_KEYS)
+    messages = [{"role": "system", "content": system}] if system else []
+    if question is not None:
+        messages.append({"role": "user", "content": question})
+    if answer is not None:
+        messages.append({"role": "assistant", "content": answer})
+    messages[-1] = fields | messages[-1]
+    return messages
+
+
+def _add_turn(turns: list[Turn], raw: dict[str, Any], row: RowContext) -> None:
     fields = fold_keys(raw)
-    role = _read_role(fields, roles)
-    content = first_of(fields, _CONTENT_KEYS)
-    if content is None and _BODY_KEYS.isdisjoint(map(fold, raw)) and not _KNOWN_KEYS.issuperset(fields):
-        raise RowError(f'a message has the keys {quoted(raw)}; put its text under "content"')
+    role = _read_role(take(fields, _ROLE_KEYS), raw, row)
+    body = take(fields, TEXT_KEYS)
+    if isinstance(body, str) and not fields and role != "function_call":
+        turns.append(say(role, as_text(body, "the content")))
+        return
+    if body is None and _BODY_KEYS.isdisjoint(map(fold, raw)) and not _KNOWN_KEYS.issuperset(fields):
+        hint = "; these are preference pairs, for DPOModule" if "candidates" in fields else ""
+        raise RowError(f'a message has the keys {quoted(raw)}; put its text under "content"{hint}')
 
     is_call = role == "function_call"
-    text, thoughts = _read_content(None if is_call else content, role)
-    turn = say("assistant" if is_call else role, text)
-    if len(fields) > 2 or content is None:
-        turn = _with_details(turn.message, fields)
-    if thoughts:
-        turn.message.setdefault("reasoning_content", thoughts)
-    calls = read_calls(content, "a function call") if is_call else []
-    if calls:
-        turn.message["tool_calls"] = calls
-        # ShareGPT spreads over several turns what the model writes in one: some words, then each call.
-        has_only_calls = turn.message.keys() == {"role", "content", "tool_calls"}
-        if has_only_calls and turns and turns[-1].role == "assistant" and turns[-1].is_target == turn.is_target:
-            turns[-1].message.setdefault("tool_calls", []).extend(calls)
-            return
-    turns.append(turn)
+    content = _read_call_turn(body, row) if is_call else read_content(body, role, row)
+    turn = _turn("assistant" if is_call else role, content, fields, row)
+    row.left_over("message key", fields)
+    turns += map(Turn, content.results)
+    if content.results and turn.message.keys() == {"role", "content"} and not turn.message["content"].strip():
+        return
+    # ShareGPT spreads over several turns what the model writes in one: some words, then each call.
+    has_only_calls = is_call and turn.message.keys() == {"role", "content", "tool_calls"}
+    follows_answer = bool(turns) and turns[-1].role == "assistant" and turns[-1].is_target == turn.is_target
+    if has_only_calls and follows_answer and not turn.message["content"]:
+        turns[-1].message.setdefault("tool_calls", []).extend(content.calls)
+    else:
+        turns.append(turn)
 
 
-def _read_role(fields: dict[str, Any], roles: Roles) -> str:
-    name = as_text(first_of(fields, _ROLE_KEYS), "a role")
-    if fold(name) in roles:
-        return roles[fold(name)]
+def _read_role(value: Any, raw: dict[str, Any], row: RowContext) -> str:
+    name = as_text(value, "a role")
+    if fold(name) in row.roles:
+        return row.roles[fold(name)]
+    if fold(name) in LATER_ROLES:
+        row.read_new_shape()
+        return LATER_ROLES[fold(name)]
     if not name.strip():
-        raise RowError(f'a message with the keys {quoted(fields)} has no role; give it a "role"')
+        raise RowError(f'a message with the keys {quoted(raw)} has no role; give it a "role"')
     raise RowError(f'role "{name}" is unknown; map it with roles: {{{name.strip()}: assistant}}')
 
 
-def _read_content(content: Any, role: str) -> tuple[str, str]:
-    """A message's text, and the reasoning among its parts."""
-    if not isinstance(content, list | dict):
-        return as_text(content, "the content"), ""
-    parts = content if isinstance(content, list) else [content]
-    if role == "tool" and not (parts and all(map(_is_part, parts))):
-        return as_json(content, "a tool's result"), ""
-    text = ""
-    thoughts = ""
-    for part in parts:
-        fields = fold_keys(part) if isinstance(part, dict) else {"text": part}
-        kind = fold(str(fields.get("type", "text" if "text" in fields else "")))
-        if kind in _TEXT_PARTS:
-            text += as_text(first_of(fields, _CONTENT_KEYS), "a text part")
-        elif kind in _REASONING_KEYS:
-            thoughts += as_text(first_of(fields, _REASONING_KEYS + _CONTENT_KEYS), "a reasoning part")
-        elif kind:
-            raise RowError(f'a content part has the type "{kind}", and only text can be trained on; remove the part')
-        else:
-            raise RowError(f"the content holds {glimpse(part)}, where text is needed; save it as a string")
-    return text, thoughts
+def _read_call_turn(body: Any, row: RowContext) -> Content:
+    """LLaMA-Factory lets the calls of such a turn follow a think block, and stand between tags."""
+    content = Content()
+    if isinstance(body, str) and not body.lstrip().startswith(("{", "[")) and "<" in body:
+        row.read_new_shape()
+        reasoning, body = split_reasoning(body) or ("", body)
+        words, body = split_blocks(body, CALL) or ("", body)
+        content = Content([Piece(words)], [Piece(reasoning)])
+    content.calls = read_calls(body, "a function call", row)
+    return content
 
 
-def _is_part(item: Any) -> bool:
-    """Tells a content part from a tool's result that happens to be a list of objects."""
-    fields = fold_keys(item) if isinstance(item, dict) else {}
-    kind = fields.get("type")
-    return (kind in _TEXT_PARTS and "text" in fields) or (kind in _MEDIA_PARTS and kind in fields)
+def _turn(role: Any, content: Content, fields: dict[str, Any], row: RowContext) -> Turn:
+    """Completes `content` with the message's other `fields`, and takes from them what it uses."""
+    message: Message = {"role": role, "content": joined(content.text)}
+    for key in REASONING_KEYS:
+        if not is_empty(fields.get(key)):
+            content.reasoning = [Piece(as_text(fields.pop(key), f'"{key}"'))]
+            break
+    if joined(content.reasoning):
+        message["reasoning_content"] = joined(content.reasoning)
+    calls = content.calls or _take_calls(fields, row)
+    if calls:
+        if role != "assistant":
+            raise RowError(f"a {role} message has tool calls; move the calls to an assistant message")
+        message["tool_calls"] = calls
+    take_result_details(message, fields)
+    for key in ("tools", "functions"):
+        if not is_empty(fields.get(key)) and row.tools.value is None and row.corrects(Correction.NEW_KEYS):
+            row.tools = Cell(key, fields.pop(key))
+    for key in _MEDIA_KEYS:
+        if not is_empty(fields.pop(key, None)):
+            row.needs_media(f'the media in a message\'s "{key}"')
+    return _marked(message, content, fields, row)
 
 
-def _with_details(message: Message, fields: dict[str, Any]) -> Turn:
-    for key in _REASONING_KEYS:
-        reasoning = as_text(fields.get(key), f'"{key}"')
-        if reasoning:
-            message.setdefault("reasoning_content", reasoning)
-    for key in _CALL_KEYS:
-        calls = read_calls(fields.get(key), f'"{key}"')
-        if calls:
-            if message["role"] != "assistant":
-                raise RowError(f'a {message["role"]} message has "{key}"; move the calls to an assistant message')
-            message.setdefault("tool_calls", calls)
-    call_id = as_text(fields.get("tool_call_id"), '"tool_call_id"')
-    if call_id:
-        message["tool_call_id"] = call_id
-    name = as_text(fields.get("name"), '"name"')
-    if name:
-        message["name"] = name
-    return Turn(message, _is_target(fields.get("weight")))
+def _take_calls(fields: dict[str, Any], row: RowContext) -> list[dict[str, Any]]:
+    for key in (*_CALL_KEYS, "function_calls"):
+        if not is_empty(fields.get(key)) and (key in _CALL_KEYS or row.corrects(Correction.NEW_KEYS)):
+            return read_calls(fields.pop(key), f'"{key}"', row)
+    return []
 
 
-def _is_target(weight: Any) -> bool:
-    word = "1" if is_blank(weight) else str(weight).strip().casefold()
-    if word not in _WEIGHTS:
-        raise RowError(f"a weight of {glimpse(weight)} is not supported; use 1 to train on a turn, or 0 to mask it")
-    return _WEIGHTS[word]
+def _marked(message: Message, content: Content, fields: dict[str, Any], row: RowContext) -> Turn:
+    mark = take_mark(fields, row)
+    is_target = mark is not False
+    if message["role"] != "assistant":
+        if mark:
+            row.add(MARKED_QUESTION)
+        return Turn(message, is_target)
+    text = take_details(fields, content.text, row)
+    pieces = [piece for piece in text + content.reasoning if piece.text]
+    if all(piece.is_target is None for piece in pieces):
+        return Turn(message, is_target)
+    masked = masked_spans(text, is_target) + masked_spans(content.reasoning, is_target)
+    has_target = len(masked) < len(pieces) or (is_target and "tool_calls" in message)
+    return Turn(message, has_target, tuple(masked))

@@ -1,33 +1,40 @@
 """Puts a conversation together from the columns that hold its parts: system, history, prompt and answer."""
 
-from lit_llm.data.formats.cells import ABSENT, Cell, Cells, as_structure, glimpse
-from lit_llm.data.formats.messages import Roles, Turn, read_text_or_turns, read_turns, say
+from typing import Any
+
+from lit_llm.data.formats.cells import ABSENT, Cell, Cells, as_json, as_structure, fold, glimpse, is_blank
+from lit_llm.data.formats.content import read_content
+from lit_llm.data.formats.context import RowContext
+from lit_llm.data.formats.marks import joined
+from lit_llm.data.formats.messages import Turn, read_text_or_turns, read_turns, say
 from lit_llm.data.formats.tools import read_schemas
+from lit_llm.data.notes import Correction
 from lit_llm.data.records import Conversation
 from lit_llm.data.token_ids import shared_length
 from lit_llm.errors import RowError
 
 PREAMBLE_ROLES = ("system", "developer")
+TEMPLATE_VARIABLES = ("enable_thinking", "reasoning_effort")  # which may be columns of their own
 
 
-def read_prompt(prompt: Cell, optional: Cells, roles: Roles) -> list[Turn]:
-    return read_history(optional, roles) + read_text_or_turns(prompt, "user", roles)
+def read_prompt(prompt: Cell, optional: Cells, row: RowContext) -> list[Turn]:
+    return read_history(optional, row) + read_text_or_turns(prompt, "user", row)
 
 
-def read_instruction(instruction: Cell, optional: Cells, roles: Roles) -> tuple[list[Turn], tuple[str, str]]:
+def read_instruction(instruction: Cell, optional: Cells, row: RowContext) -> tuple[list[Turn], tuple[str, str]]:
     """The prompt of an Alpaca row, and the two texts that its last message joins."""
     texts = instruction.text, optional.get("input", ABSENT).text
-    return [*read_history(optional, roles), say("user", "\n\n".join(filter(None, texts)))], texts
+    return [*read_history(optional, row), say("user", "\n\n".join(filter(None, texts)))], texts
 
 
-def read_history(optional: Cells, roles: Roles) -> list[Turn]:
+def read_history(optional: Cells, row: RowContext) -> list[Turn]:
     """Earlier exchanges, as `[question, answer]` lists or as messages."""
     history = optional.get("history", ABSENT)
     exchanges = as_structure(history.value, f'"{history.column}"') if history.value else None
     if not exchanges:
         return []
     if isinstance(exchanges, list) and isinstance(exchanges[0], dict):
-        return read_turns(Cell(history.column, exchanges), roles)
+        return read_turns(Cell(history.column, exchanges), row)
     if not isinstance(exchanges, list) or any(not isinstance(pair, list) or len(pair) != 2 for pair in exchanges):
         raise RowError(f'"{history.column}" holds {glimpse(exchanges)}; write it as [[question, answer], ...]')
     return [
@@ -37,9 +44,9 @@ def read_history(optional: Cells, roles: Roles) -> list[Turn]:
     ]
 
 
-def answered(prompt: list[Turn], answer: Cell, roles: Roles) -> tuple[list[Turn], list[Turn]]:
+def answered(prompt: list[Turn], answer: Cell, row: RowContext) -> tuple[list[Turn], list[Turn]]:
     """The prompt and the turns that follow it, where `answer` either continues `prompt` or repeats it."""
-    turns = read_text_or_turns(answer, "assistant", roles)
+    turns = read_text_or_turns(answer, "assistant", row)
     if turns[0].role in ("assistant", "tool"):
         return prompt, turns
     if shared_turns(prompt, turns) == len(prompt):
@@ -66,13 +73,13 @@ def shared_turns(one: list[Turn], other: list[Turn]) -> int:
 
 
 def conversation(
-    prompt: list[Turn], rest: list[Turn], optional: Cells, instruction: tuple[str, str] | None = None
+    prompt: list[Turn], rest: list[Turn], optional: Cells, row: RowContext, instruction: tuple[str, str] | None = None
 ) -> Conversation:
     """Joins the turns, and keeps the turns of `prompt` out of the loss mask."""
     turns = prompt + (rest or [say("assistant", "")])
     context = len(prompt)
     system = optional.get("system", ABSENT)
-    text = system.text
+    text = _system_text(system, row)
     if text:
         if turns[0].role not in PREAMBLE_ROLES:
             turns.insert(0, say("system", text))
@@ -82,10 +89,73 @@ def conversation(
                 f'"{system.column}" differs from the conversation\'s own system message; '
                 'remove one, or ignore the column with columns: {system: ""}'
             )
+    if "reasoning_content" in optional:
+        _add_reasoning(turns[-1], optional["reasoning_content"], row)
     unscored = frozenset(
-        index
-        for index, (message, is_target) in enumerate(turns)
-        if (index < context or not is_target) and message["role"] == "assistant"
+        index for index, turn in enumerate(turns) if (index < context or not turn.is_target) and turn.role == "assistant"
     )
-    tools = read_schemas(optional.get("tools", ABSENT))
-    return Conversation([turn.message for turn in turns], tools, unscored, instruction)
+    return Conversation(
+        [turn.message for turn in turns],
+        _tools(optional.get("tools", ABSENT), row),
+        unscored,
+        instruction,
+        _template_kwargs(optional, row),
+        {index: turn.masked for index, turn in enumerate(turns) if turn.masked and index not in unscored},
+    )
+
+
+def _system_text(system: Cell, row: RowContext) -> str:
+    """Text, Bedrock's list of parts, or Vertex's message of parts. A table holds those as JSON."""
+    value = system.value
+    if value is None or (isinstance(value, str) and not value.startswith(('[{"text"', "[{'text'"))):
+        return system.text
+    if isinstance(value, str):
+        if not row.corrects(Correction.NEW_SHAPES):
+            return system.text
+        value = as_structure(value, f'"{system.column}"')
+    if not isinstance(value, list | dict):
+        return system.text
+    row.read_new_shape()
+    if isinstance(value, dict) and "parts" in value:
+        row.left_over(f'key of "{system.column}"', {key: value[key] for key in value if key not in ("role", "parts")})
+        value = value["parts"]
+    return joined(read_content(value, "system", row).text)
+
+
+def _add_reasoning(answer: Turn, reasoning: Cell, row: RowContext) -> None:
+    if is_blank(reasoning.value):
+        return
+    message = answer.message
+    is_free = answer.role == "assistant" and "reasoning_content" not in message and "</think>" not in message["content"]
+    if is_free and isinstance(reasoning.value, str):
+        message["reasoning_content"] = reasoning.text
+    else:
+        row.unused("column", [reasoning.column])
+
+
+def _tools(column: Cell, row: RowContext) -> list[dict[str, Any]] | None:
+    if column.value is None and row.tools.value is None:
+        return None
+    in_column = read_schemas(column, row)
+    in_message = read_schemas(row.tools, row)
+    if in_column and in_message and in_column != in_message:
+        row.unused("message key", [row.tools.column])
+    return in_column or in_message
+
+
+def _template_kwargs(optional: Cells, row: RowContext) -> dict[str, Any]:
+    kwargs = {}
+    for name in TEMPLATE_VARIABLES:
+        if name in optional and not is_blank(optional[name].value):
+            value = optional[name].value
+            kwargs[name] = {"true": True, "false": False}.get(fold(value), value) if isinstance(value, str) else value
+    if "chat_template_kwargs" in optional:
+        column, value = optional["chat_template_kwargs"]
+        given = as_structure(value, f'"{column}"') or {}
+        if not isinstance(given, dict):
+            raise RowError(f'"{column}" holds {glimpse(given)}; write it as an object of names and values')
+        kwargs |= {name: value for name, value in given.items() if value is not None}
+    if kwargs:
+        as_json(kwargs, '"chat_template_kwargs"')
+        row.corrects(Correction.TEMPLATE_KWARGS)
+    return kwargs

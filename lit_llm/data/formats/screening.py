@@ -1,0 +1,83 @@
+"""Rows that can be read but should not be trained on as they are: they need media, are labelled bad, or ask nothing."""
+
+import re
+from typing import Any
+
+from lit_llm.data.formats.cells import Cell, as_truth, fold, is_blank, is_empty
+from lit_llm.data.formats.context import RowContext
+from lit_llm.data.notes import Correction, DroppedRow
+from lit_llm.data.records import Conversation, Pair, Record, SourceTarget
+
+LABEL_COLUMNS = ("label", "kto_tag")
+LABELLED_FALSE = "labelled false"
+EMPTY_PROMPT = "empty prompt"
+
+_MEDIA_COLUMN = re.compile(r"(?:^|_)(?:image|img|audio|video)s?(?:$|_)")
+_MEDIA_ITSELF = re.compile(r"(?:rejected_)?(?:image|audio|video)s?")
+_MEDIA_TAG = re.compile(r"<\|?(?:image|img|audio|video)[\d_]*\|?>")
+
+
+def may_hold_media(column: str) -> bool:
+    return bool(_MEDIA_COLUMN.search(fold(column)))
+
+
+def screen_media(record: Record, cell: Cell, row: RowContext) -> None:
+    """A column such as `images` is media. One such as `image_url` is, if the text has a tag such as `<image>`."""
+    if is_empty(cell.value):
+        return
+    if _MEDIA_ITSELF.fullmatch(fold(cell.column)) or _MEDIA_TAG.search(repr(record)):
+        row.needs_media(f'the media in "{cell.column}"')
+
+
+def are_labels(values: list[Any]) -> bool:
+    """Whether a column holds only true and false. Numbers and other words are classes, and mark nothing."""
+    return all(is_blank(value) or as_truth(value) is not None for value in values)
+
+
+def screen_label(record: Record, label: Cell, row: RowContext, *, keep: bool) -> None:
+    if is_blank(label.value):
+        return
+    is_good = as_truth(label.value)
+    if is_good is None:
+        row.unused("column", [label.column])
+    elif not (is_good or keep) and _has_answer(record) and row.corrects(Correction.LABELS):
+        row.add(
+            f'"{label.column}" is false, which marks the answer as bad, so the row is dropped. KTO is the method that '
+            "learns from such rows; to learn them as good answers, give the source keep_undesirable: true"
+        )
+        raise DroppedRow(LABELLED_FALSE)
+
+
+def screen_prompt(record: Record, row: RowContext) -> None:
+    if _answers_nothing(record.chosen if isinstance(record, Pair) else record) and row.corrects(Correction.EMPTY_PROMPTS):
+        row.add("the prompt is empty, so the row is dropped; to keep it, give the source keep_empty_prompts: true")
+        raise DroppedRow(EMPTY_PROMPT)
+
+
+def _has_answer(record: Record) -> bool:
+    if isinstance(record, Conversation):
+        return any(_is_answer(record, index) for index in range(len(record.messages)))
+    return not isinstance(record, SourceTarget) or not is_blank(record.target)
+
+
+def _is_answer(chat: Conversation, index: int) -> bool:
+    message = chat.messages[index]
+    says_something = not is_blank(message["content"]) or "tool_calls" in message
+    return message["role"] == "assistant" and index not in chat.unscored and says_something
+
+
+def _answers_nothing(record: Record) -> bool:
+    """Whether an answer to be learned follows blank user messages only."""
+    if isinstance(record, SourceTarget):
+        return is_blank(record.source) and not is_blank(record.target)
+    if not isinstance(record, Conversation):
+        return False
+    is_asked = None  # since the answer before
+    for index, message in enumerate(record.messages):
+        if message["role"] in ("user", "tool"):
+            is_asked = is_asked or message["role"] == "tool" or not is_blank(message["content"])
+        elif message["role"] == "assistant":
+            if is_asked is False and _is_answer(record, index):
+                return True
+            is_asked = None
+    return False

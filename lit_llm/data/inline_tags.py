@@ -1,0 +1,30 @@
+"""Reasoning, tool calls and tool results that a message spells in its text, between the tags of Qwen and Hermes."""
+
+import json
+from typing import Any
+
+THINK = "<think>"
+END_THINK = "</think>"
+CALL = "<tool_call>"
+RESULT = "<tool_response>"
+
+
+def split_reasoning(text: str) -> tuple[str, str] | None:
+    """The reasoning and the answer of a text that begins with a whole think block."""
+    reasoning, closed, answer = text.partition(END_THINK)
+    if not (closed and reasoning.lstrip().startswith(THINK)):
+        return None
+    return reasoning.lstrip().removeprefix(THINK).strip(), answer.lstrip()
+
+
+def split_blocks(text: str, tag: str) -> tuple[str, list[str]] | None:
+    """The words before the first `tag` and the inside of each block, unless anything else follows those words."""
+    words, *pieces = text.split(tag)
+    closing = tag.replace("<", "</")
+    if not pieces or not all(piece.rstrip().endswith(closing) for piece in pieces):
+        return None
+    return words.rstrip(), [piece.rstrip().removesuffix(closing).strip() for piece in pieces]
+
+
+def call_block(call: dict[str, Any]) -> str:
+    return f"{CALL}\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>"
