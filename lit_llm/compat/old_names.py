@@ -45,7 +45,7 @@ OLD_NAMES = {
     "data.reading.splits": "data.reading.split_names",
     "data.split": "data.dataset",
     "data.splitting": "data.microbatch",
-    "data.tokenizing": "data.loss_mask",
+    "data.tokenizing": "data.passages",
     "export.card": "export.model_card",
     "export.card.Card": "export.model_card.ModelCard",
     "export.checking": "export.verification",

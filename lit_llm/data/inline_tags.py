@@ -5,8 +5,8 @@ from typing import Any
 
 THINK = "<think>"
 END_THINK = "</think>"
-CALL = "<tool_call>"
-RESULT = "<tool_response>"
+CALL_TAG = "<tool_call>"
+RESULT_TAG = "<tool_response>"
 
 
 def split_reasoning(text: str) -> tuple[str, str] | None:
@@ -27,4 +27,4 @@ def split_blocks(text: str, tag: str) -> tuple[str, list[str]] | None:
 
 
 def call_block(call: dict[str, Any]) -> str:
-    return f"{CALL}\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>"
+    return f"{CALL_TAG}\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>"

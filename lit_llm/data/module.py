@@ -79,6 +79,7 @@ class PostTrainingData(L.LightningDataModule, RecordsArguments):
         share_prefixes: bool = True,
         loader: LoaderOptions | None = None,
         cache_dir: str | None = None,
+        legacy_rows: bool = False,
     ) -> None:
         """Name the rows, and say how they become steps.
 
@@ -108,6 +109,7 @@ class PostTrainingData(L.LightningDataModule, RecordsArguments):
             share_prefixes: Compute once the tokens that sequences have in common at their start.
             loader: Workers, pinned memory and prefetching.
             cache_dir: Where hub data sets are downloaded to.
+            legacy_rows: Make tokens and masks as version 0.1 did, with its faults, so that a run from then can resume.
         """
         super().__init__()
         self.sources = {
@@ -160,6 +162,7 @@ class PostTrainingData(L.LightningDataModule, RecordsArguments):
         self.share_prefixes = share_prefixes
         self.loader = as_options(LoaderOptions, loader, "loader")
         self.cache_dir = cache_dir
+        self.legacy_rows = legacy_rows
         self._prepared_for: tuple[str, int] | None = None
         self._least_micro_batches = 1
         self._overridden: dict[str, Any] = {}
@@ -171,7 +174,7 @@ class PostTrainingData(L.LightningDataModule, RecordsArguments):
         placeholder = (
             Placeholder(self.features, self.placeholder, self.feature_column, tokenizer) if self.features else None
         )
-        encoder = Encoder(template, max_length, **self.encoding, placeholder=placeholder)
+        encoder = Encoder(template, max_length, **self.encoding, placeholder=placeholder, legacy_rows=self.legacy_rows)
         self.seed = run_seed()
         wanted = encoder.fingerprint(), self.seed
         if self._prepared_for != wanted:

@@ -32,7 +32,7 @@ class Correction(StrEnum):
     LOST_PARTS = "rows of which the template loses a part are dropped"
 
 
-class DroppedRow(Exception):  # noqa: N818
+class DroppedRow(Exception):
     """A sound row that is not trained on. `reason` is a few fixed words, by which such rows are counted."""
 
     def __init__(self, reason: str) -> None:

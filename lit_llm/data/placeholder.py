@@ -5,7 +5,7 @@ when it is the same video, and whatever is keyed by tokens is keyed by the featu
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -49,6 +49,12 @@ class Placeholder:
         columns = {fold(column): column for column in fields}
         names = [fold(self.column)] if self.column else ID_COLUMNS
         return next((columns[name] for name in names if name in columns), None)
+
+    def columns(self, first_rows: Sequence[Mapping[str, Any]]) -> set[str]:
+        """The columns that features are found by, in these rows or in later ones."""
+        present = {fold(column) for fields in first_rows for column in fields}
+        later = {fold(self.column)} if self.column else {*ID_COLUMNS} - present
+        return {"meta", *later, *filter(None, map(self.id_column, first_rows))}
 
     def id_of(self, fields: Mapping[str, Any]) -> str | None:
         column = self.id_column(fields)

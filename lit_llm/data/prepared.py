@@ -12,6 +12,8 @@ import numpy as np
 from lit_llm import terminal
 from lit_llm.data.chat import ChatTemplate
 from lit_llm.data.dataset import Part, Split, hold_out
+from lit_llm.data.formats.open_assistant import NOT_BEST, PROMPT_ROW
+from lit_llm.data.notes import corrections_among, warnings_among
 from lit_llm.data.placeholder import NO_FEATURES
 from lit_llm.data.preprocess import EXCLUDED, NOT_SAMPLED, TOO_CLOSE, tokenised
 from lit_llm.data.reading import open_source
@@ -69,6 +71,10 @@ class Prepared:
     def feature_width(self) -> int | None:
         return self.encoder.placeholder.features.width if self.encoder.placeholder else None
 
+    def corrections(self) -> Counter[str]:
+        """The corrections since the first release that were made to training sources, with their numbers of rows."""
+        return sum((corrections_among(part.corpus.summary.notes) for part in self.splits["train"].parts), Counter())
+
     def first_features(self) -> str | None:
         """Names the first row that has features, and their id."""
         statuses = (corpus.status(entry) for corpus in self.corpora for entry in corpus.kept)
@@ -86,11 +92,17 @@ class Prepared:
                 terminal.note(guess)
             for warning in corpus.summary.warnings:
                 terminal.warn(warning)
-            is_unexpected = counts.truncated or counts.dropped.keys() - {EXCLUDED, TOO_CLOSE, NOT_SAMPLED}
+            is_unexpected = counts.truncated or counts.dropped.keys() - {
+                EXCLUDED,
+                TOO_CLOSE,
+                NOT_SAMPLED,
+                PROMPT_ROW,
+                NOT_BEST,
+            }
             report = terminal.warn if is_unexpected else terminal.note
             report(f"{corpus.name}: format {corpus.summary.format}; {counts}")
-            for note, rows in corpus.summary.notes.items():
-                terminal.warn(f"{corpus.name}, {counted(rows, 'row')}: {note}")
+            for warning in warnings_among(corpus.summary.notes):
+                terminal.warn(f"{corpus.name}, {warning}")
         for name in SPLITS[1:]:
             repeated = self.splits[name].rows_also_in(self.splits["train"])
             if repeated:

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import version
 from itertools import chain, islice
@@ -19,7 +19,8 @@ from lit_llm import terminal
 from lit_llm.batch import Example
 from lit_llm.data.formats import Format, choose_format, has_column, is_excluded
 from lit_llm.data.formats.score_gap import SCORE_COLUMNS, score_gap
-from lit_llm.data.placeholder import NO_FEATURES, Placeholder, with_times
+from lit_llm.data.notes import DroppedRow
+from lit_llm.data.placeholder import NO_FEATURES, with_times
 from lit_llm.data.reading import ReadingLog, Row, Table
 from lit_llm.data.records import Record
 from lit_llm.data.source import Source
@@ -83,7 +84,8 @@ def build(folder: Path, name: str, table: Table, source: Source, encoder: Encode
     log = ReadingLog()
     rows = table.rows(log)
     first = list(islice(rows, _ROWS_TO_DETECT_BY))
-    format_ = _format_of(name, first, source, pairs, encoder.placeholder)
+    format_ = _format_of(name, first, source, pairs, encoder)
+    format_ = format_.linked(row.fields for row in table.rows(ReadingLog()) if not row.error)
     tokenize_chunk = _ChunkTokenizer(format_, encoder, source.get("skip_bad_rows", False))
     selected = _filtered(name, chain(first, rows), source)
     if "sample" in source:
@@ -95,23 +97,21 @@ def build(folder: Path, name: str, table: Table, source: Source, encoder: Encode
             writer.write_batch(entries)
             notes += chunk_notes
             bar.update(task, completed=log.share_read, refresh=True)
-    uses_template = format_.name not in ("text", "source_target")
-    Summary(format_.describe(), uses_template, log.notes, log.warnings, dict(notes)).save(folder)
+    Summary(format_.describe(), format_.layout.uses_template, log.notes, log.warnings, dict(notes)).save(folder)
 
 
-def _format_of(name: str, first: list[Row], source: Source, pairs: bool, placeholder: Placeholder | None) -> Format:
+def _format_of(name: str, first: list[Row], source: Source, pairs: bool, encoder: Encoder) -> Format:
     require(first, f"{name} has no rows")
     valid = [row.fields for row in first if row.error is None]
     if not valid:
         raise UserError(f"{first[0].file}, {first[0].place} {first[0].line}: {first[0].error}")
-    # These columns are used, though by no format.
-    beside: set[str | None] = {*(SCORE_COLUMNS if "min_score_gap" in source else ())}
-    beside |= {"meta", *(placeholder.id_column(fields) for fields in valid)} if placeholder else set()
-    valid = [{key: value for key, value in fields.items() if key not in beside} for fields in valid]
+    used_elsewhere = {*(SCORE_COLUMNS if "min_score_gap" in source else ())}
+    used_elsewhere |= encoder.placeholder.columns(valid) if encoder.placeholder else set()
     try:
-        return choose_format(valid, source, pairs=pairs)
+        format_ = choose_format(valid, source, pairs=pairs, used_elsewhere=used_elsewhere, legacy=encoder.legacy_rows)
     except UserError as error:
         raise UserError(f"{name}: {error}") from error
+    return replace(format_, has_features=encoder.placeholder is not None)
 
 
 def _filtered(name: str, rows: Iterator[Row], source: Source) -> _Selection:
@@ -167,11 +167,11 @@ class _ChunkTokenizer:
     skip_bad_rows: bool
 
     def __call__(self, chunk: _Chunk) -> tuple[pa.RecordBatch, Counter[str]]:
-        parsed = [self._parse(row, reason) for _, row, reason in chunk]
+        notes: Counter[str] = Counter()
+        parsed = [self._parse(row, reason, notes) for _, row, reason in chunk]
         valid = [(one, id_) for one, id_ in parsed if not isinstance(one, Encoded)]
         encoded = iter(self.encoder.encode([one for one, _ in valid], [id_ for _, id_ in valid]))
         entries: list[tuple[RowStatus, Example | None]] = []
-        notes: Counter[str] = Counter()
         for (number, row, _), (one, feature_id) in zip(chunk, parsed, strict=True):
             result = one if isinstance(one, Encoded) else next(encoded)
             dropped = BAD_ROW if result.error else result.dropped
@@ -184,18 +184,24 @@ class _ChunkTokenizer:
             notes.update(result.notes)
         return to_arrow(entries), notes
 
-    def _parse(self, row: Row, reason: str | None) -> tuple[Record | Encoded, str | None]:
+    def _parse(self, row: Row, reason: str | None, notes: Counter[str]) -> tuple[Record | Encoded, str | None]:
         """The row's record, or its status if that is clear already; and the id of its features."""
         if reason or row.error:
             return Encoded(dropped=reason, error=row.error), None
+        said: list[str] = []
         try:
             placeholder = self.encoder.placeholder
             if not placeholder:
-                return self.format.parse(row.fields), None
+                return self.format.parse(row.fields, said), None
             id_ = placeholder.id_of(row.fields)
             if id_ is not None and id_ not in placeholder.features:
                 # Not an error yet, so that all missing ids can be reported at once.
                 return Encoded(dropped=BAD_ROW if self.skip_bad_rows else NO_FEATURES), id_
-            return self.format.parse(with_times(row.fields)), id_
+            return self.format.parse(with_times(row.fields), said), id_
+        except DroppedRow as dropped:
+            return Encoded(dropped=dropped.reason), None
         except RowError as error:
             return Encoded(error=str(error)), None
+        finally:
+            if said:
+                notes.update(said)

@@ -1,8 +1,9 @@
 """Records to Examples: token ids, the loss mask, and truncation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from itertools import accumulate, islice
 from typing import Literal, get_args
 
 import numpy as np
@@ -10,9 +11,12 @@ import xxhash
 
 from lit_llm.batch import CHOSEN, REJECTED, Example, Tokens
 from lit_llm.data.chat import ChatTemplate
-from lit_llm.data.loss_mask import MaskedTexts, Passage, Score, mask_chat, tokenize
+from lit_llm.data.chat.adapting import template_for
+from lit_llm.data.loss_mask import MaskedTexts, Score, mask_chat
+from lit_llm.data.notes import Correction, DroppedRow, RowNotes
+from lit_llm.data.passages import Passage, tokenize, tokenize_branches
 from lit_llm.data.placeholder import Placeholder, length_within
-from lit_llm.data.records import Conversation, Document, Pair, Record
+from lit_llm.data.records import Conversation, Document, Pair, Pretokenized, Record, RecordGroup, Segments, SourceTarget
 from lit_llm.data.token_ids import opening_ids, tokenizer_digest
 from lit_llm.errors import RowError, require
 
@@ -24,6 +28,9 @@ TOO_LONG = "too long"
 NOTHING_TO_SCORE = "nothing to score within max_length"
 IDENTICAL = "identical pair"
 IDENTICAL_ONCE_CUT = "identical once cut"
+
+TEMPLATED_DOCUMENT = "the text has been through the chat template already, and all of it is learned, prompts included"
+_MANY_PASSAGES = 4  # from here, it repays tokenising a chat's common text once
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,7 @@ class Encoder:
         max_target_length: The most tokens of a target, with its EOS.
         score_source: Put the source's tokens in the loss mask too.
         placeholder: Inserts the rows' features, if the run has any.
+        legacy_rows: Make none of the corrections since the first release.
     """
 
     template: ChatTemplate
@@ -68,6 +76,7 @@ class Encoder:
     max_target_length: int | None = None
     score_source: bool = False
     placeholder: Placeholder | None = None
+    legacy_rows: bool = False
 
     def __post_init__(self) -> None:
         for name, least in (("max_length", 2), ("max_source_length", 1), ("max_target_length", 1)):
@@ -88,42 +97,63 @@ class Encoder:
         return xxhash.xxh3_128_hexdigest(repr([tokenizer_digest(template.tokenizer), chat, settings]).encode())
 
     def encode(self, records: Sequence[Record], feature_ids: Sequence[str | None] = ()) -> list[Encoded]:
-        """One result for each record, which may have features. All their texts go to the tokenizer in one call."""
-        drafts = [self._draft(record) for record in records]
-        passages = [
-            passage for draft in drafts if isinstance(draft, list) for side in draft for passage in side.passages
-        ]
-        sequences = iter(tokenize((self.placeholder or self.template).tokenizer, passages))
-        results = []
-        for record, draft, id_ in zip(records, drafts, feature_ids or [None] * len(records), strict=True):
-            if isinstance(draft, Encoded):
-                results.append(draft)
-                continue
-            sides = [[next(sequences) for _ in side.passages] for side in draft]
-            try:
-                result = self._finished(record, sides, id_, cut=any(side.cut for side in draft))
-            except RowError as error:
-                result = Encoded(error=str(error))
-            notes = _notes(draft)
-            results.append(replace(result, notes=notes) if notes else result)
-        return results
+        """One result for each record, which may have features. Their texts go to the tokenizer in one call."""
+        members = [record.records if isinstance(record, RecordGroup) else (record,) for record in records]
+        ids = feature_ids or [None] * len(records)
+        results = self._encode_each([(one, id_) for group, id_ in zip(members, ids, strict=True) for one in group])
+        return [_combined(list(islice(results, len(group)))) for group in members]
 
-    def _finished(self, record: Record, sides: list[list[Tokens]], feature_id: str | None, cut: bool) -> Encoded:
-        if self.placeholder:
+    def _encode_each(self, records: list[tuple[Record, str | None]]) -> Iterator[Encoded]:
+        notes = [RowNotes(self.legacy_rows) for _ in records]
+        drafts = [self._draft(record, own) for (record, _), own in zip(records, notes, strict=True)]
+        tokenized = self._tokenized([side for draft in drafts if isinstance(draft, list) for side in draft])
+        for (record, id_), draft, own in zip(records, drafts, notes, strict=True):
+            if isinstance(draft, Encoded):
+                result = draft
+            else:
+                sides = [next(tokenized) for _ in draft]
+                try:
+                    result = self._finished(record, sides, id_, any(side.cut for side in draft), own)
+                except RowError as error:
+                    result = Encoded(error=str(error))
+            yield replace(result, notes=tuple(own.said)) if own.said else result
+
+    def _tokenized(self, sides: list[MaskedTexts]) -> Iterator[list[Tokens]]:
+        tokenizer = (self.placeholder or self.template).tokenizer
+        short = [passage for side in sides if len(side.passages) < _MANY_PASSAGES for passage in side.passages]
+        sequences = iter(tokenize(tokenizer, short))
+        for side in sides:
+            if len(side.passages) < _MANY_PASSAGES:
+                yield [next(sequences) for _ in side.passages]
+            else:
+                yield tokenize_branches(tokenizer, side.passages)
+
+    def _finished(
+        self, record: Record, sides: list[list[Tokens]], feature_id: str | None, cut: bool, notes: RowNotes
+    ) -> Encoded:
+        if self.placeholder and sides:
             sides = self.placeholder.filled(sides, feature_id)
-        if isinstance(record, Conversation | Pair):
+        first = record.chosen if isinstance(record, Pair) else record
+        if isinstance(first, Conversation):
             return self._within_max_length(sides, cut)
         if feature_id is not None:
             raise RowError(f'the features "{feature_id}" need a chat, or a prompt and a completion, and not bare text')
-        return self._windows(sides[0][0]) if isinstance(record, Document) else self._source_and_target(sides[0][0])
+        if isinstance(record, Document):
+            return self._windows(self._document_ids(record.text, sides[0][0], notes))
+        if isinstance(first, SourceTarget):
+            return self._sources_and_targets([tokens for (tokens,) in sides])
+        tokens = self._given_tokens(record) if isinstance(record, Pretokenized) else sides[0][0]
+        return self._within_max_length([[Tokens(tokens.ids, tokens.loss_mask | (self.score == "all"))]], cut=False)
 
-    def _draft(self, record: Record) -> list[MaskedTexts] | Encoded:
+    def _draft(self, record: Record, notes: RowNotes) -> list[MaskedTexts] | Encoded:
         """The texts of each side of a record, or its status if that is clear without tokenising."""
         try:
-            sides = self._sides(record)
+            sides = self._sides(record, notes)
             for side in sides:
                 for passage in side.passages:
                     passage.text.encode()  # The tokenizer would fail the whole batch, and not say why.
+        except DroppedRow as dropped:
+            return Encoded(dropped=dropped.reason)
         except RowError as error:
             return Encoded(error=str(error))
         except UnicodeEncodeError as error:
@@ -132,21 +162,34 @@ class Encoder:
         if isinstance(record, Pair) and record.chosen == record.rejected:
             return Encoded(dropped=IDENTICAL)
         if not all(side.passages for side in sides):
-            return Encoded(dropped=EMPTY_TEXT if isinstance(record, Document) else NO_ANSWER, notes=_notes(sides))
+            return Encoded(dropped=EMPTY_TEXT if isinstance(record, Document) else NO_ANSWER)
         return sides
 
-    def _sides(self, record: Record) -> list[MaskedTexts]:
-        if isinstance(record, Conversation):
-            return [mask_chat(self.template, record, self.score, self.max_length)]
-        if isinstance(record, Pair):
-            chats = record.chosen, record.rejected
-            return [mask_chat(self.template, chat, "assistant", self.max_length) for chat in chats]
+    def _sides(self, record: Record, notes: RowNotes) -> list[MaskedTexts]:
+        sides = (record.chosen, record.rejected) if isinstance(record, Pair) else (record,)
+        chats = [side for side in sides if isinstance(side, Conversation)]
+        if chats:
+            template = template_for(self.template, chats, notes)
+            score = "assistant" if isinstance(record, Pair) else self.score
+            return [mask_chat(template, chat, score, self.max_length, notes) for chat in chats]
+        if isinstance(record, Segments):
+            return [MaskedTexts([_passage_of(record)])]
+        return [self._bare_text(side) for side in sides if isinstance(side, Document | SourceTarget)]
+
+    def _bare_text(self, record: Document | SourceTarget) -> MaskedTexts:
         if self.template.tokenizer.eos_token_id is None:
             raise RowError("the tokenizer has no EOS token to end a text with; set eos_token")
         source = "" if isinstance(record, Document) else record.source
         target = record.text if isinstance(record, Document) else record.target
         text = source + target
-        return [MaskedTexts([Passage(text, [(len(source), len(text))])] if target.strip() else [])]
+        return MaskedTexts([Passage(text, [(len(source), len(text))])] if target.strip() else [])
+
+    def _given_tokens(self, record: Pretokenized) -> Tokens:
+        size = len(self.template.tokenizer)
+        for id_ in record.ids:
+            if not 0 <= id_ < size:
+                raise RowError(f"the token id {id_} is not among the tokenizer's {size:,}; tokenise with this model's")
+        return Tokens(np.array(record.ids, np.int32), np.array(record.loss_mask, np.bool_))
 
     @cached_property
     def _bos(self) -> list[int]:
@@ -161,20 +204,34 @@ class Encoder:
         loss_mask = np.concatenate([[False] * len(before), tokens.loss_mask, [True] * len(after)]).astype(np.bool_)
         return Tokens(ids, loss_mask)
 
-    def _windows(self, tokens: Tokens) -> Encoded:
+    def _document_ids(self, text: str, tokens: Tokens, notes: RowNotes) -> np.ndarray:
+        """Text that has been through the template has its own end of turn, and the BOS that the template writes."""
         ids = self._with_bos_and_eos(tokens).ids
+        templated = self.template.templated
+        if not (templated.closes_turn(text) and templated.has_answer_header(text)):
+            return ids
+        notes.add(TEMPLATED_DOCUMENT)
+        lacks_bos = templated.writes_bos and tokens.ids[:1].tolist() != self._bos
+        own = np.concatenate([self._bos if lacks_bos else [], tokens.ids]).astype(np.int32)
+        return own if len(own) != len(ids) and notes.corrects(Correction.TEMPLATED_TEXT) else ids
+
+    def _windows(self, ids: np.ndarray) -> Encoded:
         # A window's first token is not a target, so windows overlap by one token.
         windows = [ids[start : start + self.max_length] for start in range(0, len(ids) - 1, self.max_length - 1)]
         examples = tuple(Example((Tokens(window, np.arange(len(window)) > 0),)) for window in windows)
         return Encoded(examples) if examples else Encoded(dropped=EMPTY_TEXT)
 
-    def _source_and_target(self, tokens: Tokens) -> Encoded:
-        whole = self._with_bos_and_eos(tokens)
-        source = np.flatnonzero(~whole.loss_mask)[: self.max_source_length]
-        target = np.flatnonzero(whole.loss_mask)[: self.max_target_length]
-        kept = np.concatenate([source, target])
-        loss_mask = whole.loss_mask[kept] | (self.score_source or self.score == "all")
-        return self._within_max_length([[Tokens(whole.ids[kept], loss_mask)]], cut=len(kept) < len(whole.ids))
+    def _sources_and_targets(self, sides: list[Tokens]) -> Encoded:
+        limited = []
+        cut = False
+        for whole in map(self._with_bos_and_eos, sides):
+            source = np.flatnonzero(~whole.loss_mask)[: self.max_source_length]
+            target = np.flatnonzero(whole.loss_mask)[: self.max_target_length]
+            kept = np.concatenate([source, target])
+            loss_mask = whole.loss_mask[kept] | (self.score_source or self.score == "all")
+            limited.append([Tokens(whole.ids[kept], loss_mask)])
+            cut = cut or len(kept) < len(whole.ids)
+        return self._within_max_length(limited, cut)
 
     def _within_max_length(self, sides: list[list[Tokens]], cut: bool) -> Encoded:
         """One example of these sequences, within `max_length`. `cut` says that they have lost tokens already."""
@@ -204,8 +261,26 @@ class Encoder:
         return truncated
 
 
-def _notes(sides: list[MaskedTexts]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(note for side in sides for note in side.notes))
+def _passage_of(record: Segments) -> Passage:
+    ends = accumulate(len(text) for text, _ in record.segments)
+    spans = [(end - len(text), end) for (text, is_target), end in zip(record.segments, ends, strict=True) if is_target]
+    return Passage("".join(text for text, _ in record.segments), [(start, end) for start, end in spans if start < end])
+
+
+def _combined(results: list[Encoded]) -> Encoded:
+    """The result of a row, from those of its records. The row is dropped only if all of them are."""
+    if len(results) == 1:
+        return results[0]
+    notes = dict.fromkeys(note for result in results for note in result.notes)
+    error = next((result.error for result in results if result.error), None)
+    examples = tuple(example for result in results for example in result.examples)
+    reasons = [result.dropped for result in results if result.dropped]
+    if error:
+        return Encoded(error=error, notes=tuple(notes))
+    if not examples:
+        return Encoded(dropped=reasons[0] if reasons else NO_ANSWER, notes=tuple(notes))
+    notes |= dict.fromkeys(f"some of the row's examples are dropped ({reason})" for reason in reasons)
+    return Encoded(examples, truncated=any(result.truncated for result in results), notes=tuple(notes))
 
 
 def _same(chosen: list[Tokens], rejected: list[Tokens]) -> bool:

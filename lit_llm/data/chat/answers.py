@@ -10,19 +10,20 @@ from lit_llm.data.chat.rendering import Messages, Renderer, Tools
 from lit_llm.data.token_ids import shared_length
 from lit_llm.errors import RowError
 
-PROMPT_DIFFERS = (
-    "the template opens an answer otherwise than its generation prompt does; check its setting for thinking"
-)
 _END_OF_CONTEXT = marker("context")
 
 
 class Answer(NamedTuple):
-    """An answer, `text[start:end]`, in the context that the model has when it writes it."""
+    """An answer, `text[start:end]`, in the context that the model has when it writes it.
+
+    `rest_of_prompt` is the end of the generation prompt, where the template does not write that before the answer.
+    """
 
     text: str
     start: int
     end: int
     notes: tuple[str, ...]
+    rest_of_prompt: str = ""
 
 
 class AnswerFinder:
@@ -45,17 +46,14 @@ class AnswerFinder:
         ending = self.ending_of(messages[-1])
         prompt = self._render(messages[:-1], tools, prompt=True)
         text = self._render(messages, tools)
-        notes = ending.notes
         if text.startswith(prompt):
             start = len(prompt)
         else:
             start = len(prompt.removesuffix(self._prompt_only))
             if not text.startswith(prompt[:start]):
                 text, start = self._spliced(messages, tools, prompt, text)
-            if prompt[start:].strip():
-                notes += (PROMPT_DIFFERS,)
         turn = text.removesuffix(ending.trailer) + ending.missing
-        return Answer(turn if ending.missing else text, start, len(turn), notes)
+        return Answer(turn if ending.missing else text, start, len(turn), ending.notes, prompt[start:])
 
     @cached_property
     def _prompt_only(self) -> str:

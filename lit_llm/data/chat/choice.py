@@ -13,8 +13,8 @@ from lit_llm.compat.chat_templates import compiled
 from lit_llm.data.token_ids import opening_ids
 from lit_llm.errors import UserError
 
-SHIPPED = ("alpaca", "chatml", "vicuna_v1", "none")
-_SET_PER_ROW = {"messages", "tools", "add_generation_prompt", "strftime_now"}
+SHIPPED = ("alpaca", "chatml", "chatml_tools", "vicuna_v1", "none")
+SET_PER_ROW = {"messages", "tools", "add_generation_prompt", "strftime_now"}
 
 
 def choose(tokenizer: PreTrainedTokenizerBase, choice: str | None) -> tuple[str, str]:
@@ -44,7 +44,7 @@ def with_defaults(name: str, text: str, kwargs: Mapping[str, Any], special_token
     read = variables(name, text)
     lines = []
     for key in sorted(kwargs):
-        if key in _SET_PER_ROW:
+        if key in SET_PER_ROW:
             raise UserError(f"chat_template_kwargs cannot set {key!r}, which is set for each row; remove it")
         if key not in read:
             raise UserError(

@@ -6,12 +6,11 @@ from typing import Any
 from lit_llm.data.chat.probes import marker
 from lit_llm.data.chat.rendering import Messages, Renderer, Tools
 
-TOOLS_IGNORED = "the template ignores tools"
-_PART_IGNORED = {
-    "content": "the template ignores an answer's text beside its tool calls",
-    "reasoning_content": "the template ignores reasoning",
-    "tool_calls": "the template ignores tool calls",
-}
+TOOLS = "tools"
+REASONING = "reasoning"
+CALLS = "tool calls"
+SECOND_CALLS = "all of a turn's tool calls but one"
+WORDS = "an answer's text beside its tool calls or reasoning"
 _MAX_SHAPES = 4096
 
 
@@ -29,34 +28,34 @@ class Omissions:
         self._by_shape: dict[tuple, str] = {}
 
     def of_context(self, messages: Messages, tools: Tools) -> list[str]:
-        """Notes on the tools and roles that a prompt lacks."""
-        if not tools and all(message["role"] in ("user", "assistant") for message in messages):
+        """What a prompt lacks, apart from old reasoning and the like: its tools, a role, or calls that it answers."""
+        if not tools and all(one["role"] in ("user", "assistant") and "tool_calls" not in one for one in messages):
             return []
         text = self._marked(messages, tools, prompt=True)
         if not text:
             return []
-        notes = [
-            f"the template ignores the role {message['role']}"
-            for index, message in enumerate(messages)
-            if message["role"] != "assistant" and "content" in parts(message) and marker(f"content{index}") not in text
-        ]
+        lost = []
+        for index, message in enumerate(messages):
+            if message["role"] == "assistant":
+                lost += _lost_calls(message, index, text)
+            elif "content" in parts(message) and marker(f"content{index}") not in text:
+                lost.append(f"the role {message['role']}")
         if tools and text == self._marked(messages, None, prompt=True):
-            notes.append(TOOLS_IGNORED)
-        return notes
+            lost.append(TOOLS)
+        return lost
 
     def of_answer(self, messages: Messages, tools: Tools) -> tuple[list[str], bool]:
-        """Notes on what the last message loses, and whether anything is left of it."""
+        """What the last message loses, and whether anything is left of it."""
         answer = messages[-1]
         index = len(messages) - 1
         said = parts(answer)
         text = "" if said == ["content"] else self._marked(messages, tools, prompt=False)
         if not text:
             return [], True
-        labels = {key: [f"{key}{index}"] for key in said}
-        if "tool_calls" in said:
-            labels["tool_calls"] = [f"call{index}x{number}" for number in range(len(answer["tool_calls"]))]
-        shown = {key: [marker(label) in text for label in labels[key]] for key in said}
-        return [_PART_IGNORED[key] for key in said if not all(shown[key])], any(map(any, shown.values()))
+        names = {"content": WORDS, "reasoning_content": REASONING}
+        lost = [name for key, name in names.items() if key in said and marker(f"{key}{index}") not in text]
+        lost += _lost_calls(answer, index, text)
+        return lost, len(lost) < len(said) or SECOND_CALLS in lost
 
     def _marked(self, messages: Messages, tools: Tools, prompt: bool) -> str:
         turns = [(message["role"], *parts(message), len(message.get("tool_calls", ()))) for message in messages]
@@ -69,6 +68,13 @@ class Omissions:
         if text and len(messages) <= 16 and len(self._by_shape) < _MAX_SHAPES:
             self._by_shape[shape] = text
         return text
+
+
+def _lost_calls(answer: Mapping[str, Any], index: int, text: str) -> list[str]:
+    shown = [marker(f"call{index}x{number}") in text for number in range(len(answer.get("tool_calls", ())))]
+    if all(shown):
+        return []
+    return [SECOND_CALLS if any(shown) else CALLS]
 
 
 def _with_markers(message: Mapping[str, Any], index: int) -> dict[str, Any]:

@@ -9,12 +9,13 @@ def marker(label: object) -> str:
 
 
 ARGUMENT = marker("argument")
+REASONING = marker("reasoning")
 _CALL_ID = "a1b2c3d4e"  # Mistral's templates insist on nine characters
 
 SYSTEM = {"role": "system", "content": marker("system")}
 QUESTION = {"role": "user", "content": marker("question")}
 ANSWER = {"role": "assistant", "content": marker("answer")}
-REASONED_ANSWER = {**ANSWER, "reasoning_content": marker("reasoning")}
+REASONED_ANSWER = {**ANSWER, "reasoning_content": REASONING}
 FOLLOW_UP = {"role": "user", "content": marker("followup")}
 CALL: dict[str, Any] = {
     "role": "assistant",

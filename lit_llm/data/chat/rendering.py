@@ -27,10 +27,17 @@ class Dialect(NamedTuple):
 
 
 class Renderer:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, text: str, date: datetime.date) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, text: str, date: datetime.date, variables: Mapping[str, Any]
+    ) -> None:
         self.tokenizer = tokenizer
         self.text = text
-        self._variables = {**tokenizer.special_tokens_map, "documents": None, "strftime_now": date.strftime}
+        self._variables = {
+            **tokenizer.special_tokens_map,
+            "documents": None,
+            "strftime_now": date.strftime,
+            **variables,
+        }
 
     def __call__(self, messages: Messages, tools: Tools = None, *, prompt: bool = False) -> str:
         """The conversation as text, followed by the generation prompt if `prompt` is set."""

@@ -1,5 +1,6 @@
 """The chat template of a run."""
 
+import copy
 import datetime
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,13 +10,17 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from lit_llm.data.chat.answers import AnswerFinder
-from lit_llm.data.chat.choice import choose, variables, with_defaults
+from lit_llm.data.chat.choice import SET_PER_ROW, choose, variables, with_defaults
+from lit_llm.data.chat.habits import Habits
 from lit_llm.data.chat.omissions import Omissions
 from lit_llm.data.chat.probes import ANSWER, CALL, FOLLOW_UP, QUESTION, REASONED_ANSWER, RESULT, SYSTEM, TOOLS
 from lit_llm.data.chat.rendering import Messages, Renderer
+from lit_llm.data.chat.templated import TemplatedText
 from lit_llm.data.records import Conversation
 from lit_llm.data.token_ids import added_tokens, any_of, plain_ids
 from lit_llm.errors import RowError
+
+_MOST_VARIANTS = 64
 
 
 class ChatTemplate:
@@ -34,6 +39,7 @@ class ChatTemplate:
         is_own: The tokenizer's own template is in use.
         is_fallback: None was chosen and the tokenizer has none.
         uses_date: The template reads the clock.
+        settable: The variables that the template reads, and that a row may set.
     """
 
     def __init__(
@@ -48,14 +54,38 @@ class ChatTemplate:
         self.is_own = choice is None and bool(tokenizer.chat_template)
         self.is_fallback = choice is None and not self.is_own
         self.name, text = choose(tokenizer, "alpaca" if self.is_fallback else choice)
-        self.uses_date = "strftime_now" in variables(self.name, text)
+        read = variables(self.name, text)
+        self.uses_date = "strftime_now" in read
+        self.settable = read - SET_PER_ROW
+        self.kwargs = dict(kwargs or {})
         # Training renders the very text that is exported, so the two cannot drift apart.
-        self.text = with_defaults(self.name, text, kwargs or {}, tokenizer.special_tokens_map)
-        self.render = Renderer(tokenizer, self.text, self.date)
-        self.answers = AnswerFinder(self.render)
-        self.omissions = Omissions(self.render)
+        self.text = with_defaults(self.name, text, self.kwargs, tokenizer.special_tokens_map)
+        self._set_variables({})
         self._takes_input = self.is_fallback or choice == "alpaca"
         self._special = any_of(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+
+    def with_variables(self, row_variables: Mapping[str, Any]) -> "ChatTemplate":
+        """This template as a caller of `apply_chat_template` has it who passes these variables too."""
+        if not row_variables:
+            return self
+        key = repr(row_variables)
+        if key not in self._variants:
+            if len(self._variants) == _MOST_VARIANTS:
+                self._variants.clear()
+            variant = copy.copy(self)
+            variant._set_variables({**self._row_variables, **row_variables})
+            self._variants[key] = variant
+        return self._variants[key]
+
+    def _set_variables(self, row_variables: Mapping[str, Any]) -> None:
+        """Makes all that probes the template, since what it finds may depend on the variables."""
+        self._row_variables = row_variables
+        self._variants: dict[str, ChatTemplate] = {}
+        self.render = Renderer(self.tokenizer, self.text, self.date, row_variables)
+        self.answers = AnswerFinder(self.render)
+        self.omissions = Omissions(self.render)
+        self.habits = Habits(self.render)
+        self.templated = TemplatedText(self.render, self.answers, self.habits)
 
     @cached_property
     def stop_token_ids(self) -> list[int]:
@@ -95,6 +125,13 @@ class ChatTemplate:
         return not self.tokenizer.sanitize_control_tokens and any(
             self._special.search(str(value)) for message in messages for value in message.values()
         )
+
+    def ends_an_answer(self, messages: Messages) -> bool:
+        """Whether an answer's own text ends with the token that the template writes after it."""
+        if self.tokenizer.sanitize_control_tokens or not self._stops:
+            return False
+        stop = self._stops[0]
+        return any(one["role"] == "assistant" and one["content"].rstrip().endswith(stop) for one in messages)
 
     @cached_property
     def _stops(self) -> list[str]:

@@ -158,11 +158,13 @@ def _is_half_a_chat(candidate: Candidate, found: list[str]) -> bool:
 
 def _nothing_fits(name: str, layouts: list[Layout], found: list[str], pairs: bool) -> str:
     supervised = [layout for layout in SUPERVISED if not layout.is_fallback]
-    if pairs and not _has_sides(found) and any(any(candidates_for(layout, found, {})) for layout in supervised):
+    if pairs and not _has_sides(found) and any(_fits_by_name(layout, found) for layout in supervised):
         return (
             f"the rows are not preference pairs: their columns are {quoted(found)}. {_USE_SFT}. "
             "If these are pairs, name their sides with columns: {chosen: COLUMN, rejected: COLUMN}"
         )
+    if not (pairs or name) and any(_fits_by_name(layout, found) for layout in PAIRED if len(layout.required) > 1):
+        return f"the rows are preference pairs, with the columns {quoted(found)}. {_USE_DPO}"
     needs: dict[str, str] = {}
     for layout in layouts:
         needs.setdefault(layout.name, ", ".join(layout.required))
@@ -179,6 +181,10 @@ def _nothing_fits(name: str, layouts: list[Layout], found: list[str], pairs: boo
         f"the columns {quoted(found)} fit no format for certain. Say which is which, as in columns: {{{example}}}. "
         f"The formats and their columns are:{table}"
     )
+
+
+def _fits_by_name(layout: Layout, found: list[str]) -> bool:
+    return any(candidates_for(layout, found, {}))
 
 
 def _as_settings(candidate: Candidate) -> str:

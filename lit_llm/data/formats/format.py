@@ -1,9 +1,9 @@
 """A format, bound to the columns of one source."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from lit_llm.data.formats import screening
 from lit_llm.data.formats.cells import Cell, fold, is_empty, quoted
@@ -42,7 +42,9 @@ class Format:
         roles: The source's own role names, folded, and what they mean.
         chosen_only: Whether a pair gives just its chosen conversation, for SFT.
         text_only: The source's setting, as are `keep_undesirable` and `keep_empty_prompts`.
+        has_features: The run has features, which stand for the rows' videos.
         legacy: The data's `legacy_rows`.
+        link: Completes a row that refers to other rows.
         notes: What the user should be told of how the columns were read.
     """
 
@@ -57,7 +59,9 @@ class Format:
     text_only: bool = False
     keep_undesirable: bool = False
     keep_empty_prompts: bool = False
+    has_features: bool = False
     legacy: bool = False
+    link: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None
     notes: tuple[str, ...] = ()
 
     @property
@@ -68,6 +72,10 @@ class Format:
         """The name, with any guess made: `prompt_completion (completion from "Answer")`."""
         return f"{self.name} ({'; '.join(self.notes)})" if self.notes else self.name
 
+    def linked(self, rows: Iterable[Mapping[str, Any]]) -> Self:
+        """This format, ready for a source with these rows. They are read only if they refer to each other."""
+        return replace(self, link=self.layout.links(rows)) if self.layout.links else self
+
     def parse(self, fields: Mapping[str, Any], notes: list[str] | None = None) -> Record:
         """The row's record. What there is to say about the row is added to `notes`, even if this raises.
 
@@ -75,6 +83,8 @@ class Format:
             RowError: The row cannot be read. It gives the cause and the remedy.
             DroppedRow: The row is sound, but not to be trained on.
         """
+        if self.link:
+            fields = self.link(fields)
         keys = self._keys_of(tuple(fields))
         row = RowContext(self.legacy, [] if notes is None else notes, self._roles, self.text_only)
         if keys.unreported:
@@ -115,7 +125,9 @@ class Format:
         by_folded_name = {fold(key): key for key in keys}
 
         def find(*names: str) -> list[str]:
-            return [name if name in keys else by_folded_name[fold(name)] for name in names if fold(name) in by_folded_name]
+            return [
+                name if name in keys else by_folded_name[fold(name)] for name in names if fold(name) in by_folded_name
+            ]
 
         missing = [name for name in self.required if not find(name)]
         if missing:
@@ -133,9 +145,12 @@ class Format:
             optional,
             later=[key for _, key in optional if fold(key) in LATER_NAMES],
             labels=labels,
-            media=list(filter(screening.may_hold_media, unused)),
+            media=[key for key in unused if screening.may_hold_media(key) and not self._is_feature(key)],
             unreported=[key for key in unused if fold(key) not in self.reported],
         )
+
+    def _is_feature(self, key: str) -> bool:
+        return self.has_features and "video" in fold(key)
 
 
 def _cell(fields: Mapping[str, Any], key: str, row: RowContext) -> Cell:

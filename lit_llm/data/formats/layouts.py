@@ -55,6 +55,10 @@ class Layout:
     def slots(self) -> Slots:
         return {**self.required, **self.optional}
 
+    @property
+    def uses_template(self) -> bool:
+        return self.name not in ("text", "pretraining", "source_target", "segments", "tokens", "text_pairs")
+
 
 def as_released(layouts: Iterable[Layout]) -> list[Layout]:
     """The layouts without what would make them read a file otherwise than the first release did."""
@@ -173,7 +177,9 @@ _threaded = partial(Layout, together=("parent_id",), is_correction=True, links=o
 
 # Of the layouts that would read the very same columns, the first that suits the values is taken.
 SUPERVISED = (
-    Layout("pretraining", supervised.read_chat_as_document, {"messages": CHAT}, {}, _is_lone_answer, is_correction=True),
+    Layout(
+        "pretraining", supervised.read_chat_as_document, {"messages": CHAT}, {}, _is_lone_answer, is_correction=True
+    ),
     Layout("sharegpt", supervised.read_chat, {"conversations": CHAT}, _REASONED_CHAT, _has_from_keys),
     Layout("messages", supervised.read_chat, {"messages": CHAT}, _REASONED_CHAT, _is_no_transcript),
     Layout("alpaca", supervised.read_alpaca, {**_own("instruction"), "output": ANSWER}, _REASONED_ALPACA, _are_texts),
@@ -194,7 +200,10 @@ SUPERVISED = (
         ]
     ),
     Layout(
-        "prompt_completion", supervised.read_prompt_completion, {"prompt": PROMPT, "completion": ANSWER}, _REASONED_ANSWER
+        "prompt_completion",
+        supervised.read_prompt_completion,
+        {"prompt": PROMPT, "completion": ANSWER},
+        _REASONED_ANSWER,
     ),
     Layout("text", supervised.read_document, {"text": ("text", "content", "document")}),
     _threaded("oasst", open_assistant.read_message, _MESSAGE_ROW, _THREAD),

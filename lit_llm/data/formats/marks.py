@@ -45,7 +45,9 @@ def take_mark(fields: dict[str, Any], row: RowContext, *, of_part: bool = False)
         word = str(value).strip().casefold()
         if word not in _WORDS:
             trains, masks = ("1", "0") if MARKS[key] else ("0", "1")
-            problem = f"a {key} of {glimpse(value)} is not supported; use {trains} to train on a turn, or {masks} to mask it"
+            problem = (
+                f"a {key} of {glimpse(value)} is not supported; use {trains} to train on a turn, or {masks} to mask it"
+            )
             if is_released:
                 raise RowError(problem)
             row.refuse(problem)

@@ -20,7 +20,7 @@ from lit_llm.data.formats.content import REASONING_KEYS, TEXT_KEYS, Content, rea
 from lit_llm.data.formats.context import Roles, RowContext
 from lit_llm.data.formats.marks import MARKS, Piece, joined, masked_spans, take_details, take_mark
 from lit_llm.data.formats.tools import read_calls
-from lit_llm.data.inline_tags import CALL, split_blocks, split_reasoning
+from lit_llm.data.inline_tags import CALL_TAG, split_blocks, split_reasoning
 from lit_llm.data.notes import Correction
 from lit_llm.data.records import MaskedSpan, Message
 from lit_llm.errors import RowError
@@ -205,7 +205,7 @@ def _read_call_turn(body: Any, row: RowContext) -> Content:
     if isinstance(body, str) and not body.lstrip().startswith(("{", "[")) and "<" in body:
         row.read_new_shape()
         reasoning, body = split_reasoning(body) or ("", body)
-        words, body = split_blocks(body, CALL) or ("", body)
+        words, body = split_blocks(body, CALL_TAG) or ("", body)
         content = Content([Piece(words)], [Piece(reasoning)])
     content.calls = read_calls(body, "a function call", row)
     return content

@@ -54,9 +54,7 @@ def read_chat_and_rejected(row: RowContext, messages: Cell, rejected: Cell, **op
     return Pair(*(conversation(chosen[:asked], rest, optional, row) for rest in (chosen[asked:], other)))
 
 
-def read_transcripts(
-    row: RowContext, chosen: Cell, rejected: Cell, *, prompt: Cell = ABSENT, **optional: Cell
-) -> Pair:
+def read_transcripts(row: RowContext, chosen: Cell, rejected: Cell, *, prompt: Cell = ABSENT, **optional: Cell) -> Pair:
     """Anthropic's HH: two whole transcripts or, in some copies of it, their common start and their two ends."""
     return implicit_pair(read_transcript(prompt, chosen), read_transcript(prompt, rejected), optional, row)
 
@@ -77,7 +75,11 @@ def common_words(one: str, other: str) -> str:
 
 
 def explicit_pair(
-    prompt: list[Turn], answers: list[Cell], optional: Cells, row: RowContext, instruction: tuple[str, str] | None = None
+    prompt: list[Turn],
+    answers: list[Cell],
+    optional: Cells,
+    row: RowContext,
+    instruction: tuple[str, str] | None = None,
 ) -> Pair:
     sides = [answered(prompt, answer, row) for answer in answers]
     # A side that repeats the prompt may hold more of the prompt than the prompt's column does.

@@ -92,7 +92,9 @@ def conversation(
     if "reasoning_content" in optional:
         _add_reasoning(turns[-1], optional["reasoning_content"], row)
     unscored = frozenset(
-        index for index, turn in enumerate(turns) if (index < context or not turn.is_target) and turn.role == "assistant"
+        index
+        for index, turn in enumerate(turns)
+        if (index < context or not turn.is_target) and turn.role == "assistant"
     )
     return Conversation(
         [turn.message for turn in turns],

@@ -49,7 +49,9 @@ def screen_label(record: Record, label: Cell, row: RowContext, *, keep: bool) ->
 
 
 def screen_prompt(record: Record, row: RowContext) -> None:
-    if _answers_nothing(record.chosen if isinstance(record, Pair) else record) and row.corrects(Correction.EMPTY_PROMPTS):
+    if _answers_nothing(record.chosen if isinstance(record, Pair) else record) and row.corrects(
+        Correction.EMPTY_PROMPTS
+    ):
         row.add("the prompt is empty, so the row is dropped; to keep it, give the source keep_empty_prompts: true")
         raise DroppedRow(EMPTY_PROMPT)
 

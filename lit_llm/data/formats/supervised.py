@@ -66,7 +66,8 @@ def read_chat_as_document(row: RowContext, messages: Cell) -> Document | Convers
 def is_lone_answer(turns: list[Turn]) -> bool:
     if not turns or turns[-1].role != "assistant" or not turns[-1].is_target or len(turns[-1].message) > 2:
         return False
-    return len(turns) <= 2 and not any(turn.message["content"] for turn in turns[:-1])
+    *question, answer = (turn.message["content"] for turn in turns)
+    return bool(answer) and question in ([], [""])
 
 
 def read_segments(row: RowContext, segments: Cell) -> Segments:
@@ -76,7 +77,9 @@ def read_segments(row: RowContext, segments: Cell) -> Segments:
         fields = as_fields(segment, f'"{segments.column}"')
         is_target = as_truth(fields.pop("label", None))
         if is_target is None or "text" not in fields:
-            raise RowError(f'"{segments.column}" holds {glimpse(segment)}; write {{"text": ..., "label": true or false}}')
+            raise RowError(
+                f'"{segments.column}" holds {glimpse(segment)}; write {{"text": ..., "label": true or false}}'
+            )
         texts.append((as_text(take(fields, ["text"]), "a segment"), is_target))
         row.left_over("key of a segment", fields)
     return Segments(tuple(texts))
