@@ -11,7 +11,7 @@ from lit_llm.data.chat.omissions import parts
 from lit_llm.data.chat.rendering import Messages, Tools
 from lit_llm.data.chat.serving import as_served
 from lit_llm.data.chat.template import ChatTemplate
-from lit_llm.data.notes import Correction, DroppedRow, RowNotes
+from lit_llm.data.notes import Correction, RowNotes
 from lit_llm.data.passages import Passage, Span
 from lit_llm.data.records import Conversation, MaskedSpan
 from lit_llm.data.token_ids import plain_ids
@@ -29,7 +29,7 @@ PROMPT_DIFFERS = "the template opens an answer otherwise than its generation pro
 TEMPLATED_PROMPT = "the prompt has been through the chat template already, and is used as it is"
 _TEMPLATE_WITH_TOOLS = "set a chat_template that writes them, such as chatml_tools"
 _REMEDIES = {
-    omissions.TOOLS: f'{_TEMPLATE_WITH_TOOLS}, or train without their schemas by columns: {{tools: ""}}',
+    omissions.TOOLS: f'{_TEMPLATE_WITH_TOOLS}, or leave their schemas out with columns: {{tools: ""}}',
     omissions.CALLS: _TEMPLATE_WITH_TOOLS,
     omissions.SECOND_CALLS: f"give each call a turn of its own, followed by its result, or {_TEMPLATE_WITH_TOOLS}",
     omissions.WORDS: "remove that text, or set a chat_template that writes it, such as chatml_tools",
@@ -123,6 +123,9 @@ def _target_turn(template: ChatTemplate, messages: Messages, tools: Tools, notes
         return None
     notes.add(*turn.notes)
 
+    if turn.rest_of_prompt and not template.habits.has_generation_prompt:
+        notes.add(PROMPT_DIFFERS)
+        turn = turn._replace(rest_of_prompt="")
     reasoning = reasoning_of(answer)
     is_cut = "reasoning_content" not in answer and reasoning not in written
     lost_reasoning = reasoning if is_cut or omissions.REASONING in lost else ""
@@ -141,9 +144,8 @@ def _require_whole(lost: list[str], notes: RowNotes) -> None:
     if not notes.corrects(Correction.LOST_PARTS):
         notes.add(*(f"the template ignores {part}" for part in lost))
         return
-    for part in lost:
-        notes.add(f"the template ignores {part}, so the row is dropped; {_REMEDIES.get(part, _ROLE_REMEDY)}")
-    raise DroppedRow(LOST_PART)
+    remedies = {part: _REMEDIES.get(part, _ROLE_REMEDY) for part in lost}
+    notes.drop(LOST_PART, *(f"the template ignores {part}, so the row is dropped; {remedies[part]}" for part in lost))
 
 
 def _turn(template: ChatTemplate, messages: Messages, tools: Tools) -> Answer | None:

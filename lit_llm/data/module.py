@@ -109,7 +109,7 @@ class PostTrainingData(L.LightningDataModule, RecordsArguments):
             share_prefixes: Compute once the tokens that sequences have in common at their start.
             loader: Workers, pinned memory and prefetching.
             cache_dir: Where hub data sets are downloaded to.
-            legacy_rows: Make tokens and masks as version 0.1 did, with its faults, so that a run from then can resume.
+            legacy_rows: Make tokens and masks as the first release did, faults and all, so that its runs can resume.
         """
         super().__init__()
         self.sources = {

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NoReturn
 
 from lit_llm.errors import RowError
 from lit_llm.terminal import counted
 
 _UNUSED = "not using "
 _MOST_UNUSED = 40
-LEGACY_ADVICE = "a run that began before this was checked goes on with data.legacy_rows: true"
 
 
 class Correction(StrEnum):
@@ -30,6 +30,9 @@ class Correction(StrEnum):
     TEMPLATED_TEXT = "text that is already templated gets no second template or end of turn"
     DEVELOPER_ROLE = "a developer message that the template ignores becomes a system message"
     LOST_PARTS = "rows of which the template loses a part are dropped"
+
+
+_CORRECTIONS = frozenset(correction.value for correction in Correction)
 
 
 class DroppedRow(Exception):
@@ -62,7 +65,19 @@ class RowNotes:
     def refuse(self, problem: str) -> None:
         """Refuses a row that the first release accepted."""
         if self.corrects(Correction.REFUSALS):
-            raise RowError(f"{problem} ({LEGACY_ADVICE})")
+            raise RowError(self.explained(problem))
+
+    def drop(self, reason: str, *remedies: str) -> NoReturn:
+        """Drops the row, and with it the notes on how it would have been learned."""
+        self.said[:] = [note for note in self.said if note in _CORRECTIONS or note.startswith(_UNUSED)]
+        self.add(*remedies)
+        raise DroppedRow(reason)
+
+    def explained(self, error: RowError | str) -> str:
+        """An error's message, which names `legacy_rows` if a correction may have led to it."""
+        if _CORRECTIONS.isdisjoint(self.said):
+            return str(error)
+        return f"{error} (a run from the first release goes on with data.legacy_rows: true)"
 
     def read_new_shape(self) -> None:
         """For a row that the first release refused. Its runs with `skip_bad_rows` went on without the row."""
@@ -71,13 +86,13 @@ class RowNotes:
 
 
 def corrections_among(notes: Mapping[str, int]) -> Counter[str]:
-    return Counter({correction.value: notes[correction] for correction in Correction if correction in notes})
+    return Counter({note: rows for note, rows in notes.items() if note in _CORRECTIONS})
 
 
 def warnings_among(notes: Mapping[str, int]) -> list[str]:
     """A line for each note, with its number of rows. Corrections are how rows should be read, and are no warnings."""
     unused = [note for note in notes if note.startswith(_UNUSED)]
-    left_out = {*corrections_among(notes), *unused[_MOST_UNUSED:]}
+    left_out = {*_CORRECTIONS, *unused[_MOST_UNUSED:]}
     lines = [f"{counted(rows, 'row')}: {note}" for note, rows in notes.items() if note not in left_out]
     if len(unused) > _MOST_UNUSED:
         lines.append(f"further rows: {_UNUSED}{counted(len(unused) - _MOST_UNUSED, 'more key')}")

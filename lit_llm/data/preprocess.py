@@ -85,7 +85,7 @@ def build(folder: Path, name: str, table: Table, source: Source, encoder: Encode
     rows = table.rows(log)
     first = list(islice(rows, _ROWS_TO_DETECT_BY))
     format_ = _format_of(name, first, source, pairs, encoder)
-    format_ = format_.linked(row.fields for row in table.rows(ReadingLog()) if not row.error)
+    format_ = format_.linked(lambda: (row.fields for row in table.rows(ReadingLog()) if not row.error))
     tokenize_chunk = _ChunkTokenizer(format_, encoder, source.get("skip_bad_rows", False))
     selected = _filtered(name, chain(first, rows), source)
     if "sample" in source:

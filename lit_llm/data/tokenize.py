@@ -155,7 +155,7 @@ class Encoder:
         except DroppedRow as dropped:
             return Encoded(dropped=dropped.reason)
         except RowError as error:
-            return Encoded(error=str(error))
+            return Encoded(error=notes.explained(error))
         except UnicodeEncodeError as error:
             half = error.object[error.start]
             return Encoded(error=f"the text holds {half!a}, which is half of a character; fix or remove it")

@@ -70,7 +70,8 @@ def adapted(template: ChatTemplate, chat: Conversation, notes: RowNotes) -> Conv
         tools = None
     # Without tools or results, tags in an answer may be its subject, and are no calls.
     uses_tools = bool(chat.tools) or any(message["role"] == "tool" for message in chat.messages)
-    parses_calls = uses_tools and not habits.ignores_calls
+    obeys_system = CALL_TAG in system and habits.takes_results_after_text  # which says how to write a call
+    parses_calls = uses_tools and not (habits.ignores_calls or obeys_system)
 
     messages: list[Message] = []
     places = {}
@@ -81,7 +82,7 @@ def adapted(template: ChatTemplate, chat: Conversation, notes: RowNotes) -> Conv
         if message["role"] == "assistant":
             messages.append(_adapted_answer(template, message, parses_calls, notes))
         elif message["role"] == "tool":
-            messages += _unwrapped_results(habits, message, notes)
+            messages += _unwrapped_results(message, notes) if parses_calls or habits.wraps_results else [message]
         elif message["role"] == "developer" and habits.ignores_developer and notes.corrects(Correction.DEVELOPER_ROLE):
             messages.append({**message, "role": "system"})
         else:
@@ -135,10 +136,10 @@ def _parse_calls(answer: Message, notes: RowNotes) -> None:
             answer["tool_calls"] = calls
 
 
-def _unwrapped_results(habits: Habits, result: Message, notes: RowNotes) -> list[Message]:
-    """A message for each tagged result, unless the tags are all that would mark it as a result."""
+def _unwrapped_results(result: Message, notes: RowNotes) -> list[Message]:
+    """A message for each result between tags. The template marks it as a result in its own way."""
     words, blocks = split_blocks(result["content"], RESULT_TAG) or ("", [])
-    if words or not blocks or (habits.ignores_calls and not habits.wraps_results):
+    if words or not blocks:
         return [result]
     return [{**result, "content": block} for block in blocks] if notes.corrects(Correction.TOOL_TEXT) else [result]
 

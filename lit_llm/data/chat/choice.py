@@ -13,7 +13,7 @@ from lit_llm.compat.chat_templates import compiled
 from lit_llm.data.token_ids import opening_ids
 from lit_llm.errors import UserError
 
-SHIPPED = ("alpaca", "chatml", "chatml_tools", "vicuna_v1", "none")
+SHIPPED = ("alpaca", "chatml", "vicuna_v1", "none", "chatml_tools")
 SET_PER_ROW = {"messages", "tools", "add_generation_prompt", "strftime_now"}
 
 

@@ -1,4 +1,4 @@
-"""What a template does with reasoning, tool calls, roles and its generation prompt. Each is probed when first needed."""
+"""What a template does with reasoning, tool calls, roles and its generation prompt. Each is probed on first use."""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -40,6 +40,11 @@ class Habits:
         return self._render.probe([QUESTION], prompt=True).rpartition(QUESTION["content"])[2]
 
     @cached_property
+    def has_generation_prompt(self) -> bool:
+        """A template without one cannot be served. What it writes after the last message ends the chat."""
+        return self._render.probe([QUESTION], prompt=True) != self._render.probe([QUESTION])
+
+    @cached_property
     def needs_reasoning_as_field(self) -> bool:
         """The template has a form of its own for reasoning, and would not bring a think block into that form."""
         as_field = self._render.probe([QUESTION, REASONED_ANSWER])
@@ -61,6 +66,11 @@ class Habits:
     def needs_call_ids(self) -> bool:
         result = {key: value for key, value in RESULT.items() if key != "tool_call_id"}
         return bool(self._after_result) and not self._render.probe([QUESTION, CALL, result], TOOLS, prompt=True)
+
+    @cached_property
+    def takes_results_after_text(self) -> bool:
+        """A tool's result may follow an answer that has its call as text, and no `tool_calls`."""
+        return RESULT["content"] in self._render.probe([QUESTION, ANSWER, RESULT], prompt=True)
 
     @cached_property
     def wraps_results(self) -> bool:

@@ -4,14 +4,17 @@ import re
 
 from lit_llm.data.chat.answers import Answer
 from lit_llm.data.chat.habits import ReasoningTags
-from lit_llm.data.notes import DroppedRow, RowNotes
+from lit_llm.data.notes import RowNotes
 
 THINKING_OFF = "reasoning with thinking off"
 THINKING_OFF_NOTE = (
     "the answer has reasoning, but the prompt turns thinking off, so the row is dropped; "
     "turn thinking on in chat_template_kwargs, or remove the reasoning"
 )
-EMPTY_REASONING = "the prompt opens reasoning and the answer has none, so the model learns to close it at once"
+EMPTY_REASONING = (
+    "the prompt opens reasoning and the answer has none, so the model learns to close it at once; "
+    "if the template can turn thinking off, do so in chat_template_kwargs"
+)
 REASONING_ADDED = "the template leaves out an answer's reasoning, so it is learned between {0.opening} and {0.closing}"
 
 
@@ -21,8 +24,7 @@ def as_served(turn: Answer, lost_reasoning: str, tags: ReasoningTags, notes: Row
     answer = _without_empty_reasoning(turn.text[turn.start : turn.end], tags)
     has_reasoning = bool(lost_reasoning) or tags.closing in answer
     if has_reasoning and tags.is_closed(prompt):
-        notes.add(THINKING_OFF_NOTE)
-        raise DroppedRow(THINKING_OFF)
+        notes.drop(THINKING_OFF, THINKING_OFF_NOTE)
 
     if lost_reasoning:
         notes.add(REASONING_ADDED.format(tags))

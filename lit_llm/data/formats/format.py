@@ -72,9 +72,9 @@ class Format:
         """The name, with any guess made: `prompt_completion (completion from "Answer")`."""
         return f"{self.name} ({'; '.join(self.notes)})" if self.notes else self.name
 
-    def linked(self, rows: Iterable[Mapping[str, Any]]) -> Self:
-        """This format, ready for a source with these rows. They are read only if they refer to each other."""
-        return replace(self, link=self.layout.links(rows)) if self.layout.links else self
+    def linked(self, read_rows: Callable[[], Iterable[Mapping[str, Any]]]) -> Self:
+        """This format, ready for its source. All rows are read here only if they refer to each other."""
+        return replace(self, link=self.layout.links(read_rows())) if self.layout.links else self
 
     def parse(self, fields: Mapping[str, Any], notes: list[str] | None = None) -> Record:
         """The row's record. What there is to say about the row is added to `notes`, even if this raises.

@@ -5,7 +5,7 @@ from typing import Any
 
 from lit_llm.data.formats.cells import Cell, as_truth, fold, is_blank, is_empty
 from lit_llm.data.formats.context import RowContext
-from lit_llm.data.notes import Correction, DroppedRow
+from lit_llm.data.notes import Correction
 from lit_llm.data.records import Conversation, Pair, Record, SourceTarget
 
 LABEL_COLUMNS = ("label", "kto_tag")
@@ -41,19 +41,18 @@ def screen_label(record: Record, label: Cell, row: RowContext, *, keep: bool) ->
     if is_good is None:
         row.unused("column", [label.column])
     elif not (is_good or keep) and _has_answer(record) and row.corrects(Correction.LABELS):
-        row.add(
+        row.drop(
+            LABELLED_FALSE,
             f'"{label.column}" is false, which marks the answer as bad, so the row is dropped. KTO is the method that '
-            "learns from such rows; to learn them as good answers, give the source keep_undesirable: true"
+            "learns from such rows; to learn them as good answers, give the source keep_undesirable: true",
         )
-        raise DroppedRow(LABELLED_FALSE)
 
 
 def screen_prompt(record: Record, row: RowContext) -> None:
-    if _answers_nothing(record.chosen if isinstance(record, Pair) else record) and row.corrects(
-        Correction.EMPTY_PROMPTS
-    ):
-        row.add("the prompt is empty, so the row is dropped; to keep it, give the source keep_empty_prompts: true")
-        raise DroppedRow(EMPTY_PROMPT)
+    side = record.chosen if isinstance(record, Pair) else record
+    if _answers_nothing(side) and row.corrects(Correction.EMPTY_PROMPTS):
+        remedy = "to keep it, give the source keep_empty_prompts: true"
+        row.drop(EMPTY_PROMPT, f"the prompt is empty, so the row is dropped; {remedy}")
 
 
 def _has_answer(record: Record) -> bool:

@@ -93,7 +93,7 @@ def read_token_ids(row: RowContext, input_ids: Cell, labels: Cell = ABSENT, **ma
     if any(label not in (id_, _IGNORED_LABEL) for id_, label in zip(ids, expected, strict=True)):
         raise RowError(f'each of "{labels.column}" must be its own token or {_IGNORED_LABEL}; do not shift the labels')
     loss_masks = [[label != _IGNORED_LABEL for label in expected]]
-    loss_masks += filter(None, (_numbers(mask, len(ids)) for mask in masks.values()))  # type: ignore[arg-type]
+    loss_masks += filter(None, (_numbers(mask, len(ids)) for mask in masks.values()))
     kept = [index for index in range(len(ids)) if is_real[index]]
     return Pretokenized([ids[index] for index in kept], [all(mask[index] for mask in loss_masks) for index in kept])
 
