@@ -1,12 +1,12 @@
 """The loss mask of a chat: its rendered texts, and which of their characters are targets."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
 from lit_llm.data.chat import omissions
 from lit_llm.data.chat.adapting import adapted, reasoning_of
 from lit_llm.data.chat.answers import Answer
+from lit_llm.data.chat.long_chats import ChatAnswers
 from lit_llm.data.chat.omissions import parts
 from lit_llm.data.chat.rendering import Messages, Tools
 from lit_llm.data.chat.serving import as_served
@@ -57,6 +57,8 @@ def mask_chat(
     messages = template.messages_of(chat)
     tools = chat.tools or None
     wanted = [i for i, message in enumerate(messages) if message["role"] == "assistant" and i not in chat.unscored]
+    wanted = wanted[-1:] if score == "last" else wanted
+    answers = ChatAnswers(template.answers, messages, tools, wanted)
     texts = MaskedTexts()
     if template.is_fallback and chat.instruction is None:
         notes.add(ALPACA_FALLBACK)
@@ -65,8 +67,10 @@ def mask_chat(
 
     turns: dict[int, Answer] = {}
     measure_at = _CHARACTERS_A_TOKEN * max_length
-    for index in wanted[-1:] if score == "last" else wanted:
-        turn = _target_turn(template, messages[: index + 1], tools, notes)
+    for index in wanted:
+        if not parts(messages[index]):
+            continue
+        turn = _target_turn(template, answers.at(index), messages[: index + 1], tools, notes)
         if not turn:
             continue
         turns[index] = turn
@@ -105,12 +109,11 @@ def _joined_as_written(template: ChatTemplate, chat: Conversation, score: Score)
     return Passage(text, [(0, len(text)) if score == "all" else (len(prompt), len(text.removesuffix(ending.trailer)))])
 
 
-def _target_turn(template: ChatTemplate, messages: Messages, tools: Tools, notes: RowNotes) -> Answer | None:
-    """The last message's turn, unless it has no target text."""
+def _target_turn(
+    template: ChatTemplate, turn: Answer | None, messages: Messages, tools: Tools, notes: RowNotes
+) -> Answer | None:
+    """The last message's `turn` as it is learned, unless it has no target text."""
     answer = messages[-1]
-    if not parts(answer):
-        return None
-    turn = _turn(template, messages, tools)
     if turn is None:
         notes.add(NO_PROMPT)
         return None
@@ -146,16 +149,6 @@ def _require_whole(lost: list[str], notes: RowNotes) -> None:
         return
     remedies = {part: _REMEDIES.get(part, _ROLE_REMEDY) for part in lost}
     notes.drop(LOST_PART, *(f"the template ignores {part}, so the row is dropped; {remedies[part]}" for part in lost))
-
-
-def _turn(template: ChatTemplate, messages: Messages, tools: Tools) -> Answer | None:
-    if any(message["role"] == "user" for message in messages):
-        return template.answers.last(messages, tools)
-    # A greeting. Many templates take one as history, yet cannot prompt for it.
-    if len(messages) > 1:
-        with suppress(RowError):
-            return template.answers.last(messages, tools)
-    return None
 
 
 def _holes(template: ChatTemplate, turn: Answer, chat: Conversation, index: int) -> list[Span]:
@@ -213,11 +206,12 @@ def _whole(
     """The conversation as one text, all of it a target except `holes` and the answers that are not among `turns`."""
     last = turns.get(len(messages) - 1)
     text = last.text if last else template.render(messages, tools)
+    answers = ChatAnswers(template.answers, messages, tools, wanted=[])
     masked = []
     for index, message in enumerate(messages):
         if message["role"] != "assistant" or not parts(message) or (index in turns and index not in holes):
             continue
-        turn = turns.get(index) or _turn(template, messages[: index + 1], tools)
+        turn = turns.get(index) or answers.at(index)
         if turn:
             if not text.startswith(turn.text[: turn.end - len(template.answers.ending_of(message).missing)]):
                 raise RowError(

@@ -12,6 +12,7 @@ CALLS = "tool calls"
 SECOND_CALLS = "all of a turn's tool calls but one"
 WORDS = "an answer's text beside its tool calls or reasoning"
 _MAX_SHAPES = 4096
+_MAX_MESSAGES = 16
 
 
 def parts(message: Mapping[str, Any]) -> list[str]:
@@ -47,9 +48,13 @@ class Omissions:
     def of_answer(self, messages: Messages, tools: Tools) -> tuple[list[str], bool]:
         """What the last message loses, and whether anything is left of it."""
         answer = messages[-1]
-        index = len(messages) - 1
         said = parts(answer)
-        text = "" if said == ["content"] else self._marked(messages, tools, prompt=False)
+        if said == ["content"]:
+            return [], True
+        if len(messages) > _MAX_MESSAGES:
+            messages = _last_exchange(messages)
+        index = len(messages) - 1
+        text = self._marked(messages, tools, prompt=False)
         if not text:
             return [], True
         names = {"content": WORDS, "reasoning_content": REASONING}
@@ -65,9 +70,15 @@ class Omissions:
         marked = [_with_markers(message, index) for index, message in enumerate(messages)]
         text = self._render.attempt(marked, tools, prompt=prompt)
         # A refusal may be due to this row alone, and long shapes seldom come twice.
-        if text and len(messages) <= 16 and len(self._by_shape) < _MAX_SHAPES:
+        if text and len(messages) <= _MAX_MESSAGES and len(self._by_shape) < _MAX_SHAPES:
             self._by_shape[shape] = text
         return text
+
+
+def _last_exchange(messages: Messages) -> Messages:
+    """What is before the first question, and all from the last question on."""
+    questions = [index for index, message in enumerate(messages) if message["role"] == "user"] or [0]
+    return [*messages[: questions[0]], *messages[questions[-1] :]]
 
 
 def _lost_calls(answer: Mapping[str, Any], index: int, text: str) -> list[str]:

@@ -81,7 +81,7 @@ def choose_format(
         keep_empty_prompts=source.get("keep_empty_prompts", False),
         legacy=legacy,
         notes=tuple(filter(None, notes)),
-    )
+    ).linked(lambda: first_rows)
 
 
 def _optional_columns(candidate: Candidate) -> tuple[tuple[str, tuple[str, ...]], ...]:
