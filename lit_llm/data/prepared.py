@@ -18,7 +18,7 @@ from lit_llm.data.placeholder import NO_FEATURES
 from lit_llm.data.preprocess import EXCLUDED, NOT_SAMPLED, TOO_CLOSE, tokenised
 from lit_llm.data.reading import open_source
 from lit_llm.data.reading.split_names import SPLITS
-from lit_llm.data.source import Source
+from lit_llm.data.source import Source, tag_of
 from lit_llm.data.store import Corpus
 from lit_llm.data.tokenize import Encoder
 from lit_llm.errors import require
@@ -180,5 +180,6 @@ def _selection(source: Source, seed: int, sampled: bool) -> Source:
 
 
 def _unique_name(name: str, taken: list[str]) -> str:
+    """`name`, with a number if that is needed to give its metrics a tag of their own."""
     names = (name, *(f"{name} #{number}" for number in range(2, len(taken) + 2)))
-    return next(one for one in names if one not in taken)
+    return next(one for one in names if tag_of(one) not in map(tag_of, taken))

@@ -90,6 +90,11 @@ def listed(sources: Sources | None, setting: str) -> list[Source]:
     return [_checked(one, setting) for one in given]
 
 
+def tag_of(name: str) -> str:
+    """A source's name as it may stand in a metric's name."""
+    return re.sub(r"[^\w.-]+", "_", name).strip("_")
+
+
 def _checked(given: Any, setting: str) -> Source:
     is_source = isinstance(given, dict) and not isinstance(given, DatasetDict)
     source = {key: value for key, value in given.items() if value is not None} if is_source else {"path": given}

@@ -1,9 +1,8 @@
 """The names and values of what training and evaluation log."""
 
-import re
-
 from torch import Tensor
 
+from lit_llm.data.source import tag_of
 from lit_llm.training.loss_normalization import Totals
 
 
@@ -13,8 +12,7 @@ def evaluation_metrics(prefix: str, by_source: dict[str, Totals]) -> dict[str, T
     metrics = {f"{prefix}/{name}": mean for name, mean in means.items()}
     if len(by_source) > 1:
         for source, totals in by_source.items():
-            tag = re.sub(r"[^\w.-]+", "_", source).strip("_")
-            metrics[f"{prefix}/loss/{tag}"] = totals.means()["loss"]
+            metrics[f"{prefix}/loss/{tag_of(source)}"] = totals.means()["loss"]
     return metrics
 
 

@@ -83,14 +83,14 @@ class Format:
             RowError: The row cannot be read. It gives the cause and the remedy.
             DroppedRow: The row is sound, but not to be trained on.
         """
+        row = RowContext(self.legacy, [] if notes is None else notes, self._roles, self.text_only)
+        if self.layout.is_correction:
+            row.corrects(Correction.NEW_SHAPES)
         if self.link:
             fields = self.link(fields)
         keys = self._keys_of(tuple(fields))
-        row = RowContext(self.legacy, [] if notes is None else notes, self._roles, self.text_only)
         if keys.unreported:
             row.left_over("column", {key: fields[key] for key in keys.unreported})
-        if self.layout.is_correction:
-            row.corrects(Correction.NEW_SHAPES)
         if keys.later and not all(is_empty(fields[key]) for key in keys.later):
             row.corrects(Correction.NEW_KEYS)
         required = [_cell(fields, key, row) for key in keys.required]

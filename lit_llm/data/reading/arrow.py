@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -86,7 +87,7 @@ def batch_rows(name: str, batches: Iterable[pa.Table | pa.RecordBatch]) -> Itera
             raise UserError(f'{name}: several columns are named "{repeated[0]}"; rename or remove one')
         types = batch.schema.types
         may_be_too_large = batch.nbytes > MAX_ROW_CHARS
-        for fields in batch.to_pylist():
+        for fields in python_rows(batch):
             number += 1
             try:
                 if may_be_too_large and characters_in(fields) > MAX_ROW_CHARS:
@@ -97,14 +98,37 @@ def batch_rows(name: str, batches: Iterable[pa.Table | pa.RecordBatch]) -> Itera
                 yield Row(name, number, "row", {}, str(error))
 
 
+@dataclass(frozen=True)
+class OutOfRange:
+    """Stands for a date or a time that Python cannot hold. That is an error only if its column is used."""
+
+    kind: str
+
+
+def python_rows(batch: pa.Table | pa.RecordBatch) -> list[dict[str, Any]]:
+    with suppress(OverflowError, ValueError):
+        return batch.to_pylist()
+    columns = [list(map(python_value, column)) for column in batch.columns]
+    return [dict(zip(batch.schema.names, values, strict=True)) for values in zip(*columns, strict=True)]
+
+
+def python_value(scalar: pa.Scalar) -> Any:
+    try:
+        return scalar.as_py()
+    except UnicodeDecodeError:
+        raise
+    except (OverflowError, ValueError):
+        return OutOfRange(str(scalar.type))
+
+
 def restore(value: Any, kind: pa.DataType) -> Any:
     """The value as it was written.
 
     Arrow gives every struct of a column the keys of all of them, filled with nulls, which a chat template
     would render into a tool's schema. A null inside a JSON value was written, and stays.
     """
-    if value is None:
-        return None
+    if value is None or isinstance(value, OutOfRange):
+        return value
     if isinstance(kind, pa.JsonType):
         return decode_json(value)
     if isinstance(kind, pa.StructType):

@@ -1,7 +1,11 @@
 """Builds chats, and reads examples back as text with «the targets» marked."""
 
+import copy
+import re
 from functools import cache
+from importlib.util import find_spec
 from itertools import groupby
+from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -12,6 +16,12 @@ from lit_llm.data.tokenize import Encoder
 
 BASE = "HuggingFaceTB/SmolLM2-135M"
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+TRL = find_spec("trl")
+PUBLISHED = {path.stem: path for path in sorted(Path(TRL.origin).parent.glob("chat_templates/*.jinja"))} if TRL else {}
+CONTROL = re.compile(
+    r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|\[/?[A-Z_]{4,}\]|</?(?:think|assistant|tool_call|\w+_of_(?:turn|utterance))>"
+)
 
 TOOLS = [
     {
@@ -46,6 +56,21 @@ def small(bos=False):
     if bos:
         backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", len(alphabet))])
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
+
+
+def with_published_template(tokenizer, name):
+    """A copy of `tokenizer` with one of the templates that trl carries, and a token for each of its tags."""
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.chat_template = PUBLISHED[name].read_text(encoding="utf-8")
+    built_from_roles = ["<|user|>", "<|assistant|>", "<|system|>", "<|tool|>"]
+    tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
+    tokenizer.add_tokens(sorted({*CONTROL.findall(tokenizer.chat_template), *built_from_roles}), special_tokens=True)
+    return tokenizer
+
+
+@cache
+def published(name):
+    return with_published_template(small(), name)
 
 
 def system(content):

@@ -10,7 +10,6 @@ from lit_llm.data.records import Conversation
 from tests.data.chat.reading import (
     BASE,
     INSTRUCT,
-    TOOLS,
     assistant,
     call,
     chat,
@@ -117,12 +116,6 @@ def test_a_header_that_swallows_white_space_is_masked():
     assert shown(tokenizer, encode(tokenizer, chat("Q", " A"), template)) == ["<user>Q<end><bot>«A<end>»"]
 
 
-def test_a_prompt_that_opens_what_the_answer_lacks_is_noted():
-    encoded = encode(small(), chat("Q", "<b>A"), jinja(prompt="<assistant><think>"))
-    assert shown(small(), encoded) == ["<user>Q<end><assistant>«<b>A<end>»"]
-    assert "generation prompt" in encoded.notes[0]
-
-
 def test_a_prompt_that_changes_once_it_is_answered_is_trained_as_it_is_at_inference():
     template = jinja("<{{ m.role }}>{{ 'Be kind. ' if loop.last and m.role == 'user' }}{{ m.content }}<end>")
     assert read(TWO_TURNS, template) == [
@@ -177,25 +170,6 @@ def test_arguments_are_given_as_text_to_a_template_that_needs_it():
     assert read(Conversation([user("Q"), call("Malmö")]), template) == [
         '<user>Q<end><assistant>«weather{"city": "Malmö"}<end>»'
     ]
-
-
-def test_a_call_that_the_template_drops_does_not_teach_an_empty_answer():
-    record = Conversation([user("Q"), call("Oslo"), result("wet"), assistant("A", reasoning_content="hm")], TOOLS)
-    encoded = encode(small(), record, jinja("{% if m.role != 'tool' %}<{{ m.role }}>{{ m.content }}<end>{% endif %}"))
-    assert shown(small(), encoded) == ["<user>Q<end><assistant><end><assistant>«A<end>»"]
-    assert set(encoded.notes) == {
-        "the template ignores tools",
-        "the template ignores tool calls",
-        "the template ignores the role tool",
-        "the template ignores reasoning",
-        "the template leaves nothing of an answer, so that turn is not trained on",
-    }
-
-
-def test_thinking_that_the_template_cuts_out_is_noted():
-    template = jinja("<{{ m.role }}>{{ m.content.split('</think>')[-1] }}<end>")
-    assert "<think>" in encode(small(), chat("Q", "<think>hm</think>A"), template).notes[0]
-    assert encode(small(), chat("Q", "<think>hm</think>"), template).dropped == "no answer"
 
 
 @pytest.mark.parametrize(

@@ -3,29 +3,34 @@
 import copy
 import json
 import re
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
 from lit_llm.data.chat import ChatTemplate
 from lit_llm.data.records import Conversation
 from lit_llm.data.tokenize import Encoder
-from tests.data.chat.reading import BASE, TOOLS, assistant, call, load, result, runs, sequences, system, user
+from tests.data.chat.reading import (
+    BASE,
+    PUBLISHED,
+    TOOLS,
+    assistant,
+    call,
+    load,
+    result,
+    runs,
+    sequences,
+    system,
+    user,
+    with_published_template,
+)
 
 pytestmark = pytest.mark.exhaustive
 
-TRL = find_spec("trl")
-FILES = sorted((Path(TRL.origin).parent / "chat_templates").glob("*.jinja")) if TRL else []
-CONTROL = re.compile(
-    r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|\[/?[A-Z_]{4,}\]|</?(?:think|assistant|tool_call|\w+_of_(?:turn|utterance))>"
-)
 ENDS_OF_TURN = (
     *("</s>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|eot|>", "<|return|>", "<|call|>", "</assistant>"),
     *("<|END_OF_TURN_TOKEN|>", "<｜end▁of▁sentence｜>", "<end_of_turn>", "<turn|>", "<end_of_utterance>"),
     *("<|content_model_end_sampling|>", "<|user|>", "<|observation|>", "<|tool_response>"),
 )
-OPENING = r"(\s|<｜Assistant｜>|</?think>|<\|channel>thought|<channel\|>)*"
 # Each text has a word of its own, spelled like this, by which it can be traced.
 WORD = re.compile(r"\b[A-Z][a-z]+_\d")
 CHATS = {
@@ -55,14 +60,9 @@ CHATS = {
 }
 
 
-@pytest.fixture(scope="module", params=FILES, ids=lambda path: path.stem)
+@pytest.fixture(scope="module", params=PUBLISHED)
 def tokenizer(request):
-    tokenizer = copy.deepcopy(load(BASE))
-    tokenizer.chat_template = request.param.read_text(encoding="utf-8")
-    built_from_roles = ["<|user|>", "<|assistant|>", "<|system|>", "<|tool|>"]
-    tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
-    tokenizer.add_tokens(sorted({*CONTROL.findall(tokenizer.chat_template), *built_from_roles}), special_tokens=True)
-    return tokenizer
+    return with_published_template(load(BASE), request.param)
 
 
 def as_written(messages):
@@ -80,12 +80,13 @@ def with_string_arguments(messages):
     return messages
 
 
-def turns_by_transformers(tokenizer, chat):
+def turns_by_transformers(tokenizer, chat, **variables):
     """(message, prompt, text) of each answer, in the first shape of messages that the template takes; or None."""
     for shape in (as_written, as_parts, with_string_arguments):
 
         def render(count, shape=shape, **options):
-            return tokenizer.apply_chat_template(shape(chat.messages[:count]), chat.tools, tokenize=False, **options)
+            messages = shape(chat.messages[:count])
+            return tokenizer.apply_chat_template(messages, chat.tools, tokenize=False, **variables, **options)
 
         try:
             turns = [
@@ -100,31 +101,43 @@ def turns_by_transformers(tokenizer, chat):
     return None
 
 
+def with_calls_as_text(chat):
+    def as_text(message):
+        blocks = [f"<tool_call>\n{json.dumps(one['function'])}\n</tool_call>" for one in message.get("tool_calls", ())]
+        fields = {key: value for key, value in message.items() if key != "tool_calls"}
+        return fields | {"content": message["content"] + "".join(blocks)}
+
+    return Conversation(list(map(as_text, chat.messages)), chat.tools)
+
+
 @pytest.mark.parametrize("chat", CHATS.values(), ids=CHATS)
-def test_each_answer_and_its_end_are_targets_once_and_nothing_else_is(tokenizer, chat):
+def test_each_answer_is_learned_whole_and_once_after_its_inference_prompt(tokenizer, chat):
     template = ChatTemplate(tokenizer)
     (encoded,) = Encoder(template, 8192).encode([chat])
-    turns = turns_by_transformers(tokenizer, chat)
+    said = " ".join(encoded.notes)
+    switches = dict.fromkeys(re.findall(r"the template's with (\w+): true", said), True)
+    turns = turns_by_transformers(tokenizer, with_calls_as_text(chat) if "as text" in said else chat, **switches)
     if encoded.error:
         assert turns is None
         assert "the chat template refuses this conversation" in encoded.error
-        pytest.skip(encoded.error)
+        return
+    if encoded.dropped:
+        _, prompt, _ = turns[-1]
+        assert "Tells the forecast" not in prompt or "Result_2" not in prompt
+        assert "so the row is dropped; " in said
+        return
 
     answers = {}
     for tokens in sequences(encoded):
         for is_target, start, stop in runs(tokens):
             if is_target:
-                words = tuple(WORD.findall(tokenizer.decode(tokens.ids[start:stop])))
+                words = frozenset(WORD.findall(tokenizer.decode(tokens.ids[start:stop])))
                 assert words not in answers
                 answers[words] = tokens, start, stop
 
     for message, prompt, text in turns:
-        own = WORD.findall(json.dumps(message).replace("\\n", " "))
-        words = tuple(word for word in WORD.findall(text) if word in own)
-        assert set(words) == set(own) or encoded.notes
-        if not words:
-            continue
-        tokens, start, stop = answers.pop(words)
+        words = WORD.findall(json.dumps(message).replace("\\n", " "))
+        tokens, start, stop = answers.pop(frozenset(words))
         context = tokenizer.decode(tokens.ids[:start])
         answer = tokenizer.decode(tokens.ids[start:stop])
         end = tokenizer.decode(tokens.ids[stop - 1])
@@ -132,15 +145,14 @@ def test_each_answer_and_its_end_are_targets_once_and_nothing_else_is(tokenizer,
         assert answer.count(end) == 1
         assert tokens.ids[stop - 1] in template.stop_token_ids
 
-        # The context is the prompt, short of any opening that the answered turn lacks, or of white space that merges.
-        assert prompt.startswith(context)
-        assert re.fullmatch(OPENING, prompt[len(context) :])
-        assert not text.startswith(prompt) or context.rstrip() == prompt.rstrip()
+        # White space at the end of the prompt may merge with the answer's first token.
+        assert (context + answer).startswith(prompt)
+        assert context.rstrip() == prompt.rstrip()
 
+        if not (text.startswith(prompt) and all(word in text for word in words)):
+            continue  # the template's own text of the answer is not what the model has to write
         ids = tokenizer(text, add_special_tokens=False)["input_ids"]
-        if not text.startswith(context):  # the template rewrites the prompt once it is answered
-            assert answer in text
-        elif end in ("<|user|>", "<|observation|>") and not text.endswith(end):  # the next header ends the turn
+        if end in ("<|user|>", "<|observation|>") and not text.endswith(end):  # the next header ends the turn
             assert tokens.ids[: stop - 1].tolist() == ids
         else:
             assert tokens.ids[:stop].tolist() == ids[:stop]

@@ -90,8 +90,8 @@ def test_a_structured_result_is_written_as_json(result, text):
 
 
 @pytest.mark.parametrize("tools", [[SCHEMA], SCHEMA, json.dumps([SCHEMA]), [json.dumps(SCHEMA)]])
-def test_schemas_stay_as_written(tools):
-    assert json.dumps(parse([HI, HELLO], tools=tools).tools) == json.dumps([SCHEMA])
+def test_schemas_are_wrapped_and_otherwise_stay_as_written(tools):
+    assert json.dumps(parse([HI, HELLO], tools=tools).tools) == json.dumps([{"type": "function", "function": SCHEMA}])
 
 
 @pytest.mark.parametrize("tools", [None, "", "[]", []])

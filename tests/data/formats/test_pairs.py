@@ -82,7 +82,7 @@ def test_alpaca_pairs_keep_their_instruction_and_do_not_score_their_history():
 
 def test_both_sides_get_the_tools():
     both = parse({"prompt": "Q1", "chosen": "Good", "rejected": "Bad", "tools": '[{"name": "f"}]'})
-    assert both.chosen.tools == both.rejected.tools == [{"name": "f"}]
+    assert both.chosen.tools == both.rejected.tools == [{"type": "function", "function": {"name": "f"}}]
 
 
 def test_a_transcript_keeps_its_blank_lines_and_quoted_speakers():
