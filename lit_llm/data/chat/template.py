@@ -127,11 +127,12 @@ class ChatTemplate:
         )
 
     def ends_an_answer(self, messages: Messages) -> bool:
-        """Whether an answer's own text ends with the token that the template writes after it."""
+        """Whether an answer has words, and then the token that the template writes after it."""
         if self.tokenizer.sanitize_control_tokens or not self._stops:
             return False
         stop = self._stops[0]
-        return any(one["role"] == "assistant" and one["content"].rstrip().endswith(stop) for one in messages)
+        answers = (message["content"].strip() for message in messages if message["role"] == "assistant")
+        return any(answer.endswith(stop) and answer != stop for answer in answers)
 
     @cached_property
     def _stops(self) -> list[str]:

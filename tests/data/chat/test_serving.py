@@ -206,9 +206,15 @@ def test_calls_get_ids_where_the_template_needs_them():
     calls = [{"type": "function", "function": {"name": "weather", "arguments": {}}}]
     messages = [user("Q"), assistant("", tool_calls=calls), {"role": "tool", "content": "3"}, assistant("A")]
 
-    text = shown(published("mistral_v3"), encode(published("mistral_v3"), Conversation(messages, TOOLS)))[-1]
+    template = (
+        "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ m.tool_call_id + '' if m.role == 'tool' }}"
+        "{% for one in m.tool_calls %}{{ one.id + '' }}{{ one.function.arguments }}{% endfor %}<end>{% endfor %}"
+        "{{ '<assistant>' if add_generation_prompt }}"
+    )
 
-    assert '"id": "000001000"' in text and '"call_id": "000001000"' in text
+    assert shown(small(), encode(small(), Conversation(messages), template)) == [
+        "<user>Q<end><assistant>«000001000{}<end>»<tool>3000001000<end><assistant>«A<end>»"
+    ]
 
 
 def test_a_developer_message_is_the_system_message_where_the_template_has_no_such_role():
@@ -285,7 +291,7 @@ NUMBERED = (
 )
 
 
-@pytest.mark.parametrize(("seed", "name"), enumerate(["qwen3", "gptoss", "mistral_v3", None]))
+@pytest.mark.parametrize(("seed", "name"), enumerate(["qwen3", "gptoss", "llama3_1", None]))
 def test_a_long_chat_gives_what_each_of_its_answers_gives_alone(seed, name):
     tokenizer = with_published_template(load(BASE), name or "qwen3")
     record = long_chat(seed)
