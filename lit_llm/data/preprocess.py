@@ -180,7 +180,9 @@ class _ChunkTokenizer:
             if result.error and not self.skip_bad_rows:
                 advice = "To drop and count such rows, give the source skip_bad_rows: true."
                 raise UserError(f"{status.where}: {result.error}\n{advice}")
-            entries += [(status, example) for example in result.examples] or [(status, None)]
+            first, *others = result.examples or [None]
+            entries.append((status, first))
+            entries += [(status._replace(truncated=False), example) for example in others]  # a row counts once
             notes.update(result.notes)
         return to_arrow(entries), notes
 

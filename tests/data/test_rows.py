@@ -258,6 +258,23 @@ def test_rows_that_bring_their_own_mask_get_nothing_added():
         of([{"input_ids": [1, 9999]}])
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"contents": [{"role": "user", "parts": [{"text": "Q"}]}, {"role": "model", "parts": [{"text": "A"}]}]},
+        {"instruction": "Q", "instances": [{"input": "", "output": "A"}]},
+    ],
+)
+def test_a_file_of_one_row_is_not_taken_for_a_wrapped_list(row):
+    assert masks(of([row])) == ["<|user|>Q<|end|>\n<|assistant|>«A<|end|>»\n"]
+
+
+def test_the_keys_beside_a_wrapped_list_are_reported(capsys):
+    of([{"version": 2, "data": numbered([1])}])
+
+    assert 'under "data"; not using "version"' in capsys.readouterr().err
+
+
 def test_two_plain_texts_are_a_pair_with_no_template():
     tiny.write("rows.jsonl", [{"chosen": "It is wet", "rejected": "It is dry"}])
 

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ JSON_TYPES = {list: "a list", str: "a string", bool: "true or false", type(None)
 MESSAGE_COLUMNS = {"messages", "conversation", "conversations", "prompt", "completion", "chosen", "rejected"}
 # In a single row, these columns never hold a list of texts or of chats.
 PARALLEL_COLUMNS = MESSAGE_COLUMNS | {"instruction", "question", "text"}
+MESSAGE_KEYS = ({"role", "content"}, {"role", "parts"}, {"from", "value"})
 PADDING = " \t\n\ufeff\xa0\x1a"  # Joining files leaves byte-order marks, and old Windows programs end with Ctrl-Z.
 SEPARATOR = re.compile(f"[{PADDING}]*[,:]?[{PADDING}]*")
 OPENS_LONGER_VALUE = re.compile(r"\[.*|.*(,|:\s*[\[{])")
@@ -172,17 +173,19 @@ class JsonDocument:
         lists = {key: items for key, items in whole.value.items() if isinstance(items, list) and items}
         of_objects = [key for key, items in lists.items() if isinstance(items[0], dict)]
         if PARALLEL_COLUMNS & (lists.keys() - of_objects):
-            self._file.note("read parallel lists as rows")
+            self._file.note(f"read parallel lists as rows{_not_using(whole.value, lists)}")
             if len(set(map(len, lists.values()))) > 1:
                 raise file.error(f"its lists differ in length: {listing(f'{key} {len(lists[key])}' for key in lists)}")
             for number, values in enumerate(zip(*lists.values(), strict=True), start=1):
                 yield named_row(file.name, number, "row", dict(zip(lists, values, strict=True)))
-        elif not of_objects or any(_is_message(key, lists[key][0]) for key in of_objects):
+        elif (
+            not of_objects or _is_asked_once(whole.value) or any(_is_message(key, lists[key][0]) for key in of_objects)
+        ):
             yield self._row(whole)
         elif len(of_objects) > 1:
             raise file.error(f"holds several lists of rows ({listing(of_objects)}); save each as a file of its own")
         else:
-            self._file.note(f'read the rows under "{of_objects[0]}"')
+            self._file.note(f'read the rows under "{of_objects[0]}"{_not_using(whole.value, of_objects)}')
             members = self._decoder.members(self._text, whole.start)
             starts = {key.value: value.start for key, value in zip(members, members, strict=True)}
             yield from map(self._row, self._decoder.members(self._text, starts[of_objects[0]]))
@@ -193,11 +196,23 @@ class JsonDocument:
         return _as_row(self._file, self._line, value)
 
 
+def _not_using(fields: dict[str, Any], used: Container[str]) -> str:
+    unused = [f'"{key}"' for key in fields if key not in used]
+    return f"; not using {listing(unused, 50)}" if unused else ""
+
+
+def _is_asked_once(fields: dict[str, Any]) -> bool:
+    """One row may hold a question, and a list of its answers."""
+    asks = any(isinstance(fields.get(key), str) for key in ("prompt", "instruction", "question", "query"))
+    return asks and not fields.keys().isdisjoint(("instances", "answers", "completions", "responses", "tools"))
+
+
 def _is_message(key: str, item: dict[str, Any]) -> bool:
     """A file of one conversation is also an object around a list of objects."""
     names = {name.strip().lower() for name in item}
     if key.strip().lower() not in MESSAGE_COLUMNS:
-        return {"role", "content"} <= names or {"from", "value"} <= names
+        is_segment = key == "segments" and names == {"label", "text"}
+        return is_segment or key == "thread" or any(keys <= names for keys in MESSAGE_KEYS)
     return bool(names & {"role", "from"}) or not any(isinstance(value, list) for value in item.values())
 
 
