@@ -208,12 +208,12 @@ def test_calls_get_ids_where_the_template_needs_them():
 
     template = (
         "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ m.tool_call_id + '' if m.role == 'tool' }}"
-        "{% for one in m.tool_calls %}{{ one.id + '' }}{{ one.function.arguments }}{% endfor %}<end>{% endfor %}"
-        "{{ '<assistant>' if add_generation_prompt }}"
+        "{% for one in m.tool_calls %}{{ one.id + one.function.name }}{{ one.function.arguments }}{% endfor %}"
+        "<end>{% endfor %}{{ '<assistant>' if add_generation_prompt }}"
     )
 
     assert shown(small(), encode(small(), Conversation(messages), template)) == [
-        "<user>Q<end><assistant>«000001000{}<end>»<tool>3000001000<end><assistant>«A<end>»"
+        "<user>Q<end><assistant>«000001000weather{}<end>»<tool>3000001000<end><assistant>«A<end>»"
     ]
 
 
