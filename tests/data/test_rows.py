@@ -120,6 +120,17 @@ def test_a_label_that_means_something_else_marks_nothing(rows, source):
     assert of(rows, **source).row_counts.kept == len(rows)
 
 
+def test_a_label_of_zero_is_not_guessed_to_be_a_mark(capsys):
+    assert numbers(of(numbered(range(3), label=lambda number: number % 2))) == [0, 1, 2]
+    assert '2 rows: "label" is 0 or no, and the answer is learned' in capsys.readouterr().err
+
+
+def test_an_exchange_without_its_question_has_an_empty_prompt():
+    exchanges = [{"human": "Q", "assistant": "A"}, {"human": None, "assistant": "B"}]
+
+    assert of([{"conversation": exchanges}]).row_counts.dropped == {"empty prompt": 1}
+
+
 def test_a_label_that_first_occurs_late_is_a_mark_too():
     assert of([*numbered(range(101)), *numbered([101], label=lambda _: False)]).row_counts.dropped == {
         "labelled false": 1

@@ -41,13 +41,11 @@ def read_content(value: Any, role: str, row: RowContext) -> Content:
         row.require_finite(value, "the content")
         return Content([Piece(as_text(value, "the content"))])
     parts = value if isinstance(value, list) else [value]
-    if role == "tool" and not (parts and all(map(_is_part, parts))):
+    if role == "tool" and not _are_parts(parts, row):
         return Content([Piece(as_json(value, "a tool's result"))])
     content = Content()
     for part in parts:
         fields = fold_keys(part) if isinstance(part, dict) else {"text": part}
-        if role == "tool" and _kind(fields) in _RESULTS and not row.corrects(Correction.NEW_SHAPES):
-            return Content([Piece(as_json(value, "a tool's result"))])
         _add_part(content, fields, row)
         row.left_over("key of a content part", fields)
     return content
@@ -69,14 +67,19 @@ def _kind(fields: dict[str, Any]) -> str:
     return "text" if "text" in fields else next((key for key in fields if key in _KINDS), "")
 
 
-def _is_part(item: Any) -> bool:
-    """Tells a content part from a tool's result that happens to be a list of objects."""
-    fields = fold_keys(item) if isinstance(item, dict) else {}
-    kind = _kind(fields)
-    if "type" not in fields:
-        return kind in _RESULTS
-    is_text = kind in _TEXT and not fields.keys().isdisjoint(("text", "value"))
-    return is_text or kind in _RESULTS or (kind in _MEDIA and kind in fields)
+def _are_parts(items: list[Any], row: RowContext) -> bool:
+    """Tells content parts from a tool's result that happens to be a list of objects."""
+    parts = [fold_keys(item) if isinstance(item, dict) else {} for item in items]
+    others = [fields for fields in parts if not _is_openai_part(fields)]
+    if not others:
+        return bool(parts)
+    are_parts = all(_kind(fields) in _RESULTS or (_kind(fields) == "text" and "value" in fields) for fields in others)
+    return are_parts and row.corrects(Correction.NEW_SHAPES)
+
+
+def _is_openai_part(fields: dict[str, Any]) -> bool:
+    kind = fields.get("type")
+    return (kind in _TEXT and "text" in fields) or (kind in _MEDIA and kind in fields)
 
 
 def _add_part(content: Content, fields: dict[str, Any], row: RowContext) -> None:

@@ -152,8 +152,7 @@ def _exchange(fields: dict[str, Any]) -> list[dict[str, Any]]:
     question = take(fields, _QUESTION_KEYS)
     answer = take(fields, _ANSWER_KEYS)
     messages = [{"role": "system", "content": system}] if system else []
-    if question is not None:
-        messages.append({"role": "user", "content": question})
+    messages.append({"role": "user", "content": "" if question is None else question})
     if answer is not None:
         messages.append({"role": "assistant", "content": answer})
     messages[-1] = fields | messages[-1]

@@ -12,6 +12,10 @@ LABEL_COLUMNS = ("label", "kto_tag")
 LABELLED_FALSE = "labelled false"
 EMPTY_PROMPT = "empty prompt"
 
+# These may be marks, or the classes of a classification task.
+_UNCLEAR_YES = ("1", "1.0", "yes")
+_UNCLEAR_NO = ("0", "0.0", "no")
+
 _MEDIA_COLUMN = re.compile(r"(?:^|_)(?:image|img|audio|video)s?(?:$|_)")
 _MEDIA_ITSELF = re.compile(r"(?:rejected_)?(?:image|audio|video)s?")
 _MEDIA_TAG = re.compile(r"<\|?(?:image|img|audio|video)[\d_]*\|?>")
@@ -30,15 +34,19 @@ def screen_media(record: Record, cell: Cell, row: RowContext) -> None:
 
 
 def are_labels(values: list[Any]) -> bool:
-    """Whether a column holds only true and false. Numbers and other words are classes, and mark nothing."""
-    return all(is_blank(value) or as_truth(value) is not None for value in values)
+    """Whether a column holds only yes and no, in some spelling. With other values it holds classes."""
+    return all(
+        is_blank(value) or fold(str(value)) in ("true", "false", *_UNCLEAR_YES, *_UNCLEAR_NO) for value in values
+    )
 
 
 def screen_label(record: Record, label: Cell, row: RowContext, *, keep: bool) -> None:
     if is_blank(label.value):
         return
     is_good = as_truth(label.value)
-    if is_good is None:
+    if is_good is None and fold(str(label.value)) in _UNCLEAR_NO and not keep:
+        row.add(f'"{label.column}" is 0 or no, and the answer is learned; if that marks it as bad, write false instead')
+    elif is_good is None:
         row.unused("column", [label.column])
     elif not (is_good or keep) and _has_answer(record) and row.corrects(Correction.LABELS):
         row.drop(

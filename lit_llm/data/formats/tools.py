@@ -61,13 +61,17 @@ def _function(written: dict[str, Any]) -> dict[str, Any]:
 def _json_schema(parameters: Any) -> Any:
     if not isinstance(parameters, dict):
         return parameters
-    if list(parameters) == ["json"] and "properties" in parameters["json"]:  # Bedrock
+    if list(parameters) == ["json"] and _is_object_schema(parameters["json"]):  # Bedrock
         return parameters["json"]
     if parameters.get("type") == "OBJECT":  # Vertex
         return _with_lower_case_types(parameters)
     if "properties" not in parameters and all(isinstance(one, dict) for one in parameters.values()):  # xLAM
         return {"type": "object", "properties": parameters}
     return parameters
+
+
+def _is_object_schema(schema: Any) -> bool:
+    return isinstance(schema, dict) and (schema.get("type") == "object" or "properties" in schema)
 
 
 def _with_lower_case_types(schema: Any) -> Any:

@@ -1,14 +1,20 @@
 """The layouts of other trainers, of hosted services and of public data sets. All rows here are model-written."""
 
+import copy
 import json
+import random
 import re
+from contextlib import suppress
 
 import pytest
 
+from lit_llm.data.chat import ChatTemplate
 from lit_llm.data.formats import choose_format
 from lit_llm.data.notes import DroppedRow
 from lit_llm.data.records import Conversation, Document, Pair, Pretokenized, RecordGroup, Segments, SourceTarget
+from lit_llm.data.tokenize import Encoder
 from lit_llm.errors import RowError, UserError
+from tests.data.chat.reading import published
 
 S = {"role": "system", "content": "S"}
 Q, R = ({"role": "user", "content": text} for text in "QR")
@@ -323,3 +329,41 @@ def test_a_tree_gives_a_pair_for_each_question_with_ranked_replies():
 def test_a_row_that_is_not_understood_says_what_was_expected(row, pairs, problem):
     with pytest.raises(RowError, match=re.escape(problem)):
         parse(row, pairs)
+
+
+def places_in(value):
+    """(container, key) of each value inside `value`."""
+    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        yield value, key
+        yield from places_in(value[key])
+
+
+ODD_VALUES = [None, "", "x", "{", "[1]", 0, -1, 2.5, True, [], {}, [None], [[]], [{}], {"x": 1}, ["x", "y"], [Q], Q]
+MARKED = {**A, "loss": True, "train_detail": [{"begin_offset": 0, "end_offset": 0, "train": True}]}
+OTHER_ROWS = [
+    {"prompt": TREE},
+    {"message_id": "a", "parent_id": None, "role": "assistant", "text": "A", "rank": 0},
+    {"messages": [Q, MARKED], "label": True, "chat_template_kwargs": {"enable_thinking": True}, "reasoning": "T"},
+    {"instruction": "Q", "instances": [{"input": "", "output": "A"}]},
+    {"segments": [{"label": True, "text": "AB"}]},
+    {"input_ids": [5, 6], "labels": [-100, 6], "attention_mask": [1, 1]},
+    {"chosen": "It is wet", "rejected": "It is dry"},
+]
+
+
+@pytest.mark.parametrize("pairs", [False, True])
+def test_a_damaged_row_of_any_layout_is_read_dropped_or_explained(pairs):
+    draw = random.Random(0)
+    encoder = Encoder(ChatTemplate(published("qwen3")), 999)
+    outcomes = set()
+    for sound in [*TOOL_ROWS.values(), *PAIR_ROWS.values(), *OTHER_ROWS] * 20:
+        row = copy.deepcopy(sound)
+        container, key = draw.choice(list(places_in(row)))
+        container[key] = draw.choice(ODD_VALUES)
+        with suppress(UserError, DroppedRow):
+            record = choose_format([draw.choice([sound, row])], {}, pairs=pairs).parse(row)
+            (encoded,) = encoder.encode([record])
+
+            assert sum(map(bool, (encoded.examples, encoded.dropped, encoded.error))) == 1
+            outcomes.add(bool(encoded.examples))
+    assert outcomes == {True, False}
