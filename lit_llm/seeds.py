@@ -22,8 +22,15 @@ def derive(seed: int, *purpose: str | int) -> int:
 
 
 def permutation(size: int, seed: int, *purpose: str | int) -> np.ndarray:
+    order = np.arange(size)
+    shuffle(order, seed, *purpose)
+    return order
+
+
+def shuffle(values: np.ndarray, seed: int, *purpose: str | int) -> None:
+    """Put `values` in the order of `permutation`, in place."""
     # NumPy keeps the stream of RandomState the same in every release, which it does not promise for Generator.
-    return np.random.RandomState(derive(seed, *purpose)).permutation(size)
+    np.random.RandomState(derive(seed, *purpose)).shuffle(values)
 
 
 @contextmanager

@@ -108,7 +108,7 @@ def _parts(prepared: Prepared) -> list[UsedSource]:
             name=part.name,
             split=use,
             format=part.corpus.summary.format,
-            rows=len(set(part.column("row").tolist())),
+            rows=part.rows,
             weight=float(part.weight),
         )
         for use, split in prepared.splits.items()

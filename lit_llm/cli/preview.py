@@ -65,7 +65,7 @@ def _print_total(prepared: Prepared, shown: int, dropped: bool) -> None:
 
 
 def _listed(corpus: Corpus, dropped: bool) -> np.ndarray:
-    return np.flatnonzero(~corpus.column("kept")) if dropped else corpus.kept
+    return np.flatnonzero(corpus.column("length") == 0) if dropped else corpus.kept
 
 
 def _as_object(corpus: Corpus, entry: int, pairs: bool) -> dict[str, object]:
@@ -86,7 +86,9 @@ def _print_example(prepared: Prepared, corpus: Corpus, entry: int, pairs: bool) 
     status = corpus.status(entry)
     sequences = corpus.sequences(entry)
     split = next(name for name, split in prepared.splits.items() if split.holds(corpus, entry))
-    size = f"{counted(corpus.column('length')[entry], 'token')}, {counted(corpus.column('targets')[entry], 'target')}"
+    tokens = sum(len(one.ids) for one in sequences)
+    targets = sum(int(one.loss_mask.sum()) for one in sequences)
+    size = f"{counted(tokens, 'token')}, {counted(targets, 'target')}"
     size += f', with the features of "{status.feature_id}"' if status.feature_id else ""
     out.print(visible(f"── {status.where} ({split}): {size}{', truncated' if status.truncated else ''}"), style="bold")
     shared = min(common_start(sequences[0].ids, one.ids) for one in sequences) if pairs else 0

@@ -11,14 +11,15 @@ import xxhash
 
 from lit_llm.batch import Example
 from lit_llm.data.features import Features
-from lit_llm.data.store import Corpus
+from lit_llm.data.flat import FlatExamples
+from lit_llm.data.store import Corpus, flattened
 from lit_llm.errors import require
 from lit_llm.seeds import permutation
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """Some of a corpus's examples, by their entries in it."""
+    """Some of a corpus's examples, by their entries in it, which ascend."""
 
     name: str
     corpus: Corpus
@@ -26,7 +27,17 @@ class Part:
     weight: float = 1.0
 
     def column(self, name: str) -> np.ndarray:
-        return self.corpus.column(name)[self.entries]
+        column = self.corpus.column(name)
+        return column if len(self.entries) == len(column) else column[self.entries]
+
+    @cached_property
+    def rows(self) -> int:
+        totals = self.corpus.totals
+        return len(self.entries) if totals.examples == totals.kept_rows else int(self.starts_row().sum())
+
+    def starts_row(self) -> np.ndarray:
+        """[entries] Whether each is the first of its row."""
+        return np.diff(self.column("row"), prepend=-1) != 0
 
 
 class Split:
@@ -46,15 +57,26 @@ class Split:
         frames = self.features[id_] if self.features and id_ else None
         return Example(part.corpus.sequences(entry), int(index), frames)
 
+    def flat(self, indices: np.ndarray) -> FlatExamples:
+        numbers = np.searchsorted(self.bounds, indices, side="right") - 1
+        records = np.empty(len(indices), object)
+        for number in np.unique(numbers):
+            part = self.parts[number]
+            is_own = numbers == number
+            own = part.corpus.records(part.entries[indices[is_own] - self.bounds[number]])
+            records[is_own] = np.fromiter(own, object)
+        return flattened(records.tolist())
+
     def locate(self, index: int) -> tuple[Part, int]:
         number = bisect_right(self.bounds, index) - 1
-        return self.parts[number], self.parts[number].entries[index - self.bounds[number]]
+        return self.parts[number], self.parts[number].entries.item(index - self.bounds[number])
 
     def holds(self, corpus: Corpus, entry: int) -> bool:
         return any(part.corpus is corpus and entry in part.entries for part in self.parts)
 
     def column(self, name: str) -> np.ndarray:
-        return np.concatenate([part.column(name) for part in self.parts] or [np.zeros(0, np.int64)])
+        columns = [part.column(name) for part in self.parts] or [np.zeros(0, np.int64)]
+        return np.concatenate(columns) if len(columns) > 1 else columns[0]
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -62,17 +84,22 @@ class Split:
 
     @cached_property
     def rows(self) -> int:
-        return sum(len(np.unique(part.column("row"))) for part in self.parts)
+        return sum(part.rows for part in self.parts)
 
     @cached_property
     def fingerprint(self) -> str:
         """Equal for splits with the same tokens in the same order, wherever their files lie."""
-        return xxhash.xxh3_128_hexdigest(self.column("digest").tobytes())
+        return xxhash.xxh3_128_hexdigest(self.column("digest").data)
 
     def rows_also_in(self, other: "Split") -> int:
         """Counts duplicates. A document is compared by its first window, since the last may be just a full stop."""
-        firsts = [part.column("digest")[np.unique(part.column("row"), return_index=True)[1]] for part in self.parts]
-        return int(np.isin(np.concatenate(firsts), other.column("digest")).sum()) if firsts else 0
+        if not (self.parts and other.parts):
+            return 0
+        firsts = np.concatenate([part.column("digest")[part.starts_row()] for part in self.parts])
+        others = other.column("digest")
+        others.sort()
+        places = np.minimum(others.searchsorted(firsts), len(others) - 1)
+        return int((others[places] == firsts).sum())
 
 
 def hold_out(parts: Sequence[Part], amounts: dict[str, float], seed: int) -> tuple[list[Part], list[list[Part]]]:
@@ -80,6 +107,8 @@ def hold_out(parts: Sequence[Part], amounts: dict[str, float], seed: int) -> tup
 
     Each part contributes in proportion to its size, and a document's windows stay together.
     """
+    if not any(amounts.values()):
+        return list(parts), [[] for _ in amounts]
     queues = [_in_drawing_order(part, seed) for part in parts]
     total = sum(map(len, queues))
     held = []
@@ -95,12 +124,21 @@ def hold_out(parts: Sequence[Part], amounts: dict[str, float], seed: int) -> tup
 
 def _in_drawing_order(part: Part, seed: int) -> np.ndarray:
     # Dropped rows are shuffled too, so that another max_length or tokenizer holds out nearly the same rows.
-    order = permutation(int(part.corpus.column("row")[-1]) + 1, seed, "holdout")
-    return order[np.isin(order, part.column("row"))]
+    is_kept = _flags(part.column("row"), part.corpus)
+    order = permutation(len(is_kept), seed, "holdout")
+    return order[is_kept[order]]
 
 
 def _with_rows(part: Part, rows: np.ndarray) -> Part:
-    return replace(part, entries=part.entries[np.isin(part.column("row"), rows)])
+    is_wanted = _flags(rows, part.corpus)[part.corpus.column("row")]
+    return replace(part, entries=part.entries[is_wanted[part.entries]])
+
+
+def _flags(rows: np.ndarray, corpus: Corpus) -> np.ndarray:
+    """[the corpus's rows] True for `rows`."""
+    flags = np.zeros(corpus.totals.rows, bool)
+    flags[rows] = True
+    return flags
 
 
 def _apportion(count: int, sizes: np.ndarray) -> np.ndarray:

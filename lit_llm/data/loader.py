@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 from lit_llm.batch import Step
 from lit_llm.data.dataset import Split
 from lit_llm.data.microbatch import Splitter
-from lit_llm.data.plan import Plan, cuts_by_tokens
+from lit_llm.data.plan import Epoch, Plan, cuts_by_tokens
 from lit_llm.errors import require
 from lit_llm.seeds import permutation
 
@@ -60,7 +60,9 @@ class Steps(Dataset[Step]):
 
     def __getitem__(self, indices: np.ndarray) -> Step:
         source = self.split.locate(indices[0])[0].name if self.one_source else None
-        return self.splitter.step([self.split[index] for index in indices], self.rank, source)
+        return self.splitter.flat_step(
+            self.split.flat(indices), lambda place: self.split[indices[place]], self.rank, source
+        )
 
 
 @dataclass(frozen=True)
@@ -169,7 +171,7 @@ def _outlast_signals(_: int) -> None:
         threading.Thread(target=wait_for_parent, daemon=True).start()
 
 
-def rest_of_epoch(plan: Plan, steps_done: int) -> list[np.ndarray]:
+def rest_of_epoch(plan: Plan, steps_done: int) -> Epoch:
     epoch, place = divmod(steps_done, plan.steps_per_epoch)
     return plan.epoch(epoch)[place:]
 
@@ -181,7 +183,7 @@ def steps_until_repeats(plan: Plan, first: int, end: float) -> list[np.ndarray]:
     while first + len(steps) < end and unseen.any():
         more = rest_of_epoch(plan, first + len(steps))[: int(min(end - first - len(steps), plan.steps_per_epoch))]
         before = unseen.sum()
-        unseen[np.concatenate(more)] = False
+        unseen[more.examples] = False
         steps += more
         if end == np.inf and len(more) == plan.steps_per_epoch and unseen.sum() == before:
             return steps + [np.array([index]) for index in np.flatnonzero(unseen)]  # any may still come

@@ -11,10 +11,10 @@ from lit_llm.data.chat.omissions import parts
 from lit_llm.data.chat.rendering import Messages, Tools
 from lit_llm.data.chat.serving import as_served
 from lit_llm.data.chat.template import ChatTemplate
+from lit_llm.data.long_text import has_more_tokens
 from lit_llm.data.notes import Correction, RowNotes
 from lit_llm.data.passages import Passage, Span
 from lit_llm.data.records import Conversation, MaskedSpan
-from lit_llm.data.token_ids import plain_ids
 from lit_llm.errors import RowError
 
 Score = Literal["assistant", "last", "all"]
@@ -78,7 +78,7 @@ def mask_chat(
         # template drops old reasoning, but a prompt that ends with a user's message shrinks no further.
         if turn.start > measure_at and index != wanted[-1] and messages[index - 1]["role"] == "user":
             measure_at *= 2
-            if len(plain_ids(template.tokenizer, turn.text[: turn.start])) > max_length:
+            if has_more_tokens(template.tokenizer, turn.text[: turn.start], max_length):
                 texts.cut = True
                 break
     if not turns:

@@ -1,26 +1,20 @@
 """Splits a step over ranks and micro-batches. That changes its time and memory, never its result."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 
 from lit_llm.batch import CHOSEN, REJECTED, Batch, Example, Step, Tokens
-from lit_llm.data.packing import LEAST_SHARED, Packer, common_start, prefix_order
+from lit_llm.data.flat import FlatExamples
+from lit_llm.data.packing import Packer
+from lit_llm.data.step_costs import StepCosts
 
 _TOKENS_PER_PREFIX_TOKEN = 5  # a micro-batch overflows its budget until its shared prefix is a fifth of it
 _MOST_TARGETS = 16384  # a shared prefix's targets count again for each sequence, and each takes memory
 _DUMMY = Example(tuple(Tokens(np.zeros(2, np.int32), np.array([False, True]), side) for side in (CHOSEN, REJECTED)))
-
-
-@dataclass(frozen=True)
-class _Item:
-    example: Example
-    first: np.ndarray  # the inputs of its first sequence, by which it finds others with the same start
-    cost: int  # tokens computed in a micro-batch of its own
-    targets: int
 
 
 @dataclass(frozen=True)
@@ -44,89 +38,81 @@ class Splitter:
     budget_overflow: int = 1
 
     def step(self, examples: Sequence[Example], rank: int = 0, source: str | None = None) -> Step:
-        split = self.split(examples)
-        batches = [self.packer.pack(members) for members in split[rank]]
+        return self.flat_step(FlatExamples.of(examples), examples.__getitem__, rank, source)
+
+    def flat_step(self, flat: FlatExamples, example: Callable[[int], Example], rank: int, source: str | None) -> Step:
+        """As `step`. Only the rank's own examples are asked of `example`, by their index in `flat`."""
+        costs = StepCosts(flat, self.packer)
+        split = self._split(costs)
+        batches = [self.packer.pack(list(map(example, members))) for members in split[rank]]
         # Ranks communicate in every micro-batch, so all must make equally many.
         batches += [self.packer.pack([_DUMMY], is_dummy=True)] * (max(self.stages, *map(len, split)) - len(batches))
         if self.even_rows:
-            batches = [self._evened(batch, number, split) for number, batch in enumerate(batches)]
-        sequences = [sequence for example in examples for sequence in example.sequences]
-        return Step(
-            batches,
-            examples=len(examples),
-            tokens=sum(len(sequence.ids) for sequence in sequences),
-            target_tokens=sum(int(sequence.loss_mask.sum()) for sequence in sequences if sequence.side == CHOSEN),
-            source=source,
-        )
+            batches = [self._evened(batch, number, split, costs) for number, batch in enumerate(batches)]
+        return Step(batches, len(costs.order), tokens=costs.tokens, target_tokens=costs.chosen_targets, source=source)
 
     def split(self, examples: Sequence[Example]) -> list[list[list[Example]]]:
         """For each rank, the examples of each of its micro-batches."""
-        items = sorted(map(self._item, examples), key=lambda item: prefix_order(item.first))
-        return [[[item.example for item in run] for run in self._micro_batches(part)] for part in self._parts(items)]
+        split = self._split(StepCosts(FlatExamples.of(examples), self.packer))
+        return [[[examples[index] for index in members] for members in part] for part in split]
 
-    def _evened(self, batch: Batch, number: int, split: list[list[list[Example]]]) -> Batch:
-        batches = [part[number] if number < len(part) else [_DUMMY] for part in split]
-        most = max(sum(len(example.sequences) for example in members) for members in batches)
-        return replace(batch, dummy_rows=most - len(batch.segments))
+    def _split(self, costs: StepCosts) -> list[list[list[int]]]:
+        ranks = self._ranks(costs)
+        dealt = costs.order[np.argsort(ranks, kind="stable")]
+        items = np.stack([dealt, costs.alone[dealt], costs.shared(dealt), costs.targets[dealt]], axis=1)
+        bounds = accumulate(np.bincount(ranks, minlength=self.ranks).tolist(), initial=0)
+        return [self._micro_batches(items[start:end]) for start, end in pairwise(bounds)]
 
-    def _item(self, example: Example) -> _Item:
-        inputs = sorted(map(self.packer.inputs, example.sequences), key=prefix_order)
-        saved = sum(self._saving(*neighbours) for neighbours in pairwise(inputs))
-        targets = sum(int(sequence.loss_mask.sum()) for sequence in example.sequences)
-        return _Item(example, inputs[0], sum(map(len, inputs)) - saved, targets)
+    def _evened(self, batch: Batch, number: int, split: list[list[list[int]]], costs: StepCosts) -> Batch:
+        rows = [costs.sequences[part[number]].sum() if number < len(part) else len(_DUMMY.sequences) for part in split]
+        return replace(batch, dummy_rows=int(max(rows)) - len(batch.segments))
 
-    def _saving(self, first: np.ndarray, second: np.ndarray) -> int:
-        """The tokens that two sequences are sure to share in one tree, wherever its other forks fall."""
-        return max(common_start(first, second) - LEAST_SHARED + 1, 0) if self.packer.share else 0
-
-    def _added_costs(self, items: list[_Item]) -> list[int]:
-        """What each item adds to a micro-batch that holds the one before it."""
-        rest = [item.cost - self._saving(previous.first, item.first) for previous, item in pairwise(items)]
-        return [item.cost for item in items[:1]] + rest
-
-    def _parts(self, items: list[_Item]) -> list[list[_Item]]:
-        """Deal families of items to the ranks: the costliest first, each to the rank with the least to do."""
+    def _ranks(self, costs: StepCosts) -> np.ndarray:
+        """The rank of each of `costs.order`. Families are dealt costliest first, to the rank with the least to do."""
         if self.ranks == 1:
-            return [items]
-        parts: list[list[int]] = [[] for _ in range(self.ranks)]
+            return np.zeros(len(costs.order), np.int64)
+        starts, family_costs = self._families(costs)
+        ranks = [0] * len(starts)
         loads = [(0, rank) for rank in range(self.ranks)]
-        for cost, members in sorted(self._families(items), reverse=True):
+        for family in reversed(np.argsort(family_costs, kind="stable").tolist()):
             load, rank = loads[0]
-            heapq.heapreplace(loads, (load + cost, rank))
-            parts[rank] += members
-        return [[items[i] for i in sorted(part)] for part in parts]
+            heapq.heapreplace(loads, (load + family_costs[family], rank))
+            ranks[family] = rank
+        return np.repeat(ranks, np.diff(starts, append=len(costs.order)))
 
-    def _families(self, items: list[_Item]) -> list[tuple[int, list[int]]]:
-        """Runs of items that are cheaper together and small enough to balance, each with its cost."""
-        # A start that the whole step shares is computed by every rank, whichever items it gets.
-        everywhere = self._saving(items[0].first, items[-1].first)
-        added = self._added_costs(items)
-        largest = sum(added) / self.ranks / 2
-        families: list[tuple[int, list[int]]] = []
-        for i, item in enumerate(items):
-            alone = item.cost - everywhere
-            if families and added[i] <= alone / 2 and families[-1][0] + added[i] <= largest:
-                families[-1] = families[-1][0] + added[i], [*families[-1][1], i]
+    def _families(self, costs: StepCosts) -> tuple[list[int], list[int]]:
+        """The starts and costs of runs in `costs.order` that are cheaper together and small enough to balance."""
+        # A start that the whole step shares is computed by every rank, whichever examples it gets.
+        everywhere = costs.shared(costs.order[[0, -1]])[1]
+        alone_costs = (costs.alone[costs.order] - everywhere).tolist()
+        added_costs = (costs.alone[costs.order] - costs.shared(costs.order)).tolist()
+        largest = sum(added_costs) / self.ranks / 2
+        starts: list[int] = []
+        family_costs: list[int] = []
+        for place, (alone, added) in enumerate(zip(alone_costs, added_costs, strict=True)):
+            if starts and added <= alone / 2 and family_costs[-1] + added <= largest:
+                family_costs[-1] += added
             else:
-                families.append((alone, [i]))
-        return families
+                starts.append(place)
+                family_costs.append(alone)
+        return starts, family_costs
 
-    def _micro_batches(self, items: list[_Item]) -> list[list[_Item]]:
-        batches: list[list[_Item]] = []
+    def _micro_batches(self, items: np.ndarray) -> list[list[int]]:
+        """`items` [examples, 4] has each one's index, its tokens, those shared with the one before, and its targets."""
+        overflows = np.minimum(_TOKENS_PER_PREFIX_TOKEN * items[:, 2], self.budget_overflow * self.micro_batch_tokens)
+        limits = np.maximum(overflows, self.micro_batch_tokens).tolist()
+        batches: list[list[int]] = []
         used = 0
-        targets = 0
-        for item, added in zip(items, self._added_costs(items), strict=True):
-            shared = item.cost - added
-            overflow = min(_TOKENS_PER_PREFIX_TOKEN * shared, self.budget_overflow * self.micro_batch_tokens)
-            limit = max(self.micro_batch_tokens, overflow)
-            if batches and used + added <= limit and targets + item.targets <= max(limit, _MOST_TARGETS):
-                batches[-1].append(item)
-                used += added
-                targets += item.targets
+        used_targets = 0
+        for example, alone, shared, targets, limit in zip(*items.T.tolist(), limits, strict=True):
+            used += alone - shared
+            used_targets += targets
+            if batches and used <= limit and used_targets <= max(limit, _MOST_TARGETS):
+                batches[-1].append(example)
             else:
-                batches.append([item])
-                used = item.cost
-                targets = item.targets
+                batches.append([example])
+                used = alone
+                used_targets = targets
         while len(batches) < min(max(self.least_micro_batches, self.stages), len(items)):
             fullest = max(range(len(batches)), key=lambda i: len(batches[i]))
             run = batches[fullest]

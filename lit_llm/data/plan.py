@@ -1,12 +1,48 @@
 """Which examples make each optimizer step. That depends on their lengths, the seed and the epoch, and nothing else."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import pairwise
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self, overload
 
 import numpy as np
 
-from lit_llm.seeds import derive, permutation
+from lit_llm.seeds import derive, permutation, shuffle
+
+
+@dataclass(frozen=True, eq=False)
+class Epoch(Sequence[np.ndarray]):
+    """Steps, as slices of one array: a list of millions of arrays would take far more memory than their examples."""
+
+    order: np.ndarray  # [slots] example indices
+    bounds: np.ndarray  # [steps + 1] where in `order` each step starts, and where the last one ends
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    @overload
+    def __getitem__(self, index: int) -> np.ndarray: ...
+    @overload
+    def __getitem__(self, index: slice) -> Self: ...
+    def __getitem__(self, index: int | slice) -> np.ndarray | Self:
+        if isinstance(index, slice):
+            steps = range(len(self))[index]
+            if steps.step != 1:
+                raise ValueError("an epoch is sliced into consecutive steps only")
+            return replace(self, bounds=self.bounds[steps.start : steps.start + len(steps) + 1])
+        step = range(len(self))[index]
+        return self.order[self.bounds[step] : self.bounds[step + 1]]
+
+    @property
+    def examples(self) -> np.ndarray:
+        """Those of all the steps, in order."""
+        return self.order[self.bounds[0] : self.bounds[-1]]
+
+    def reordered(self, steps: np.ndarray) -> Self:
+        sizes = np.diff(self.bounds)[steps]
+        bounds = np.concatenate([[0], np.cumsum(sizes)])
+        shifts = np.repeat(self.bounds[steps] - bounds[:-1], sizes)
+        return replace(self, order=self.order[np.arange(len(shifts)) + shifts], bounds=bounds)
 
 
 @dataclass
@@ -28,57 +64,62 @@ class Plan:
     shuffle: bool
     seed: int
     limit: int | None = None
-    _latest: tuple[int, list[np.ndarray]] | None = field(default=None, init=False, repr=False)
+    _latest: tuple[int, Epoch] | None = field(default=None, init=False, repr=False)
 
-    def __post_init__(self) -> None:
-        self.steps_per_epoch = len(self.epoch(0))
+    @cached_property
+    def steps_per_epoch(self) -> int:
+        if self.batch_tokens:
+            return len(self.epoch(0))
+        slots = sum(_slot_count(size, weight) for size, weight in self.mix)
+        return len(range(0, slots, self.batch_size)[: self.limit])
 
     def step(self, number: int) -> np.ndarray:
         """The examples of the step that follows `number` earlier ones."""
         epoch, index = divmod(number, self.steps_per_epoch)
         return self.epoch(epoch)[index]
 
-    def epoch(self, number: int) -> list[np.ndarray]:
+    def epoch(self, number: int) -> Epoch:
         if self._latest is None or self._latest[0] != number:
             steps = self._steps_by_tokens(number, self.batch_tokens) if self.batch_tokens else self._steps(number)
             self._latest = number, steps[: self.limit]
         return self._latest[1]
 
-    def _steps(self, epoch: int) -> list[np.ndarray]:
-        order, _ = self._slots(epoch, laid_out_for=epoch)
-        return [order[start : start + self.batch_size] for start in range(0, len(order), self.batch_size)]
+    def _steps(self, epoch: int) -> Epoch:
+        order = self._slots(lambda slots: slots.taken(epoch), laid_out_for=epoch)
+        return Epoch(order, np.append(np.arange(0, len(order), self.batch_size), len(order)))
 
-    def _steps_by_tokens(self, epoch: int, budget: int) -> list[np.ndarray]:
+    def _steps_by_tokens(self, epoch: int, budget: int) -> Epoch:
         # Lightning needs every epoch to have as many steps as the first, which a fresh shuffle would not give.
         # So later epochs keep the first one's cuts, swap examples between slots of one size, and reorder the steps.
-        order, slot_sizes = self._slots(epoch, laid_out_for=0)
-        reshuffle = self.shuffle and epoch > 0
-        if reshuffle:
-            ties = permutation(len(order), self.seed, "exchange", epoch)
-            order[np.argsort(slot_sizes, kind="stable")] = order[np.lexsort((ties, slot_sizes))]
-        steps = [order[start:end] for start, end in pairwise(cuts_by_tokens(slot_sizes, budget))]
-        return [steps[i] for i in permutation(len(steps), self.seed, "steps", epoch)] if reshuffle else steps
+        slot_sizes = self.lengths[self._slots(_FractionalSlots.longest, laid_out_for=0)]
+        bounds = np.array(cuts_by_tokens(slot_sizes, budget))
+        order = self._slots(lambda slots: slots.taken(epoch), laid_out_for=0)
+        if not self.shuffle or epoch == 0:
+            return Epoch(order, bounds)
+        ties = permutation(len(order), self.seed, "exchange", epoch)
+        order[np.argsort(slot_sizes, kind="stable")] = order[np.lexsort((ties, slot_sizes))]
+        return Epoch(order, bounds).reordered(permutation(len(bounds) - 1, self.seed, "steps", epoch))
 
-    def _slots(self, epoch: int, laid_out_for: int) -> tuple[np.ndarray, np.ndarray]:
-        """The examples of `epoch` in the slot order of `laid_out_for`, and each slot's most tokens in any epoch."""
+    def _slots(self, fill: Callable[["_FractionalSlots"], np.ndarray], laid_out_for: int) -> np.ndarray:
+        """The example in each slot, in the slot order of epoch `laid_out_for`. `fill` picks for fractional slots."""
         members = []
-        longest = []
         start = 0
         for source, (size, weight) in enumerate(self.mix):
-            copies, extra = divmod(max(round(size * weight), 1), size)
-            whole = start + np.tile(np.arange(size), copies)
-            members.append(whole)
-            longest.append(whole)
+            copies, extra = divmod(_slot_count(size, weight), size)
+            members += [np.arange(start, start + size)] * copies
             if extra:
                 slots = _FractionalSlots(self.lengths[start : start + size], extra, derive(self.seed, "weight", source))
                 in_file_order = np.argsort(slots.taken(laid_out_for))
-                members.append(start + slots.taken(epoch)[in_file_order])
-                longest.append(start + slots.longest()[in_file_order])
+                members.append(start + fill(slots)[in_file_order])
             start += size
         order = np.concatenate(members)
-        slot_sizes = self.lengths[np.concatenate(longest)]
-        shuffled = permutation(len(order), self.seed, "shuffle", laid_out_for) if self.shuffle else slice(None)
-        return order[shuffled], slot_sizes[shuffled]
+        if self.shuffle:
+            shuffle(order, self.seed, "shuffle", laid_out_for)
+        return order
+
+
+def _slot_count(examples: int, weight: float) -> int:
+    return max(round(examples * weight), 1)
 
 
 class _FractionalSlots:
@@ -105,9 +146,9 @@ class _FractionalSlots:
 
 def cuts_by_tokens(lengths: np.ndarray, budget: int) -> list[int]:
     """The bounds of runs that each take as many of the next `lengths` as fit in `budget`, and at least one."""
-    before = np.concatenate([[0], np.cumsum(lengths)])
+    before = np.cumulative_sum(lengths, dtype=np.int64, include_initial=True)
     cuts = [0]
     while cuts[-1] < len(lengths):
-        fitting = int(np.searchsorted(before, before[cuts[-1]] + budget, side="right")) - 1
+        fitting = int(before.searchsorted(before[cuts[-1]] + budget, side="right")) - 1
         cuts.append(max(fitting, cuts[-1] + 1))
     return cuts

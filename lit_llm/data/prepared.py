@@ -1,13 +1,10 @@
 """All of a run's data, tokenised and split, with its row counts."""
 
-import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
-
-import numpy as np
+from typing import Literal, Self
 
 from lit_llm import terminal
 from lit_llm.data.chat import ChatTemplate
@@ -36,9 +33,9 @@ class RowCounts:
     @classmethod
     def of(cls, corpora: Sequence[Corpus]) -> Self:
         return cls(
-            kept=sum(len(np.unique(corpus.column("row")[corpus.kept])) for corpus in corpora),
-            dropped=dict(sum((Counter(corpus.dropped()) for corpus in corpora), Counter())),
-            truncated=sum(int(corpus.column("truncated").sum()) for corpus in corpora),
+            kept=sum(corpus.totals.kept_rows for corpus in corpora),
+            dropped=dict(sum((Counter(corpus.totals.dropped) for corpus in corpora), Counter())),
+            truncated=sum(corpus.totals.truncated for corpus in corpora),
         )
 
     @property
@@ -81,8 +78,8 @@ class Prepared:
         first = next((status for status in statuses if status.feature_id), None)
         return f'{first.where}: the features of "{first.feature_id}"' if first else None
 
-    def largest(self, column: str) -> int:
-        return max(int(corpus.column(column).max()) for corpus in self.corpora)
+    def largest(self, total: Literal["longest", "largest_id"]) -> int:
+        return max(getattr(corpus.totals, total) for corpus in self.corpora)
 
     def report(self) -> None:
         """Say how each source was read, and all that may surprise the user."""
@@ -119,7 +116,7 @@ class Prepared:
     def _require_features(self, name: str) -> None:
         missing: dict[str | None, str] = {}
         for corpus in self.corpora:
-            for status in corpus.dropped_or_truncated():
+            for status in corpus.dropped_or_truncated() if NO_FEATURES in corpus.totals.dropped else ():
                 if status.dropped == NO_FEATURES:
                     missing.setdefault(status.feature_id, status.where)
         listed = "".join(f"\n  {id_} ({where})" for id_, where in missing.items())
@@ -130,9 +127,9 @@ class Prepared:
 
     def write_dropped_rows(self, path: Path) -> None:
         """List every dropped or truncated row in a JSON Lines file."""
-        with path.open("w", encoding="utf-8") as file:
+        with path.open("wb") as file:
             for corpus in self.corpora:
-                file.writelines(json.dumps(row.as_object(corpus.name)) + "\n" for row in corpus.dropped_or_truncated())
+                corpus.write_dropped(file)
 
 
 def prepare(

@@ -1,44 +1,40 @@
 """Tokenises a source once, on all cores, into the cache."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import cache
-from importlib.metadata import version
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import xxhash
-from filelock import FileLock, Timeout
 
 from lit_llm import terminal
 from lit_llm.batch import Example
+from lit_llm.data.cache import cached
 from lit_llm.data.formats import Format, choose_format, has_column, is_excluded
 from lit_llm.data.formats.score_gap import SCORE_COLUMNS, score_gap
 from lit_llm.data.notes import DroppedRow
 from lit_llm.data.placeholder import NO_FEATURES, with_times
 from lit_llm.data.reading import ReadingLog, Row, Table
+from lit_llm.data.reading.table import TOO_LARGE, characters_in, drawn_numbers
 from lit_llm.data.records import Record
 from lit_llm.data.source import Source
-from lit_llm.data.store import ENTRIES, SCHEMA, Corpus, RowStatus, Summary, to_arrow
+from lit_llm.data.store import Corpus, CorpusWriter, EntryBatch, EntryTotals, RowStatus, Summary
 from lit_llm.data.tokenize import Encoded, Encoder
 from lit_llm.data.workers import map_in_order
 from lit_llm.errors import RowError, UserError, require
-from lit_llm.seeds import permutation
-from lit_llm.storage import atomically, cache_folder, remove
 
 EXCLUDED = "excluded"
 TOO_CLOSE = "scores too close"
 NOT_SAMPLED = "not sampled"
 BAD_ROW = "bad row"
 
+_FILTERS = ("exclude_if", "min_score_gap")  # they come before `sample`, and need every row
 _ROWS_TO_DETECT_BY = 100
+_CHARACTERS_TO_DETECT_BY = 16_000_000
 _CHUNK_ROWS = 500
-_CHUNK_CHARACTERS = 2_000_000
+_CHUNK_CHARACTERS = 500_000
+_HOW_TO_SKIP = "To drop and count such rows, give the source skip_bad_rows: true."
 
 _Selection = Iterator[tuple[Row, str | None]]  # each row, with the reason to drop it if there is one
 _Chunk = list[tuple[int, Row, str | None]]  # the same, after the row's number
@@ -48,56 +44,54 @@ def tokenised(name: str, table: Table, source: Source, encoder: Encoder, pairs: 
     """The corpus of `table`, from the cache if it is there."""
     unkeyed = ("path", "name", "token", "weight")
     settings = {key: value for key, value in source.items() if key not in unkeyed}
-    facts = [_code_fingerprint(), table.name, table.fingerprint(), settings, encoder.fingerprint(), pairs]
-    folder = cache_folder("tokens") / xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode())
-    with _locked(name, folder):
-        if folder.exists():
-            try:
-                return Corpus(name, folder)
-            except (OSError, ValueError):
-                terminal.note(f"{name}: its cached tokens were damaged, and are made again")
-                remove(folder)
-        with atomically(folder) as partial:
-            partial.mkdir()
-            build(partial, name, table, source, encoder, pairs)
-        return Corpus(name, folder)
-
-
-def _locked(name: str, folder: Path) -> AbstractContextManager:
-    lock = FileLock(folder.with_suffix(".lock"))
-    try:
-        return lock.acquire(blocking=False)
-    except Timeout:
-        terminal.note(f"{name}: waiting for another process that is tokenising it")
-        return lock.acquire()
-
-
-@cache
-def _code_fingerprint() -> list[str]:
-    """The code that makes the ids is part of the key, so that an upgrade never meets stale tokens."""
-    files = sorted(Path(__file__).parent.rglob("*.py"))
-    ours = xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
-    return [ours, *map(version, ("transformers", "tokenizers", "jinja2", "chardet", "openpyxl"))]
+    if "sample" in source and source.keys().isdisjoint(_FILTERS):
+        table = table.sampled(source["sample"], source["seed"])
+    facts = [settings, encoder.fingerprint(), pairs]
+    return Corpus(name, cached(name, table, facts, lambda folder: build(folder, name, table, source, encoder, pairs)))
 
 
 def build(folder: Path, name: str, table: Table, source: Source, encoder: Encoder, pairs: bool) -> None:
     log = ReadingLog()
-    rows = table.rows(log)
-    first = list(islice(rows, _ROWS_TO_DETECT_BY))
+    rows = _read(table, source, log)
+    first = _first_rows(rows)
     format_ = _format_of(name, first, source, pairs, encoder)
-    format_ = format_.linked(lambda: (row.fields for row in table.rows(ReadingLog()) if not row.error))
+    format_ = format_.linked(
+        lambda: (row.fields for row in _read(table.unsampled, source, ReadingLog()) if not row.error)
+    )
     tokenize_chunk = _ChunkTokenizer(format_, encoder, source.get("skip_bad_rows", False))
     selected = _filtered(name, chain(first, rows), source)
-    if "sample" in source:
+    if "sample" in source and not table.sampled_from:
         selected = _sampled(name, selected, table, source, log)
     notes: Counter[str] = Counter()
-    with terminal.progress(in_percent=True) as bar, pa.ipc.new_file(str(folder / ENTRIES), SCHEMA) as writer:
+    with terminal.progress(in_percent=True) as bar, CorpusWriter(folder) as writer:
         task = bar.add_task(f"Tokenising {terminal.visible(name)}", total=1)
-        for entries, chunk_notes in map_in_order(tokenize_chunk, _chunks(selected)):
-            writer.write_batch(entries)
+        for entries, chunk_notes in map_in_order(tokenize_chunk, _chunks(selected, table)):
+            writer.write(entries)
             notes += chunk_notes
             bar.update(task, completed=log.share_read, refresh=True)
-    Summary(format_.describe(), format_.layout.uses_template, log.notes, log.warnings, dict(notes)).save(folder)
+        if table.sampled_from:
+            unfetched = {NOT_SAMPLED: table.sampled_from - source["sample"]}
+            writer.totals.add(EntryTotals(rows=table.sampled_from, dropped=unfetched))
+        writer.finish(Summary(format_.describe(), format_.layout.uses_template, log.notes, log.warnings, dict(notes)))
+
+
+def _read(table: Table, source: Source, log: ReadingLog) -> Iterator[Row]:
+    """The rows. One over the limit is refused at once, since asking for the next would read the rest of it."""
+    for row in table.rows(log):
+        if row.error and row.error.startswith(TOO_LARGE) and not source.get("skip_bad_rows"):
+            raise UserError(f"{row.file}, {row.place} {row.line}: {row.error}\n{_HOW_TO_SKIP}")
+        yield row
+
+
+def _first_rows(rows: Iterator[Row]) -> list[Row]:
+    first = []
+    characters = 0
+    for row in rows:
+        first.append(row)
+        characters += characters_in(row.fields)
+        if len(first) == _ROWS_TO_DETECT_BY or characters > _CHARACTERS_TO_DETECT_BY:
+            break
+    return first
 
 
 def _format_of(name: str, first: list[Row], source: Source, pairs: bool, encoder: Encoder) -> Format:
@@ -134,22 +128,24 @@ def _filtered(name: str, rows: Iterator[Row], source: Source) -> _Selection:
 
 def _sampled(name: str, rows: _Selection, table: Table, source: Source, log: ReadingLog) -> _Selection:
     """Applies `sample`, after reading the table once more to count its rows."""
-    eligible = sum(not (reason or row.error) for row, reason in _filtered(name, table.rows(ReadingLog()), source))
+    counted = _filtered(name, _read(table, source, ReadingLog()), source)
+    eligible = sum(not (reason or row.error) for row, reason in counted)
     if source["sample"] > eligible:
         log.notes.append(f"{name}: sample is {source['sample']:,}, but there are only {eligible:,} rows to draw from")
     drawn = np.zeros(eligible, bool)
-    drawn[permutation(eligible, source["seed"], "sample")[: source["sample"]]] = True
-    draws = iter(drawn)
+    drawn[drawn_numbers(eligible, source["sample"], source["seed"])] = True
+    draws = iter(drawn)  # too few if the table has grown, and then the cache reads it again
     for row, reason in rows:
-        yield row, reason if reason or row.error or next(draws) else NOT_SAMPLED
+        yield row, reason if reason or row.error or next(draws, False) else NOT_SAMPLED
 
 
-def _chunks(rows: _Selection) -> Iterator[_Chunk]:
+def _chunks(rows: _Selection, table: Table) -> Iterator[_Chunk]:
     chunk: _Chunk = []
     characters = 0
-    for number, (row, reason) in enumerate(rows):
+    for position, (row, reason) in enumerate(rows):
+        number = row.line - 1 if table.sampled_from else position
         chunk.append((number, row._replace(fields={}) if reason else row, reason))
-        characters += sum(len(value) for value in row.fields.values() if isinstance(value, str))
+        characters += 0 if reason else characters_in(row.fields)
         if len(chunk) == _CHUNK_ROWS or characters > _CHUNK_CHARACTERS:
             yield chunk
             chunk = []
@@ -166,7 +162,7 @@ class _ChunkTokenizer:
     encoder: Encoder
     skip_bad_rows: bool
 
-    def __call__(self, chunk: _Chunk) -> tuple[pa.RecordBatch, Counter[str]]:
+    def __call__(self, chunk: _Chunk) -> tuple[EntryBatch, Counter[str]]:
         notes: Counter[str] = Counter()
         parsed = [self._parse(row, reason, notes) for _, row, reason in chunk]
         valid = [(one, id_) for one, id_ in parsed if not isinstance(one, Encoded)]
@@ -178,13 +174,12 @@ class _ChunkTokenizer:
             truncated = result.truncated and not dropped
             status = RowStatus(number, row.file, row.place, row.line, dropped, result.error, truncated, feature_id)
             if result.error and not self.skip_bad_rows:
-                advice = "To drop and count such rows, give the source skip_bad_rows: true."
-                raise UserError(f"{status.where}: {result.error}\n{advice}")
+                raise UserError(f"{status.where}: {result.error}\n{_HOW_TO_SKIP}")
             first, *others = result.examples or [None]
             entries.append((status, first))
             entries += [(status._replace(truncated=False), example) for example in others]  # a row counts once
             notes.update(result.notes)
-        return to_arrow(entries), notes
+        return EntryBatch(entries), notes
 
     def _parse(self, row: Row, reason: str | None, notes: Counter[str]) -> tuple[Record | Encoded, str | None]:
         """The row's record, or its status if that is clear already; and the id of its features."""

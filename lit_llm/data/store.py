@@ -1,22 +1,39 @@
-"""A tokenised source: a memory-mapped Arrow file with an entry for each example and each dropped row."""
+"""A tokenised source on disk. It has an entry for each example and each dropped row.
+
+entries.arrow   each entry's `RowStatus`
+tokens.bin      each example's sequences
+NAME.index      one number for each entry, so that planning a run reads neither of those
+dropped.jsonl   the dropped and truncated rows, as a run lists them
+summary.json    the `Summary`, and the totals over all entries
+"""
 
 import json
+import struct
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
 from lit_llm.batch import Example, Tokens
+from lit_llm.data.checksums import mark_damaged
+from lit_llm.data.flat import FlatExamples
+from lit_llm.errors import UserError
 
-ENTRIES = "entries.arrow"
-SUMMARY = "summary.json"
+_ENTRIES = "entries.arrow"
+_TOKENS = "tokens.bin"
+_DROPPED = "dropped.jsonl"
+_SUMMARY = "summary.json"
 
-SCHEMA = pa.schema(
+_STATUS_SCHEMA = pa.schema(
     {
         "row": pa.int64(),
         "file": pa.string(),
@@ -26,17 +43,15 @@ SCHEMA = pa.schema(
         "detail": pa.string(),
         "truncated": pa.bool_(),
         "feature_id": pa.string(),
-        "kept": pa.bool_(),
-        "length": pa.int64(),
-        "longest": pa.int64(),
-        "targets": pa.int64(),
-        "largest_id": pa.int64(),
-        "digest": pa.uint64(),
-        "sides": pa.list_(pa.int8()),
-        "ids": pa.list_(pa.list_(pa.int32())),
-        "loss_mask": pa.list_(pa.list_(pa.bool_())),
     }
 )
+# `length` is 0 for a dropped row. `end` is where in tokens.bin the entry ends.
+_INDEX = np.dtype([("row", "<i8"), ("length", "<i4"), ("targets", "<i4"), ("digest", "<u8"), ("end", "<i8")])
+_INDEX_COLUMNS = _INDEX.names or ()
+# In tokens.bin a sequence is this header, its ids and its loss mask. An example's sequences end with their checksum.
+_HEADER = struct.Struct("<ii")  # length and side
+_ID_BYTES = 4
+_CHECKSUM_BYTES = 8
 
 
 class RowStatus(NamedTuple):
@@ -55,9 +70,10 @@ class RowStatus(NamedTuple):
     def where(self) -> str:
         return f"{self.file}, {self.place} {self.line}"
 
-    def as_object(self, source: str) -> dict[str, object]:
+    def as_object(self, source: str | None = None) -> dict[str, object]:
         left_out = ("place",) if self.feature_id else ("place", "feature_id")
-        return {"source": source} | {name: value for name, value in self._asdict().items() if name not in left_out}
+        fields = {name: value for name, value in self._asdict().items() if name not in left_out}
+        return fields if source is None else {"source": source} | fields
 
 
 @dataclass
@@ -70,66 +86,187 @@ class Summary:
     warnings: list[str]
     notes: dict[str, int]  # with the number of rows that each is about
 
-    def save(self, folder: Path) -> None:
-        (folder / SUMMARY).write_text(json.dumps(asdict(self)), encoding="utf-8")
+
+@dataclass
+class EntryTotals:
+    """What a start needs to know of all entries, counted while they are written."""
+
+    rows: int = 0  # kept or dropped
+    kept_rows: int = 0
+    examples: int = 0
+    truncated: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)
+    longest: int = 0  # the tokens of the longest sequence
+    largest_id: int = 0
+
+    def add(self, later: "EntryTotals") -> None:
+        self.rows = max(self.rows, later.rows)
+        self.kept_rows += later.kept_rows
+        self.examples += later.examples
+        self.truncated += later.truncated
+        self.dropped = dict(Counter(self.dropped) + Counter(later.dropped))
+        self.longest = max(self.longest, later.longest)
+        self.largest_id = max(self.largest_id, later.largest_id)
 
 
-def to_arrow(entries: Sequence[tuple[RowStatus, Example | None]]) -> pa.RecordBatch:
-    statuses = {name: [getattr(status, name) for status, _ in entries] for name in RowStatus._fields}
-    examples = [example.sequences if example else () for _, example in entries]
-    columns = statuses | {
-        "kept": [bool(sequences) for sequences in examples],
-        "length": [sum(len(one.ids) for one in sequences) for sequences in examples],
-        "longest": [max((len(one.ids) for one in sequences), default=0) for sequences in examples],
-        "targets": [sum(np.count_nonzero(one.loss_mask) for one in sequences) for sequences in examples],
-        "largest_id": [max((int(one.ids.max()) for one in sequences), default=0) for sequences in examples],
-        "digest": [_digest(sequences) for sequences in examples],
-        "sides": [[one.side for one in sequences] for sequences in examples],
-        "ids": [[one.ids for one in sequences] for sequences in examples],
-        "loss_mask": [[one.loss_mask for one in sequences] for sequences in examples],
-    }
-    return pa.RecordBatch.from_pydict(columns, SCHEMA)
+class EntryBatch:
+    """The entries of some whole rows, as they are stored. A worker makes it, and the writer only appends it."""
+
+    def __init__(self, entries: Sequence[tuple[RowStatus, Example | None]]) -> None:
+        statuses = [status for status, _ in entries]
+        sequences = [one for _, example in entries if example for one in example.sequences]
+        self.statuses = pa.record_batch(list(zip(*statuses, strict=True)), _STATUS_SCHEMA)
+        lines = [json.dumps(status.as_object()) + "\n" for status in statuses if status.dropped or status.truncated]
+        self.dropped = "".join(lines).encode()
+        self.tokens = bytearray()
+        self.index = np.array([(status.row, *self._append(example)) for status, example in entries], _INDEX)
+        self.totals = EntryTotals(
+            rows=statuses[-1].row + 1,
+            kept_rows=len({status.row for status, example in entries if example}),
+            examples=sum(example is not None for _, example in entries),
+            truncated=sum(status.truncated for status in statuses),
+            dropped=dict(Counter(status.dropped for status in statuses if status.dropped)),
+            longest=max((len(one.ids) for one in sequences), default=0),
+            largest_id=int(np.concatenate([[0], *(one.ids for one in sequences)], dtype=np.int32).max()),
+        )
+
+    def _append(self, example: Example | None) -> tuple[int, int, int, int]:
+        """Adds the example to `tokens`. Returns its length, targets, digest and end."""
+        length = 0
+        targets = 0
+        digest = xxhash.xxh3_64()
+        stored = bytearray()
+        for one in example.sequences if example else ():
+            content = one.ids.tobytes() + one.loss_mask.tobytes()
+            length += len(one.ids)
+            targets += int(np.count_nonzero(one.loss_mask))
+            digest.update(content)
+            stored += _HEADER.pack(len(one.ids), one.side) + content
+        if stored:
+            self.tokens += stored + xxhash.xxh3_64_digest(stored)
+        return length, targets, digest.intdigest(), len(self.tokens)
 
 
-def _digest(sequences: Sequence[Tokens]) -> int:
-    return xxhash.xxh3_64_intdigest(b"".join(one.ids.tobytes() + one.loss_mask.tobytes() for one in sequences))
+def flattened(records: Sequence[bytes]) -> FlatExamples:
+    ids = []
+    loss_masks = []
+    sides = []
+    ends = [0]
+    for record in records:
+        position = 0
+        while position < len(record):
+            length, side = _HEADER.unpack_from(record, position)
+            mask_start = position + _HEADER.size + _ID_BYTES * length
+            ids.append(record[position + _HEADER.size : mask_start])
+            position = mask_start + length
+            loss_masks.append(record[mask_start:position])
+            sides.append(side)
+        ends.append(len(sides))
+    return FlatExamples(
+        ids=np.frombuffer(b"".join(ids), np.int32),
+        loss_mask=np.frombuffer(b"".join(loss_masks), np.bool_),
+        bounds=list(accumulate(map(len, loss_masks), initial=0)),
+        sides=sides,
+        example_bounds=ends,
+    )
+
+
+class CorpusWriter(ExitStack):
+    """Fills a folder for `Corpus`."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.totals = EntryTotals()
+        self._folder = folder
+        self._batch_starts = [0]
+        self._tokens = self._open(_TOKENS)
+        self._dropped = self._open(_DROPPED)
+        self._index = {name: self._open(f"{name}.index") for name in _INDEX_COLUMNS}
+        self._statuses = self.enter_context(pa.ipc.new_file(self._open(_ENTRIES), _STATUS_SCHEMA))
+
+    def write(self, batch: EntryBatch) -> None:
+        batch.index["end"] += self._tokens.tell()
+        for name, file in self._index.items():
+            file.write(batch.index[name].tobytes())
+        self._tokens.write(batch.tokens)
+        self._dropped.write(batch.dropped)
+        self._statuses.write_batch(batch.statuses)
+        self._batch_starts.append(self._batch_starts[-1] + len(batch.index))
+        self.totals.add(batch.totals)
+
+    def finish(self, summary: Summary) -> None:
+        saved = {"summary": asdict(summary), "totals": asdict(self.totals), "batch_starts": self._batch_starts}
+        self._open(_SUMMARY).write(json.dumps(saved).encode())
+
+    def _open(self, name: str) -> BinaryIO:
+        return self.enter_context((self._folder / name).open("wb"))
 
 
 class Corpus:
-    """Reads the folder that `preprocess.build` wrote. Tokens stay on disk until an example is asked for."""
+    """Reads the folder that `CorpusWriter` filled. Everything stays on disk until it is asked for."""
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name
         self.folder = folder
-        self.summary = Summary(**json.loads((folder / SUMMARY).read_text(encoding="utf-8")))
-        self._table = pa.ipc.open_file(pa.memory_map(str(folder / ENTRIES))).read_all()
+        saved = json.loads((folder / _SUMMARY).read_bytes())
+        self.summary = Summary(**saved["summary"])
+        self.totals = EntryTotals(**saved["totals"])
+        self._batch_starts: list[int] = saved["batch_starts"]
+        # Read and not mapped: a mapping would grow the process by many pages for each example.
+        self._tokens = pa.OSFile(str(folder / _TOKENS))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Corpus, (self.name, self.folder)  # a loader's workers map the file anew
+        return Corpus, (self.name, self.folder)  # a loader's workers open the files anew
+
+    def __len__(self) -> int:
+        return self._batch_starts[-1]
 
     def column(self, name: str) -> np.ndarray:
-        return self._table[name].to_numpy()
+        """[entries] `row`, `length`, `targets` or `digest`."""
+        return np.fromfile(self.folder / f"{name}.index", _INDEX[name])
 
     @cached_property
     def kept(self) -> np.ndarray:
         """The entries that hold an example. A document has one for each of its windows."""
-        return np.flatnonzero(self.column("kept"))
+        entries = np.arange(len(self), dtype=np.int32 if len(self) < 2**31 else np.int64)
+        return entries if self.totals.examples == len(self) else entries[self.column("length") > 0]
 
     def sequences(self, entry: int) -> tuple[Tokens, ...]:
-        columns = (self._table[name][entry] for name in ("ids", "loss_mask", "sides"))
-        return tuple(
-            Tokens(ids.values.to_numpy(), loss_mask.values.to_numpy(zero_copy_only=False), side.as_py())
-            for ids, loss_mask, side in zip(*columns, strict=True)
-        )
+        return flattened(self.records(np.array([entry]))).sequences()
+
+    def records(self, entries: np.ndarray) -> list[bytes]:
+        """The stored sequences of each of `entries`, for `flattened`."""
+        starts = np.where(entries > 0, self._ends[entries - 1], 0)
+        stored = map(self._tokens.read_at, (self._ends[entries] - starts).tolist(), starts.tolist())
+        records = []
+        for one in stored:
+            record = one[:-_CHECKSUM_BYTES]
+            if one and not one.endswith(xxhash.xxh3_64_digest(record)):
+                mark_damaged(self.folder)
+                raise UserError(f"{self.name}: its cached tokens are damaged; repeat the command to make them again")
+            records.append(record)
+        return records
 
     def status(self, entry: int) -> RowStatus:
-        return RowStatus(*(self._table[name][entry].as_py() for name in RowStatus._fields))
+        number = bisect_right(self._batch_starts, entry) - 1
+        [fields] = self._statuses.get_batch(number).slice(entry - self._batch_starts[number], 1).to_pylist()
+        return RowStatus(**fields)
 
     def dropped_or_truncated(self) -> Iterator[RowStatus]:
-        statuses = self._table.select(RowStatus._fields)
-        for batch in statuses.filter(~self.column("kept") | self.column("truncated")).to_batches():
-            yield from (RowStatus(**fields) for fields in batch.to_pylist())
+        for number in range(self._statuses.num_record_batches):
+            statuses = (RowStatus(**fields) for fields in self._statuses.get_batch(number).to_pylist())
+            yield from (status for status in statuses if status.dropped or status.truncated)
 
-    def dropped(self) -> dict[str, int]:
-        counts = self._table["dropped"].drop_null().value_counts().to_pylist()
-        return {count["values"]: count["counts"] for count in counts}
+    def write_dropped(self, file: BinaryIO) -> None:
+        """Writes a line of JSON for each of `dropped_or_truncated`."""
+        opening = f'{{"source": {json.dumps(self.name)}, '.encode()
+        with (self.folder / _DROPPED).open("rb") as lines:
+            file.writelines(opening + line[1:] for line in lines)
+
+    @cached_property
+    def _ends(self) -> np.ndarray:
+        return np.memmap(self.folder / "end.index", _INDEX["end"], "r").view(np.ndarray)
+
+    @cached_property
+    def _statuses(self) -> pa.ipc.RecordBatchFileReader:
+        return pa.ipc.open_file(pa.memory_map(str(self.folder / _ENTRIES)))

@@ -18,6 +18,7 @@ from lit_llm.data.passages import Passage, tokenize, tokenize_branches
 from lit_llm.data.placeholder import Placeholder, length_within
 from lit_llm.data.records import Conversation, Document, Pair, Pretokenized, Record, RecordGroup, Segments, SourceTarget
 from lit_llm.data.token_ids import opening_ids, tokenizer_digest
+from lit_llm.data.word_cache import WordCache
 from lit_llm.errors import RowError, require
 
 Overflow = Literal["truncate", "drop"]
@@ -97,7 +98,7 @@ class Encoder:
         return xxhash.xxh3_128_hexdigest(repr([tokenizer_digest(template.tokenizer), chat, settings]).encode())
 
     def encode(self, records: Sequence[Record], feature_ids: Sequence[str | None] = ()) -> list[Encoded]:
-        """One result for each record, which may have features. Their texts go to the tokenizer in one call."""
+        """One result for each record, which may have features. Their texts are tokenised together."""
         members = [record.records if isinstance(record, RecordGroup) else (record,) for record in records]
         ids = feature_ids or [None] * len(records)
         results = self._encode_each([(one, id_) for group, id_ in zip(members, ids, strict=True) for one in group])
@@ -119,14 +120,13 @@ class Encoder:
             yield replace(result, notes=tuple(own.said)) if own.said else result
 
     def _tokenized(self, sides: list[MaskedTexts]) -> Iterator[list[Tokens]]:
-        tokenizer = (self.placeholder or self.template).tokenizer
         short = [passage for side in sides if len(side.passages) < _MANY_PASSAGES for passage in side.passages]
-        sequences = iter(tokenize(tokenizer, short))
+        sequences = iter(tokenize(self._words, short))
         for side in sides:
             if len(side.passages) < _MANY_PASSAGES:
                 yield [next(sequences) for _ in side.passages]
             else:
-                yield tokenize_branches(tokenizer, side.passages)
+                yield tokenize_branches(self._words, side.passages)
 
     def _finished(
         self, record: Record, sides: list[list[Tokens]], feature_id: str | None, cut: bool, notes: RowNotes
@@ -192,6 +192,10 @@ class Encoder:
         return Tokens(np.array(record.ids, np.int32), np.array(record.loss_mask, np.bool_))
 
     @cached_property
+    def _words(self) -> WordCache:
+        return WordCache((self.placeholder or self.template).tokenizer)
+
+    @cached_property
     def _bos(self) -> list[int]:
         return opening_ids(self.template.tokenizer)
 
@@ -200,8 +204,8 @@ class Encoder:
         eos = [self.template.tokenizer.eos_token_id]
         before = [] if tokens.ids[:1].tolist() == self._bos else self._bos
         after = [] if tokens.ids[-1:].tolist() == eos else eos
-        ids = np.concatenate([before, tokens.ids, after]).astype(np.int32)
-        loss_mask = np.concatenate([[False] * len(before), tokens.loss_mask, [True] * len(after)]).astype(np.bool_)
+        ids = np.concatenate([np.array(before, np.int32), tokens.ids, np.array(after, np.int32)])
+        loss_mask = np.concatenate([np.zeros(len(before), np.bool_), tokens.loss_mask, np.ones(len(after), np.bool_)])
         return Tokens(ids, loss_mask)
 
     def _document_ids(self, text: str, tokens: Tokens, notes: RowNotes) -> np.ndarray:

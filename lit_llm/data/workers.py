@@ -1,5 +1,6 @@
 """Maps a function over a stream on all cores, with only a few items in memory at a time."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -48,6 +49,7 @@ def map_in_order(work: Callable[[Item], Result], items: Iterator[Item]) -> Itera
 def _start_worker(work: Callable[[Any], Any], parent: int) -> None:
     global _work
     _work = work
+    gc.freeze()  # or collections would walk, and so copy, all objects that the parent made
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # each core has a worker already
     signal(SIGINT, SIG_IGN)  # the parent answers Ctrl-C
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()

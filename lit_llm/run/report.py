@@ -5,7 +5,6 @@ import shlex
 import shutil
 
 import lightning as L
-import numpy as np
 from rich.text import Text
 
 from lit_llm import terminal
@@ -115,7 +114,7 @@ def rows_line(prepared: Prepared) -> str:
 
 def tokens_line(prepared: Prepared, plan: Plan) -> str:
     train = prepared.splits["train"]
-    examples = np.concatenate(plan.epoch(0))
+    examples = plan.epoch(0).examples
     tokens = int(train.lengths[examples].sum())
     targets = int(train.column("targets")[examples].sum())
     return f"{abridged(tokens)} an epoch, {abridged(targets)} target tokens; no padding"

@@ -38,6 +38,14 @@ def test_the_holdout_follows_the_seed_and_not_the_other_settings(monkeypatch):
     assert numbers(prepare(path, holdout=8), "validation") != held
 
 
+def test_the_splits_and_the_order_are_those_of_the_first_release():
+    path = written("rows.jsonl", range(30), completion=lambda number: "a" if number % 7 else "")
+    data = SFTData({"path": path, "sample": 20}, holdout=3, test_holdout=2, global_batch_size=5)
+
+    assert by_split(data.prepare(TOKENIZER)) == [[1, 3, 4, 5, 8, 9, 12, 18, 23, 24, 26, 27], [16, 17, 19], [2, 29]]
+    assert [step.tolist() for step in data.make_plan().epoch(1)] == [[2, 4, 5, 7, 6], [0, 8, 1, 3, 10], [11, 9]]
+
+
 def test_dropping_a_row_moves_no_other_into_training():
     held = numbers(prepare(written("rows.jsonl", range(40)), holdout=8), "validation")
     path = written("rows.jsonl", range(40), completion=lambda number: "" if number == held[0] else "a")

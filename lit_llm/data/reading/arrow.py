@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -11,7 +12,9 @@ import pyarrow.parquet as pq
 import xxhash
 from datasets import Dataset
 
+from lit_llm.compat.datasets import history_hash
 from lit_llm.data.reading.file import File
+from lit_llm.data.reading.stamp import Stamp
 from lit_llm.data.reading.table import (
     MAX_ROW_CHARS,
     TOO_DEEP,
@@ -19,6 +22,7 @@ from lit_llm.data.reading.table import (
     ReadingLog,
     Row,
     Table,
+    characters_in,
     is_too_deep,
     named_row,
 )
@@ -35,6 +39,12 @@ class DatasetTable(Table):
         self.name = name
         self._dataset = dataset.with_format("arrow")
         self._notes = notes
+
+    def stamp(self) -> Stamp | None:
+        paths = [Path(file["filename"]).absolute() for file in self._dataset.cache_files]
+        if not (paths and all(path.exists() for path in paths)):  # a mapped file outlives its name
+            return None
+        return Stamp.of(paths, [self.name, *self._notes, history_hash(self._dataset)])
 
     def fingerprint(self) -> str:
         # A Dataset's own fingerprint follows its history, and outlives an edit to its files.
@@ -150,11 +160,3 @@ def decode_json(text: str) -> Any:
     if is_too_deep(value, text):
         raise RowError(TOO_DEEP)
     return value
-
-
-def characters_in(value: Any) -> int:
-    if isinstance(value, dict):
-        return sum(map(characters_in, value.values()))
-    if isinstance(value, list | tuple):
-        return sum(map(characters_in, value))
-    return len(value) if isinstance(value, str) else 0

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import filterfalse
 from typing import TextIO
 
 import chardet
@@ -66,9 +65,12 @@ def _sample(file: File) -> bytes:
         if b"\0" in sample:  # UTF-16 and UTF-32 cannot be split into lines as bytes.
             return sample
         sample += stream.readline(CHUNK)
-        for line in filterfalse(bytes.isascii, iter(partial(stream.readline, CHUNK), b"")):
-            sample += line
-            if len(sample) > SAMPLE_BYTES:
+        line_bytes = 0
+        for piece in iter(partial(stream.readline, CHUNK), b""):
+            line_bytes = 0 if piece.endswith(b"\n") or b"\r" in piece else line_bytes + len(piece)
+            if not piece.isascii():
+                sample += piece
+            if len(sample) > SAMPLE_BYTES or line_bytes > MAX_ROW_CHARS:  # Such a line may be refused unread.
                 break
     return sample.removesuffix(b"\x1a")  # Old Windows programs end a file with Ctrl-Z.
 
@@ -93,7 +95,7 @@ def open_text(file: File) -> Iterator[TextIO]:
 def _first_undecodable_line(file: File, encoding: str) -> int:
     line = 1
     with file.content() as stream, suppress(UnicodeDecodeError):
-        for text in codecs.iterdecode(stream, encoding):
+        for text in codecs.iterdecode(iter(partial(stream.readline, CHUNK), b""), encoding):
             line += text.count("\n")
     return line
 

@@ -1,6 +1,7 @@
 """One file on disk, gzipped or not, and the user's options for reading it."""
 
 import gzip
+import os
 import shutil
 import tempfile
 import zlib
@@ -51,7 +52,7 @@ class File:
             stream = self.path.open("rb")
         except OSError as error:
             raise self.error(f"cannot be read: {error.strerror}") from None
-        size = self.path.stat().st_size
+        size = max(os.fstat(stream.fileno()).st_size, 1)
         self.share_read = lambda: 1 if stream.closed else stream.tell() / size
         with stream:
             yield stream

@@ -15,6 +15,7 @@ from lit_llm.data.reading.file import CHUNK, File, type_suffix
 from lit_llm.data.reading.grid import CellRow
 from lit_llm.data.reading.json_rows import read_json
 from lit_llm.data.reading.plain_text import read_plain_text
+from lit_llm.data.reading.stamp import Stamp
 from lit_llm.data.reading.table import READING_OPTIONS, ReadingLog, Row, Table, refuse_options
 from lit_llm.data.reading.workbook import read_workbook
 from lit_llm.data.source import Source
@@ -81,6 +82,10 @@ class FileTable(Table):
         self._files = files
         self._notes = notes
 
+    def stamp(self) -> Stamp:
+        options = [(file.name, file.encoding, file.delimiter, file.sheet) for file in self._files]
+        return Stamp.of([file.path for file in self._files], [*self._notes, *options])
+
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_128(ascii(list(self._notes)).encode())
         for file in self._files:
@@ -93,8 +98,8 @@ class FileTable(Table):
     def rows(self, log: ReadingLog) -> Iterator[Row]:
         log.notes += [f"{self.name}: {note}" for note in self._notes]
         files = list(map(copy, self._files))
-        sizes = [file.path.stat().st_size for file in files]
-        total = sum(sizes)
+        sizes = self.stamp().sizes
+        total = max(sum(sizes), 1)
         done = 0
         for file, size in zip(files, sizes, strict=True):
             for row in read_file(file):

@@ -4,12 +4,10 @@ import json
 import re
 from collections import Counter
 from collections.abc import Container, Iterator
-from functools import partial
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 from lit_llm.data.reading.decoding import bounded_lines, open_text
-from lit_llm.data.reading.file import File
+from lit_llm.data.reading.file import CHUNK, File
 from lit_llm.data.reading.table import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Row, is_too_deep, named_row
 from lit_llm.errors import UserError
 from lit_llm.terminal import listing
@@ -23,6 +21,7 @@ MESSAGE_KEYS = ({"role", "content"}, {"role", "parts"}, {"from", "value"})
 PADDING = " \t\n\ufeff\xa0\x1a"  # Joining files leaves byte-order marks, and old Windows programs end with Ctrl-Z.
 SEPARATOR = re.compile(f"[{PADDING}]*[,:]?[{PADDING}]*")
 OPENS_LONGER_VALUE = re.compile(r"\[.*|.*(,|:\s*[\[{])")
+LOOKAHEAD = 32  # longer than any word or escape of JSON, and than the text that an error quotes
 SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -52,15 +51,13 @@ class Decoder(json.JSONDecoder):
         return JsonValue(value, start, end, self._error(value, text[start:end]))
 
     def members(self, text: str, start: int) -> Iterator[JsonValue]:
-        """The items of the list that opens at `start`, or an object's keys and values in turn."""
+        """The items of the valid list that opens at `start`, or such an object's keys and values in turn."""
         closing = "]" if text[start] == "[" else "}"
         position = _skip(text, start + 1)
         while not text.startswith(closing, position):
             member = self.value_at(text, position)
             yield member
             position = _skip(text, member.end)
-            if not text[member.end : position].strip(PADDING) and not text.startswith(closing, position):
-                raise json.JSONDecodeError(f"Expecting `,` or `{closing}`", text, position)
 
     def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         fields = dict(pairs)
@@ -84,7 +81,7 @@ class Decoder(json.JSONDecoder):
 
 def read_json(file: File) -> Iterator[Row]:
     if not _is_json_lines(file):
-        return JsonDocument(file).rows()
+        return _document_rows(file)
     if file.suffix not in LINES_SUFFIXES:
         file.note("read as JSON Lines")
     return _line_rows(file)
@@ -92,16 +89,30 @@ def read_json(file: File) -> Iterator[Row]:
 
 def _is_json_lines(file: File) -> bool:
     """Whether more follows a first line that is a whole value. If that line is broken, the suffix decides."""
-    with open_text(file) as text:
-        lines = filter(None, (line.strip(PADDING) for line in iter(partial(text.readline, MAX_ROW_CHARS), "")))
-        head = list(islice(lines, 20))
+    head = _first_lines(file)
     if not head or "{" in head:  # Only pretty-printing leaves a brace alone on a line.
         return False
+    if len(head[0]) > MAX_ROW_CHARS:
+        return file.suffix in LINES_SUFFIXES and not head[0].lstrip(PADDING).startswith("[")
     try:
         json.loads(head[0].removesuffix(","), strict=False)
     except (ValueError, RecursionError):
         return file.suffix in LINES_SUFFIXES and not OPENS_LONGER_VALUE.fullmatch(head[0])
     return len(head) > 1
+
+
+def _first_lines(file: File) -> list[str]:
+    """Those that are not blank: twenty, or fewer if they are long. One over the limit is cut."""
+    lines: list[str] = []
+    with open_text(file) as text:
+        while len(lines) < 20 and (line := text.readline(MAX_ROW_CHARS + 2)):
+            if len(line) > MAX_ROW_CHARS + 1:
+                return [*lines, line]
+            if line.strip(PADDING):
+                lines.append(line.strip(PADDING))
+            if len(lines) > 1 and sum(map(len, lines)) > CHUNK:
+                break
+    return lines
 
 
 def _line_rows(file: File) -> Iterator[Row]:
@@ -128,44 +139,97 @@ def _values(decoder: Decoder, line: str) -> Iterator[JsonValue]:
         position = _skip(line, value.end)
 
 
-class JsonDocument:
-    """Any JSON other than JSON Lines. Its text is held in memory, and a list's rows are decoded one at a time."""
+def _document_rows(file: File) -> Iterator[Row]:
+    with open_text(file) as stream:
+        yield from JsonDocument(file, stream).rows()
 
-    def __init__(self, file: File) -> None:
-        with open_text(file) as stream:
-            self._text = stream.read()
+
+class JsonDocument:
+    """Any JSON other than JSON Lines. A list is read a few rows at a time, and an object around all rows whole."""
+
+    def __init__(self, file: File, stream: TextIO) -> None:
         self._file = file
+        self._stream = stream
         self._decoder = Decoder()
-        self._position = 0  # of the latest row
-        self._line = 1
-        file.share_read = lambda: self._position / len(self._text)
+        self._text = ""  # from the latest row on, as far as it has been read
+        self._dropped = 0  # the characters before that
+        self._row_start = 0
+        self._line = 1  # of the latest row
+        self._position = 0  # of what comes next
+        of_file = file.share_read
+        file.share_read = lambda: of_file() * (self._dropped + self._row_start) / (self._dropped + len(self._text))
 
     def rows(self) -> Iterator[Row]:
         try:
             yield from self._top_level_rows()
-        except UserError:
+        except (UserError, UnicodeError):
             raise
         except (ValueError, RecursionError) as error:
-            raise self._file.error(_cause(error), getattr(error, "lineno", self._line)) from None
+            raise self._error_at(getattr(error, "pos", self._position), _cause(error)) from None
 
     def _top_level_rows(self) -> Iterator[Row]:
-        text = self._text
-        first = _skip(text, 0)
-        position = first
-        if text.startswith("[", first) and self._file.suffix != ".json":
+        self._skip_separator()
+        if self._next == "[" and self._file.suffix != ".json":
             self._file.note("read as one JSON list")
-        while position < len(text):
-            if text[position] == "[":
-                end = position + 1
-                for item in self._decoder.members(text, position):
-                    yield self._row(item)
-                    end = item.end
-                position = _skip(text, _skip(text, end) + 1)
+        if self._next == "{":
+            value = self._value(may_hold_rows=True)
+            self._skip_separator()
+            yield from [self._row(value)] if self._next else self._object_rows(value)
+        while self._next:
+            yield from self._list_rows() if self._next == "[" else [self._row(self._value())]
+            self._skip_separator()
+
+    def _list_rows(self) -> Iterator[Row]:
+        self._position += 1
+        self._skip_separator()
+        while self._next != "]":
+            yield self._row(self._value())
+            if not self._skip_separator() and self._next != "]":
+                raise json.JSONDecodeError("Expecting `,` or `]`", self._text, self._position)
+        self._position += 1
+
+    @property
+    def _next(self) -> str:
+        return self._text[self._position : self._position + 1]
+
+    def _skip_separator(self) -> bool:
+        """Moves on to the next value or bracket. Returns whether more than white space lay before it."""
+        while _skip(self._text, self._position) + LOOKAHEAD > len(self._text) and self._read_more(self._position):
+            pass
+        start = self._position
+        self._position = _skip(self._text, start)
+        return bool(self._text[start : self._position].strip(PADDING))
+
+    def _value(self, may_hold_rows: bool = False) -> JsonValue:
+        """The next value. If it may hold rows, the limit on a row applies only to each of its strings."""
+        while True:
+            try:
+                value = self._decoder.value_at(self._text, self._position)
+            except json.JSONDecodeError as error:
+                may_be_cut = error.msg.startswith("Unterminated") or error.pos + LOOKAHEAD > len(self._text)
+                if not (may_be_cut and self._read_more(error.pos if may_hold_rows else self._position)):
+                    raise
                 continue
-            value = self._decoder.value_at(text, position)
-            position = _skip(text, value.end)
-            is_only_object = value.start == first and position == len(text) and isinstance(value.value, dict)
-            yield from self._object_rows(value) if is_only_object else [self._row(value)]
+            # A number that was cut is still a number.
+            if value.end < len(self._text) or not self._read_more(value.end):
+                self._position = value.end
+                return value
+
+    def _read_more(self, open_since: int) -> bool:
+        """Whether there was more. What is being read began at `open_since`, and must keep to the limit."""
+        if len(self._text) - open_since > MAX_ROW_CHARS + LOOKAHEAD:
+            raise self._error_at(open_since, TOO_LARGE)
+        # Doubling keeps the time linear for a value that takes many reads.
+        more = self._stream.read(max(CHUNK, len(self._text) - self._position))
+        if more:
+            self._text = self._text[self._row_start :] + more
+            self._dropped += self._row_start
+            self._position -= self._row_start
+            self._row_start = 0
+        return bool(more)
+
+    def _error_at(self, position: int, cause: str) -> UserError:
+        return self._file.error(cause, self._line + self._text.count("\n", self._row_start, position))
 
     def _object_rows(self, whole: JsonValue) -> Iterator[Row]:
         """A file of one object holds parallel lists, a wrapped list such as `{"data": [...]}`, or a single row."""
@@ -191,8 +255,8 @@ class JsonDocument:
             yield from map(self._row, self._decoder.members(self._text, starts[of_objects[0]]))
 
     def _row(self, value: JsonValue) -> Row:
-        self._line += self._text.count("\n", self._position, value.start)
-        self._position = value.start
+        self._line += self._text.count("\n", self._row_start, value.start)
+        self._row_start = value.start
         return _as_row(self._file, self._line, value)
 
 

@@ -5,7 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from lit_llm.data.reading.stamp import Stamp
 from lit_llm.errors import UserError
+from lit_llm.seeds import permutation
 
 MAX_ROW_CHARS = 32_000_000
 MAX_DEPTH = 100
@@ -44,9 +48,18 @@ class ReadingLog:
 
 
 class Table(ABC):
-    """One split of one source."""
+    """One split of one source.
+
+    Attributes:
+        sampled_from: If the table is a sample, the number of rows that it was drawn from.
+    """
 
     name: str
+    sampled_from: int | None = None
+
+    @abstractmethod
+    def stamp(self) -> Stamp | None:
+        """What tells, without reading, that the fingerprint is unchanged. None for rows that are only in memory."""
 
     @abstractmethod
     def fingerprint(self) -> str:
@@ -55,6 +68,20 @@ class Table(ABC):
     @abstractmethod
     def rows(self, log: ReadingLog) -> Iterator[Row]:
         """Streams the rows from the start, broken ones included."""
+
+    @property
+    def unsampled(self) -> "Table":
+        """All the rows that this table was drawn from, for a format whose rows refer to each other."""
+        return self
+
+    def sampled(self, size: int, seed: int) -> "Table":
+        """Just the rows at `drawn_numbers`, if that saves fetching the others. Otherwise the table itself."""
+        return self
+
+
+def drawn_numbers(total: int, size: int, seed: int) -> np.ndarray:
+    """The rows of a sample, in ascending order."""
+    return np.sort(permutation(total, seed, "sample")[:size])
 
 
 def column_name(written: str) -> str:
@@ -67,6 +94,15 @@ def named_row(file: str, line: int, place: str, fields: dict[str, Any]) -> Row:
     if len(named) < len(fields):
         return Row(file, line, place, {}, f"two of the keys {list(fields)} differ only in spaces; keep one")
     return Row(file, line, place, named)
+
+
+def characters_in(value: Any) -> int:
+    """Those of all the texts in `value`, however deep they lie."""
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(characters_in, value.values()))
+    return sum(map(characters_in, value)) if isinstance(value, list | tuple) else 0
 
 
 def is_too_deep(value: Any, json_text: str) -> bool:

@@ -1,9 +1,12 @@
 import json
+from itertools import islice
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lit_llm.data.reading import ReadingLog, open_source
 from lit_llm.errors import UserError
 
 DEEP = "the row is nested deeper than the limit of 100 levels"
@@ -128,8 +131,25 @@ VALUES = st.recursive(
     layout=st.sampled_from([("[", ",\n", "]"), ('{"n": 1e-07, "data": [\n', ",\n", "\n]}"), ("", "\n", "")]),
     indent=st.sampled_from([None, 2]),
     escape=st.booleans(),
+    chunk=st.sampled_from([1, 7, 50, 10_000]),
 )
-def test_rows_come_back_as_written(read, rows, layout, indent, escape):
+def test_rows_come_back_as_written_wherever_the_reads_end(read, rows, layout, indent, escape, chunk):
     start, between, end = layout
     content = start + between.join(json.dumps(row, indent=indent, ensure_ascii=escape) for row in rows) + end
-    assert read("a.json", content).fields == rows
+    with patch("lit_llm.data.reading.json_rows.CHUNK", chunk):
+        assert read("a.json", content).fields == rows
+
+
+def test_a_list_is_read_as_its_rows_are_asked_for_and_keeps_their_lines(write, monkeypatch):
+    monkeypatch.setattr("lit_llm.data.reading.json_rows.CHUNK", 40)
+    content = "[\n" + '{"a":\n 1234567},\n' * 5000
+    write("a.json", content.encode() + b"\xff]")
+    rows = open_source({"path": "a.json", "encoding": "utf-8"})["train"].rows(ReadingLog())
+
+    assert [(row.line, row.fields) for row in islice(rows, 99)] == [(2 + 2 * n, {"a": 1234567}) for n in range(99)]
+    with pytest.raises(UserError, match="line 10002: the byte 0xFF is not valid"):
+        list(rows)
+
+    write("a.json", content + '{"a":\n oops}]')
+    with pytest.raises(UserError, match="line 10003: not valid JSON: expecting value at `oops}]`"):
+        list(open_source({"path": "a.json"})["train"].rows(ReadingLog()))
