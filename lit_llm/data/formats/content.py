@@ -51,7 +51,7 @@ def read_content(value: Any, role: str, row: RowContext) -> Content:
     return content
 
 
-def take_result_details(message: Message, fields: dict[str, Any]) -> None:
+def take_id_and_name(message: Message, fields: dict[str, Any]) -> None:
     """Moves the keys that say which call a message answers, or who speaks, from `fields` to `message`."""
     call_id = as_text(take(fields, CALL_ID_KEYS), '"tool_call_id"')
     if call_id:
@@ -97,10 +97,15 @@ def _add_part(content: Content, fields: dict[str, Any], row: RowContext) -> None
         content.reasoning.append(Piece(reasoning, take_mark(fields, row, of_part=True)))
     elif kind in _CALLS:
         row.read_new_shape()
-        content.calls += read_calls(_take_body(fields, kind), "a tool call part", row)
+        calls = read_calls(_take_body(fields, kind), "a tool call part", row)
+        if len(calls) == 1 and "id" not in calls[0] and "tool_call_id" in fields:
+            calls = [{"id": as_text(fields.pop("tool_call_id"), "a call's id"), **calls[0]}]
+        content.calls += calls
     elif kind in _RESULTS:
         row.read_new_shape()
-        content.results.append(_read_result(_take_body(fields, kind), row))
+        result = _read_result(_take_body(fields, kind), row)
+        take_id_and_name(result, fields)
+        content.results.append(result)
     elif kind in _MEDIA:
         row.needs_media(f'media, since a content part has the type "{kind}"', was_refused=True)
         fields.clear()
@@ -141,7 +146,7 @@ def _read_result(body: Any, row: RowContext) -> Message:
     message: Message = {"role": "tool", "content": text}
     if "id" in fields:  # Vertex
         fields.setdefault("tool_call_id", fields.pop("id"))
-    take_result_details(message, fields)
+    take_id_and_name(message, fields)
     row.left_over("key of a tool result", fields)
     return message
 

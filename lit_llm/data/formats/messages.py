@@ -1,4 +1,4 @@
-"""Lists of messages: OpenAI's, ShareGPT's, those of the hosted services, and lists of exchanges."""
+"""Lists of messages: OpenAI's, ShareGPT's, and those of the hosted services."""
 
 from itertools import cycle
 from typing import Any, NamedTuple
@@ -11,13 +11,13 @@ from lit_llm.data.formats.cells import (
     first_of,
     fold,
     fold_keys,
-    glimpse,
     is_empty,
     quoted,
     take,
 )
-from lit_llm.data.formats.content import REASONING_KEYS, TEXT_KEYS, Content, read_content, take_result_details
+from lit_llm.data.formats.content import REASONING_KEYS, TEXT_KEYS, Content, read_content, take_id_and_name
 from lit_llm.data.formats.context import Roles, RowContext
+from lit_llm.data.formats.exchanges import ROLE_KEYS, messages_in
 from lit_llm.data.formats.marks import MARKS, Piece, joined, masked_spans, take_details, take_mark
 from lit_llm.data.formats.tools import read_calls
 from lit_llm.data.inline_tags import CALL_TAG, split_blocks, split_reasoning
@@ -43,13 +43,10 @@ LATER_ROLES: Roles = {  # which the first release refused
 MARKED_QUESTION = "a loss mark asks to learn a turn that is not the assistant's, which only score: all does"
 BARE_TEXTS = "a list of texts is read as the user and the assistant in turn"
 
-_ROLE_KEYS = ("role", "from", "speaker")
 _CALL_KEYS = ("tool_calls", "function_call")
 _BODY_KEYS = frozenset(TEXT_KEYS + REASONING_KEYS + _CALL_KEYS)
-_KNOWN_KEYS = _BODY_KEYS | {*_ROLE_KEYS, *MARKS, "name", "tool_call_id", "function_calls", "tools", "functions"}
+_KNOWN_KEYS = _BODY_KEYS | {*ROLE_KEYS, *MARKS, "name", "tool_call_id", "function_calls", "tools", "functions"}
 _MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
-_QUESTION_KEYS = ("human", "user", "input", "query", "question", "prompt", "instruction")
-_ANSWER_KEYS = ("assistant", "gpt", "bot", "output", "response", "answer", "completion")
 
 
 class Turn(NamedTuple):
@@ -80,7 +77,7 @@ def read_turns(cell: Cell, row: RowContext) -> list[Turn]:
     turns: list[Turn] = []
     for number, item in enumerate(items, 1):
         try:
-            for message in _messages_in(item, row):
+            for message in messages_in(item, row):
                 _add_turn(turns, message, row)
         except RowError as error:
             raise RowError(f'{error} (message {number} of "{cell.column}")') from None
@@ -99,7 +96,7 @@ def find_messages(value: Any, roles: Roles) -> list[Any] | None:
     """The messages that `value` holds, or None if it is text. An answer that merely is JSON stays text."""
     if isinstance(value, list | dict):
         items = value if isinstance(value, list) else [value]
-        has_roles = any(isinstance(item, dict) and first_of(fold_keys(item), _ROLE_KEYS) is not None for item in items)
+        has_roles = any(isinstance(item, dict) and first_of(fold_keys(item), ROLE_KEYS) is not None for item in items)
         return items if has_roles or not items else None
     if not isinstance(value, str) or not value[:80].lstrip(" \t\r\n[").startswith("{"):
         return None
@@ -114,7 +111,7 @@ def find_messages(value: Any, roles: Roles) -> list[Any] | None:
 
 def role_of(fields: Any, roles: Roles) -> str | None:
     """Our name for a message's role, or None if it has no known one."""
-    role = first_of(fold_keys(fields), _ROLE_KEYS) if isinstance(fields, dict) else None
+    role = first_of(fold_keys(fields), ROLE_KEYS) if isinstance(fields, dict) else None
     return None if role is None else roles.get(fold(str(role)))
 
 
@@ -123,45 +120,9 @@ def _is_message(fields: Any) -> bool:
     return keys >= {"from", "value"} or ("role" in keys and not keys.isdisjoint(_BODY_KEYS))
 
 
-def _messages_in(item: Any, row: RowContext) -> list[dict[str, Any]]:
-    """The messages that one item of a chat stands for, each with a role."""
-    if isinstance(item, list) and len(item) == 2:
-        item = {"user": item[0], "assistant": item[1]}
-    if not isinstance(item, dict):
-        raise RowError(f'{glimpse(item)} is not a message; write it as {{"role": ..., "content": ...}}')
-    if item.get("role") or item.get("from"):
-        return [item]
-    fields = fold_keys(item)
-    if not fields.keys().isdisjoint(_ROLE_KEYS):
-        return [item]
-    row.read_new_shape()
-    if "author" in fields:  # Vertex's older chats
-        return [{"role": fields.pop("author"), **fields}]
-    if fields.get("type") == "function_call":  # the items of OpenAI's Responses API
-        return [{"role": "function_call", "content": fields}]
-    if fields.get("type") == "function_call_output":
-        return [{"role": fields.pop("type"), "content": fields.pop("output", ""), **fields}]
-    if fields.keys().isdisjoint(_QUESTION_KEYS + _ANSWER_KEYS):
-        raise RowError(f'a message with the keys {quoted(fields)} has no role; give it a "role"')
-    return _exchange(fields)
-
-
-def _exchange(fields: dict[str, Any]) -> list[dict[str, Any]]:
-    """A question with its answer, as Firefly, ms-swift and xtuner write them. Other keys belong to the answer."""
-    system = fields.pop("system", None)
-    question = take(fields, _QUESTION_KEYS)
-    answer = take(fields, _ANSWER_KEYS)
-    messages = [{"role": "system", "content": system}] if system else []
-    messages.append({"role": "user", "content": "" if question is None else question})
-    if answer is not None:
-        messages.append({"role": "assistant", "content": answer})
-    messages[-1] = fields | messages[-1]
-    return messages
-
-
 def _add_turn(turns: list[Turn], raw: dict[str, Any], row: RowContext) -> None:
     fields = fold_keys(raw)
-    role = _read_role(take(fields, _ROLE_KEYS), raw, row)
+    role = _read_role(take(fields, ROLE_KEYS), raw, row)
     body = take(fields, TEXT_KEYS)
     if isinstance(body, str) and not fields and role != "function_call":
         turns.append(say(role, as_text(body, "the content")))
@@ -224,7 +185,7 @@ def _turn(role: Any, content: Content, fields: dict[str, Any], row: RowContext) 
         if role != "assistant":
             raise RowError(f"a {role} message has tool calls; move the calls to an assistant message")
         message["tool_calls"] = calls
-    take_result_details(message, fields)
+    take_id_and_name(message, fields)
     for key in ("tools", "functions"):
         if not is_empty(fields.get(key)) and row.tools.value is None and row.corrects(Correction.NEW_KEYS):
             row.tools = Cell(key, fields.pop(key))

@@ -71,13 +71,14 @@ def read_message_pair(row: RowContext, *columns: Cell, thread: Cell = ABSENT, **
 def read_tree(row: RowContext, prompt: Cell) -> RecordGroup:
     """A chat for each last reply. A reply that several of them share is a target in the first."""
     chats = []
-    learned: set[int] = set()
+    previous: list[Turn] = []
     for turns, replies in _branches(prompt, row):
         if turns[-1].role == "assistant" and not any(_replies(reply, row) for reply in replies):
-            marked = [turn._replace(is_target=id(turn) not in learned) for turn in turns]
-            chats.append((turns, conversation([], marked, {}, row)))  # `turns` stay alive, so that no id comes twice
-            learned.update(map(id, turns))
-    return RecordGroup(tuple(chat for _, chat in chats))
+            # Depth first, a chat shares no more with any earlier chat than with the one just before it.
+            shared = sum(turn is earlier for turn, earlier in zip(turns, previous, strict=False))
+            chats.append(conversation(turns[:shared], turns[shared:], {}, row))
+            previous = turns
+    return RecordGroup(tuple(chats))
 
 
 def read_tree_pairs(row: RowContext, prompt: Cell) -> RecordGroup:

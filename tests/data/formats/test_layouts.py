@@ -160,6 +160,15 @@ def test_a_result_part_keeps_the_id_of_its_call():
     assert (result, question) == ({"role": "tool", "content": "3", "tool_call_id": "t1"}, R)
 
 
+def test_an_id_may_stand_beside_the_value_of_its_part():
+    calling = {**A, "content": [{"type": "tool_call", "tool_call_id": "t1", "value": json.dumps(CALL)}]}
+    answering = {**RESULT, "content": [{"type": "tool_result", "tool_call_id": "t1", "value": "3"}]}
+
+    _, call, result = parse({"messages": [Q, calling, answering]}).messages
+
+    assert (call["tool_calls"][0]["id"], result["tool_call_id"], result["content"]) == ("t1", "t1", "3")
+
+
 def test_xlam_answers_with_calls_and_its_parameters_become_a_schema():
     tools = json.dumps([{**FUNCTION, "parameters": PARAMETERS["properties"]}])
 
