@@ -3,6 +3,7 @@
 import datetime
 import math
 import time
+from collections import deque
 from typing import Any
 
 import lightning as L
@@ -14,6 +15,10 @@ from lit_llm.callbacks.module_view import view_of
 
 _LINES = 20
 _SECONDS_BETWEEN_LINES = 60
+# The time left follows the latest steps: as many as took this long, within these bounds.
+_RECENT_SECONDS = 60
+_FEWEST_RECENT_STEPS = 3
+_MOST_RECENT_STEPS = 20
 
 
 class StepProgress(ProgressBar):
@@ -31,10 +36,11 @@ class StepProgress(ProgressBar):
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._total = view_of(pl_module).total_steps
-        self._first = trainer.global_step
-        self._started = self._printed = time.monotonic()
+        first = trainer.global_step
+        self._printed = time.monotonic()
+        self._step_ends = deque([self._printed], maxlen=_MOST_RECENT_STEPS + 1)
         total = self._total if math.isfinite(self._total) else None
-        self._task = self._bar.add_task(self._place(self._first), total=total, completed=self._first, status="")
+        self._task = self._bar.add_task(self._place(first), total=total, completed=first, status="")
         self._bar.start()
 
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any) -> None:
@@ -43,13 +49,20 @@ class StepProgress(ProgressBar):
         metrics = trainer.callback_metrics
         status = f"loss {metrics['train/loss']:.4f}  {metrics['perf/tokens_per_second']:,.0f} tokens/s"
         if step < self._total < math.inf:
-            left = (now - self._started) / (step - self._first) * (self._total - step)
+            left = self._seconds_per_step(now) * (self._total - step)
             status += f"  {datetime.timedelta(seconds=round(left))} left"
         self._bar.update(self._task, description=self._place(step), completed=step, status=status)
         is_due = step % max(min(self._total, 1e9) // _LINES, 1) == 0 or now - self._printed > _SECONDS_BETWEEN_LINES
         if self._enabled and (step == self._total or (self._bar.disable and is_due)):
             terminal.out.print(f"{self._place(step)}  {status}")
             self._printed = now
+
+    def _seconds_per_step(self, now: float) -> float:
+        ends = self._step_ends
+        ends.append(now)
+        while len(ends) > _FEWEST_RECENT_STEPS + 1 and now - ends[0] > _RECENT_SECONDS:
+            ends.popleft()
+        return (now - ends[0]) / (len(ends) - 1)
 
     def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         total = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
