@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import HfApi, get_token, is_offline_mode
 from huggingface_hub.errors import RepositoryNotFoundError
@@ -40,14 +41,30 @@ def check_access(options: ExportOptions) -> None:
     require(get_token(), f"uploading to {options.hub_repo} needs a token: set HF_TOKEN, or run `hf auth login`")
     with _as_user_error("the hub cannot be reached, or refuses the token"):
         api = HfApi()
-        role = api.whoami().get("auth", {}).get("accessToken", {}).get("role")
-        require(role != "read", "the hub token can only read; uploading needs one that can write")
+        account = api.whoami()
         for repo, kind in ((options.hub_repo, "model"), (options.metrics_repo, "dataset")):
+            if repo:
+                _require_write_access(account, repo)
             if repo and not options.public:
                 require(
                     _is_private(api, repo, kind) is not False,
                     f"{repo} exists and is public. Set `public` to upload to it, or name another repository.",
                 )
+
+
+def _require_write_access(account: dict[str, Any], repo: str) -> None:
+    """`account` is the hub's answer to `whoami`. Names on the hub ignore case."""
+    token = account.get("auth", {}).get("accessToken", {})
+    require(token.get("role") != "read", "the hub token can only read; uploading needs one that can write")
+    owner = repo.partition("/")[0].lower()
+    organisations = [one["name"] for one in account.get("orgs", []) if one.get("roleInOrg") != "read"]
+    owners = [account["name"], *organisations]
+    problem = f"the hub token is {account['name']}'s, who cannot write to {repo}"
+    require(owner in map(str.lower, owners), f"{problem}; name a repository of {' or '.join(owners)}")
+    if token.get("role") == "fineGrained":
+        scopes = token.get("fineGrained", {}).get("scoped", [])
+        writable = {one["entity"].get("name", "").lower() for one in scopes if "repo.write" in one["permissions"]}
+        require(writable & {owner, repo.lower()}, f"the fine-grained hub token has no permission to write to {repo}")
 
 
 def publish(folder: str | Path, options: ExportOptions) -> str | None:

@@ -4,7 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from lit_llm import terminal
 from lit_llm.errors import require
+from lit_llm.export.licenses import license_problem
 from lit_llm.extras import require_package
 
 Dtype = Literal["float32", "bfloat16", "float16"]
@@ -57,6 +59,9 @@ class ExportOptions:
             self.license is None or re.fullmatch(r"[a-z0-9][a-z0-9.+-]*", self.license),
             f'license is one of the hub\'s identifiers, such as mit, apache-2.0 or other, not "{self.license}"',
         )
+        if problem := license_problem(self.license):
+            require(not self.hub_repo, problem)
+            terminal.warn(problem)
         if self.quantize:
             require_package("bitsandbytes", f"an export in {self.quantize}")
 

@@ -28,11 +28,13 @@ class Hub(HTTPServer):
         self.address = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}  # by names such as models/me/tiny
         self.role = "write"
+        self.scopes = {}
+        self.orgs = [{"name": "Team", "roleInOrg": "write"}, {"name": "club", "roleInOrg": "read"}]
         self.full = set()  # the repositories that refuse commits
 
     def respond(self, path, body):
         if path == "/api/whoami-v2":
-            return 200, {"name": "me", "auth": {"accessToken": {"role": self.role}}}
+            return 200, {"name": "me", "orgs": self.orgs, "auth": {"accessToken": {"role": self.role} | self.scopes}}
         if path == "/api/validate-yaml":
             return 200, {}
         if path == "/api/repos/create":

@@ -151,3 +151,34 @@ def test_what_would_stop_the_upload_is_found_ahead_and_nothing_is_created(hub, m
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert "HF_HUB_OFFLINE" in refusal()
     assert not hub.repos
+
+
+@pytest.mark.parametrize(
+    ("repo", "permissions", "problem"),
+    [
+        ("team/tiny", None, None),
+        ("club/tiny", None, "cannot write to club/tiny; name a repository of me or Team"),
+        ("another/tiny", None, "cannot write to another/tiny"),
+        ("me/tiny", ["repo.content.read", "repo.write"], None),
+        ("me/tiny", ["repo.content.read"], "has no permission to write to me/tiny"),
+    ],
+)
+def test_a_token_that_cannot_write_there_is_found_at_the_start(repo, permissions, problem, hub, llama, rows, check):
+    if permissions:
+        hub.role = "fineGrained"
+        hub.scopes = {
+            "fineGrained": {"scoped": [{"entity": {"type": "user", "name": "me"}, "permissions": permissions}]}
+        }
+
+    found = check(f"--model.pretrained {llama} --data.sources chats.jsonl --export.hub_repo {repo}")
+
+    assert problem in found["problems"][0] if problem else found["ok"]
+    assert hub.repos == {}
+
+
+def test_a_licence_that_the_hub_does_not_know_is_refused_for_an_upload_and_else_a_warning(capsys):
+    with pytest.raises(UserError, match=r"did you mean apache-2\.0"):
+        ExportOptions(license="apache2", hub_repo="me/tiny")
+
+    assert ExportOptions(license="apache2").license == "apache2"
+    assert "not one of the hub's identifiers" in capsys.readouterr().err
