@@ -83,6 +83,7 @@ class Policy:
         self.tuning = tuning
         self.build = build
         self.chat: Chat | None = None
+        self.spare_files: dict[str, dict[str, bytes]] = {}  # its config and tokenizer, once a checkpoint has them
         self.is_untouched = True
         self.is_mapped = lazily
         self._dtype = getattr(torch, build.frozen if tuning.freezes_base else build.weights)

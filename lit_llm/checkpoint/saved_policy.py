@@ -1,17 +1,21 @@
 """What a checkpoint holds beside the weights to build its policy again."""
 
+import copy
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
+from transformers.utils import GENERATION_CONFIG_NAME
 
-from lit_llm.errors import require
-from lit_llm.model.loading import ModelSource
+from lit_llm import terminal
+from lit_llm.errors import UserError, first_line, require
+from lit_llm.model.loading import MissingWeights, ModelSource
 from lit_llm.model.spilling import spilling
 from lit_llm.policy import Build, Chat, Policy
 from lit_llm.tuning import Full, Tuning
@@ -26,6 +30,7 @@ class SavedPolicy:
         origin: The fields of the `ModelSource`.
         files: By such a field, the files of a config or tokenizer that was given as an object, and so has no name.
         unsaved_digest: A digest of the frozen weights that the checkpoint leaves out.
+        spare_files: As `files`, for the day when the base is gone. Only a checkpoint with all weights has them.
     """
 
     name: str
@@ -36,11 +41,12 @@ class SavedPolicy:
     build: dict[str, Any]
     chat: dict[str, Any] | None
     unsaved_digest: str | None
+    spare_files: dict[str, dict[str, bytes]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, policy: Policy) -> Self:
         source = policy.source
-        origin = {field.name: getattr(source, field.name) for field in fields(ModelSource)}
+        origin = {one.name: getattr(source, one.name) for one in fields(ModelSource)}
         origin["adapters"] = [_anchored(folder) for folder in source.adapters]
         if policy.projector:  # its weights are in the checkpoint
             origin["projector"] = (source.projector or {}) | {"path": None, "trainable": policy.trains_projector}
@@ -49,6 +55,8 @@ class SavedPolicy:
             files["pretrained"] = _as_files(source.config, policy.model.generation_config)
         if files or not isinstance(source.tokenizer_source, str | None):
             files["tokenizer_source"] = _as_files(source.tokenizer)
+        if "pretrained" not in files and not policy.unsaved and not policy.spare_files:
+            policy.spare_files = _spare_files(policy)
         for key in ("pretrained", "tokenizer_source"):
             origin[key] = _anchored(origin[key]) if isinstance(origin[key], str) else None
         return cls(
@@ -60,13 +68,16 @@ class SavedPolicy:
             build=asdict(policy.build),
             chat=asdict(policy.chat) if policy.chat else None,
             unsaved_digest=policy.unsaved_digest,
+            spare_files=policy.spare_files,
         )
 
     def untrained(self, **changes: Any) -> Policy:
         """The policy on the CPU, before the checkpoint's weights are loaded. `changes` are to its source."""
-        with self._source(changes) as source:
-            if "pretrained" in self.files:
+        saved = self._loadable(changes)
+        with saved._source(changes) as source:
+            if "pretrained" in saved.files:
                 built, _ = replace(source, random_init=True, adapters=[]).load(torch.float32, seed=0)
+                built.name_or_path = self.name
                 source = replace(source, pretrained=built, adapters=[])
             policy = Policy(source, Tuning.from_description(self.tuning), Build(**self.build))
         policy.place(torch.device("cpu"))
@@ -76,8 +87,9 @@ class SavedPolicy:
         """The policy with these `weights`, which are mapped from files and are not copied."""
         tuning = Tuning.from_description(self.tuning)
         build = Build(**self.build)
-        with spilling(), self._source(changes) as source:
-            is_in_memory = "pretrained" in self.files
+        saved = self._loadable(changes)
+        with spilling(), saved._source(changes) as source:
+            is_in_memory = "pretrained" in saved.files
             if is_in_memory:
                 source = replace(source, random_init=True, adapters=[])
             base = None
@@ -86,6 +98,7 @@ class SavedPolicy:
                 base = source.with_weights(weights, getattr(torch, build.weights))
             if is_in_memory:
                 built = source.load(torch.float32, seed=0)[0] if base is None else base
+                built.name_or_path = self.name
                 source = replace(source, pretrained=built, random_init=False)
                 base = None
             policy = Policy(source, tuning, build, lazily=True, base=base)
@@ -109,6 +122,32 @@ class SavedPolicy:
         policy.chat = Chat(**self.chat) if self.chat else None
         policy.is_untouched = False
 
+    def _loadable(self, changes: dict[str, Any]) -> Self:
+        """Itself, or if its base can no longer be loaded, one that stands on the spare files."""
+        if "pretrained" in self.files or "pretrained" in changes:
+            return self
+        try:
+            with self._source(changes) as source:
+                _require_whole(source)
+        except UserError as error:
+            if "trust_remote_code" in str(error):
+                raise
+            return self._without_base(error)
+        return self
+
+    def _without_base(self, error: UserError) -> Self:
+        has_all_weights = self.unsaved_digest is None
+        alone = {"adapters": [], "random_init": True}
+        if self.spare_files:
+            terminal.note(f"{self.name} cannot be loaded, so the config and tokenizer come from the checkpoint")
+            alone |= {"random_init": False, "config_overrides": {}, "revision": None}
+            return replace(self, files=self.spare_files, origin=self.origin | alone)
+        if has_all_weights and isinstance(error, MissingWeights):
+            return replace(self, origin=self.origin | alone)
+        lack = "the config and tokenizer" if has_all_weights else "the frozen weights"
+        remedy = "say where that model is now, with `lit-llm export --pretrained` or the argument `pretrained`"
+        raise UserError(f"the checkpoint lacks {lack} of {self.name}, and {error}; {remedy}") from error
+
     @contextmanager
     def _source(self, changes: dict[str, Any]) -> Iterator[ModelSource]:
         """The model source. The files that the checkpoint carries exist for as long as this context."""
@@ -120,6 +159,25 @@ class SavedPolicy:
             yield ModelSource(**settings)
 
 
+def _spare_files(policy: Policy) -> dict[str, dict[str, bytes]]:
+    """They pass through the temporary folder. If that is full, a checkpoint without them is better than none."""
+    try:
+        return {
+            "pretrained": _as_files(copy.deepcopy(policy.model.config), policy.model.generation_config),
+            "tokenizer_source": _as_files(policy.source.tokenizer),
+        }
+    except Exception as error:  # tokenizers raises a bare one
+        terminal.warn(f"this checkpoint lacks the config and tokenizer, and needs its base: {first_line(error)}")
+        return {}
+
+
+def _require_whole(source: ModelSource) -> None:
+    require(source.config and source.tokenizer, f"{source.name} has no tokenizer")
+    source.require_weights()
+    for folder in source.adapters:
+        require(Path(folder).is_dir(), f"there is no adapter folder {folder}")
+
+
 def _anchored(name: str) -> str:
     """A hub name as it is, and a folder so that it is found from any working directory."""
     return str(Path(name).resolve()) if Path(name).is_dir() else name
@@ -128,7 +186,10 @@ def _anchored(name: str) -> str:
 def _as_files(*parts: Any) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as scratch:
         for part in parts:
-            part.save_pretrained(scratch)
+            if isinstance(part, GenerationConfig):  # whose own method refuses settings that many models ship with
+                part.to_json_file(Path(scratch, GENERATION_CONFIG_NAME))
+            else:
+                part.save_pretrained(scratch)
         return {file.name: file.read_bytes() for file in Path(scratch).iterdir() if file.is_file()}
 
 

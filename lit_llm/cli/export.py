@@ -59,7 +59,7 @@ def _export_parser() -> FlagParser:
     add("checkpoint", help="a checkpoint, or a run folder for its last one")
     add("folder", help="a new or empty folder")
     add("--adapter", action="store_true", help="write the LoRA adapter alone, for peft")
-    add("--pretrained", help="where a LoRA run's base model is now, if it has moved")
+    add("--pretrained", help="where the run's base model is now, if it has moved")
     add("--tuning", metavar="MODULE.CLASS", help="the run's tuning, if it is one of your own")
     add("--trust_remote_code", action="store_true", help="allow the model to run code that comes with it")
     add("--overwrite", action="store_true", help="replace an earlier export in the folder")
