@@ -1,15 +1,28 @@
 """Files that appear whole or not at all, and the cache folder."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from lit_llm.errors import require
+
+
+def require_local(path: str | Path | None, setting: str) -> None:
+    """`Path` would make `s3://bucket` a local folder `s3:`. A Windows drive has only one letter."""
+    is_url = re.match(r"[A-Za-z][\w+.-]+:[/\\]", str(path or ""))
+    require(not is_url, f"{setting} must be a folder on a disk, not a URL; mount the bucket, or copy the folder later")
+
+
+def cache_home() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "lit-llm"
+    return Path(os.environ.get("LIT_LLM_CACHE") or default).expanduser()
+
 
 def cache_folder(kind: str) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "lit-llm"
-    folder = Path(os.environ.get("LIT_LLM_CACHE") or home).expanduser() / kind
+    folder = cache_home() / kind
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 

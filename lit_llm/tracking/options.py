@@ -2,15 +2,29 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Self
 from urllib.parse import parse_qs, urlsplit
 
 from lit_llm.errors import UserError, require
 from lit_llm.extras import require_package
 from lit_llm.secrets import scrub_text
+from lit_llm.storage import require_local
 
 TITLES = {"trackio": "Trackio", "wandb": "Weights & Biases", "swanlab": "SwanLab"}
+# By tracker, the variables that its users set in place of a setting of ours. The clients read their others themselves.
+_VARIABLES = {
+    "trackio": {"TRACKIO_PROJECT": "project"},
+    "wandb": {"WANDB_PROJECT": "project", "WANDB_NAME": "name", "WANDB_DIR": "folder"},
+    "swanlab": {
+        "SWANLAB_PROJECT": "project",
+        "SWANLAB_PROJ_NAME": "project",
+        "SWANLAB_EXP_NAME": "name",
+        "SWANLAB_LOG_DIR": "folder",
+    },
+}
+RUN_ID_VARIABLES = {"wandb": "WANDB_RUN_ID", "swanlab": "SWANLAB_RUN_ID"}
 
 
 @dataclass(frozen=True)
@@ -22,7 +36,7 @@ class TrackingOptions:
         wandb: Log to Weights & Biases.
         swanlab: Log to SwanLab.
         csv: Write `metrics.csv` in the run folder, a row for each optimizer step.
-        project: The project that the trackers file the run under.
+        project: The project that the trackers file the run under. `WANDB_PROJECT` and its like replace the default.
         name: The run's name in the trackers. By default, the run folder's name.
         folder: Where the trackers keep their files. By default `tracking/` in the run folder, or Trackio's own.
         offline: Contact no server, and keep everything in files that can be synced later.
@@ -67,6 +81,7 @@ class TrackingOptions:
             not self.trackers or self.metrics or self.config or self.artifacts,
             "tracking.metrics, config and artifacts are all false, so the trackers would get nothing",
         )
+        require_local(self.folder, "tracking.folder")
         space = self.trackio_space
         url = self.trackio_url
         require(space is None or url is None, "set tracking.trackio_space or tracking.trackio_url, not both")
@@ -84,10 +99,20 @@ class TrackingOptions:
         """The trackers that are switched on, by the names of their packages."""
         return [tracker for tracker in TITLES if getattr(self, tracker)]
 
+    def for_tracker(self, tracker: str) -> Self:
+        """With that tracker's variables in place of the settings that are at their defaults."""
+        found: dict[str, Any] = {
+            setting: os.environ[variable]
+            for variable, setting in _VARIABLES[tracker].items()
+            if os.environ.get(variable) and getattr(self, setting) == getattr(TrackingOptions, setting)
+        }
+        return replace(self, **found, swanlab=tracker == "swanlab")
+
     def check(self) -> None:
         """Refuse the options if this machine lacks a client, a write token or a usable folder."""
         for tracker in self.trackers:
             require_package(tracker, f"tracking.{tracker}")
+            self.for_tracker(tracker)
         if self.trackio_url and not self.offline:
             require(
                 os.environ.get("TRACKIO_WRITE_TOKEN") or "write_token" in parse_qs(urlsplit(self.trackio_url).query),

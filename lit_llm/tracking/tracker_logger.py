@@ -11,6 +11,7 @@ import uuid
 from argparse import Namespace
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from multiprocessing.util import Finalize
 from pathlib import Path
 from queue import SimpleQueue
@@ -24,7 +25,7 @@ from lit_llm.errors import first_line
 from lit_llm.secrets import scrub_config, scrub_text
 from lit_llm.storage import atomically
 from lit_llm.tracking.base import RunLogger
-from lit_llm.tracking.options import TITLES, TrackingOptions
+from lit_llm.tracking.options import RUN_ID_VARIABLES, TITLES, TrackingOptions
 from lit_llm.tracking.worker import Job
 
 
@@ -110,19 +111,24 @@ class TrackerLogger(RunLogger):
         """The run whose id the run folder holds if training resumes, and otherwise a new run."""
         home = self.folder / "tracking"
         id_file = home / f"{tracker}.json"
+        options = self.options.for_tracker(tracker)
         try:
             saved = json.loads(id_file.read_text(encoding="utf-8"))
             run = {"id": saved["id"], "label": saved["label"]}
+            project = saved.get("project", self.options.project)
             resumes = self.resumed_at != 0 or run["id"] == self._new_id
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             resumes = False
         if not resumes:
-            run = {"id": self._new_id, "label": self.folder.resolve().name or "run"}
+            given_id = os.environ.get(RUN_ID_VARIABLES.get(tracker, ""))
+            run = {"id": given_id or self._new_id, "label": self.folder.resolve().name or "run"}
             with atomically(id_file) as path:
-                path.write_text(json.dumps(run), encoding="utf-8")
-        folder = Path(self.options.folder or home).expanduser().absolute()
+                path.write_text(json.dumps(run | {"project": options.project}), encoding="utf-8")
+        elif self.options.project == TrackingOptions.project:  # a run stays in its project, whatever shell resumes it
+            options = replace(options, project=project)
+        folder = Path(options.folder or home).expanduser().absolute()
         log_file = id_file.with_suffix(".log")
-        return Job(tracker, self.options, folder, log_file, resumes=resumes, config=self._config, **run)
+        return Job(tracker, options, folder, log_file, resumes=resumes, config=self._config, **run)
 
 
 def _plain(value: Any) -> Any:

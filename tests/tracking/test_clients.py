@@ -167,3 +167,16 @@ def test_a_wandb_server_that_fails_in_mid_run_gives_a_warning_and_gets_the_metri
     sent = [json.loads(body).get("files", {}) for path, body in server.asked if path.endswith("/file_stream")]
     rows = [row for files in sent for row in files.get("wandb-history.jsonl", {}).get("content", [])]
     assert {json.loads(row)["_step"] for row in rows} == set(range(1, step + 1))
+
+
+def test_wandb_s_own_variables_are_used_and_a_resumed_run_stays_in_its_project(monkeypatch):
+    def log(step):
+        with Trackers({"wandb": True, "offline": True}, "run", resumed_at=step - 1) as trackers:
+            trackers.loggers[0].log_metrics({"train/loss": 0.5}, step)
+
+    os.environ.update(WANDB_PROJECT="tickets", WANDB_NAME="second try", WANDB_RUN_ID="abc123", WANDB_DIR="kept")
+    log(1)
+    monkeypatch.delenv("WANDB_PROJECT")
+    log(2)
+
+    assert READERS["wandb"]("kept").runs == {("tickets", "second try", "abc123")}

@@ -44,3 +44,11 @@ def test_the_groups_parse_from_yaml_and_dotted_options_and_have_help():
 def test_bad_options_are_refused(settings, message):
     with pytest.raises(UserError, match=message):
         TrackingOptions(**settings).check()
+
+
+def test_a_setting_wins_over_a_variable_and_each_tracker_has_its_own(monkeypatch):
+    monkeypatch.setenv("WANDB_PROJECT", "my tickets")
+
+    assert TrackingOptions(project="given").for_tracker("wandb").project == "given"
+    assert TrackingOptions(swanlab=True).for_tracker("wandb").project == "my tickets"
+    assert TrackingOptions(swanlab=True).for_tracker("swanlab").project == "lit-llm"
