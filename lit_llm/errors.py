@@ -36,6 +36,8 @@ def raise_if_out_of_memory(error: Exception) -> None:
 class Interrupted(Exception):
     """A signal has ended the run in good order, after `step`."""
 
-    def __init__(self, step: int, signal: int) -> None:
-        super().__init__(step, signal)
-        self.step, self.signal = step, signal
+    def __init__(self, step: int, signal: int, wants_requeue: bool = False) -> None:
+        super().__init__(step, signal, wants_requeue)
+        self.step = step
+        self.signal = signal
+        self.wants_requeue = wants_requeue

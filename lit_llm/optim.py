@@ -50,13 +50,12 @@ class OptimizerOptions:
 
     def check(self) -> None:
         """Build a tiny optimizer, so that a wrong setting shows before a model is loaded."""
-        self.group_settings([True], lr=1e-3)
+        self.group_settings(lr=1e-3)
 
-    def group_settings(self, decaying: list[bool], lr: float, fused: bool = False) -> list[dict[str, Any]]:
-        """The settings of each parameter group, defaults included. `decaying` says which groups have weight decay."""
-        weights = [([nn.Parameter(torch.zeros(1, 1))], decays) for decays in decaying]
-        groups = self.build(weights, lr, fused).param_groups
-        return [{key: value for key, value in group.items() if key != "params"} for group in groups]
+    def group_settings(self, lr: float) -> dict[str, Any]:
+        """The settings of a parameter group with weight decay, defaults included."""
+        (group,) = self.build([([nn.Parameter(torch.zeros(1, 1))], True)], lr, fused=False).param_groups
+        return {key: value for key, value in group.items() if key != "params"}
 
     def build(self, weights: Sequence[tuple[list[Any], bool]], lr: float, fused: bool) -> torch.optim.Optimizer:
         """The optimizer. Each item of `weights` is a parameter group, and whether weight decay applies to it."""

@@ -37,6 +37,8 @@ def quiet_libraries() -> None:
 
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    for name in ("profilers", "callbacks.model_summary"):  # they speak only when the config asks for them
+        logging.getLogger(f"lightning.pytorch.{name}").setLevel(logging.INFO)
     # What matters in its loading report and its remarks on long sequences, we say ourselves.
     transformers.logging.set_verbosity_error()
     # Downloads keep their bars in a terminal; the bars for loading and writing weights go.

@@ -1,6 +1,7 @@
 """The folder of a run."""
 
 import datetime
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -25,6 +26,11 @@ class CheckpointFolder:
     @property
     def best(self) -> Path:
         return self.path / "best.ckpt"
+
+    @property
+    def earlier_best(self) -> Path:
+        """The best by a measure that the run no longer uses."""
+        return self.path / "earlier-best.ckpt"
 
     def at_step(self, step: int) -> Path:
         return self.path / f"step-{step:06}.ckpt"
@@ -68,6 +74,10 @@ class RunFolder:
         return CheckpointFolder(self.checkpoints).best
 
     @property
+    def lock(self) -> Path:
+        return self.path / ".lock"
+
+    @property
     def stop_request(self) -> Path:
         return self.path / ".stop"
 
@@ -95,7 +105,7 @@ class RunFolder:
             return
         require(self.path.is_dir() or not self.path.exists(), f"trainer.default_root_dir: {self.path} is a file")
         made = [path for path in (self.path, *self.path.parents) if not path.exists()]
-        lock = FileLock(self.path / ".lock")
+        lock = FileLock(self.lock)
         try:
             lock.acquire(blocking=False)
         except Timeout:
@@ -103,11 +113,35 @@ class RunFolder:
         try:
             yield
         finally:
-            Path(lock.lock_file).unlink(missing_ok=True)
-            lock.release()
+            self._release(lock)
             with suppress(OSError):
                 for path in made:
                     path.rmdir()
+
+    def require_unclaimed(self) -> None:
+        if self.lock.exists() or self.path.is_file():
+            with self.claimed():
+                pass
+
+    def _release(self, lock: FileLock) -> None:
+        """The file goes first, so that no other run locks a file that is about to go. Windows cannot do that."""
+        try:
+            self.lock.unlink(missing_ok=True)
+        except PermissionError:
+            lock.release()
+            with suppress(PermissionError):  # another run has it by now
+                self.lock.unlink(missing_ok=True)
+        else:
+            lock.release()
+
+    def requeue_checkpoints(self) -> list[Path]:
+        """Those that Lightning wrote for 0.1.0 on SLURM's requeue signal."""
+        return list(self.path.glob("hpc_ckpt_*.ckpt"))
+
+    def how_to_resume(self) -> str:
+        if not self.last.exists():
+            return "Checkpoints are off, so there is none to resume from."
+        return f"To resume:\n  lit-llm fit --trainer.default_root_dir {shlex.quote(str(self.path))} --ckpt_path last"
 
     def contents(self) -> list[Path]:
         """What a run has left here, or would overwrite."""

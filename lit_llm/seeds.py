@@ -8,12 +8,18 @@ import numpy as np
 import torch
 import xxhash
 
+from lit_llm.errors import require
+
 DEFAULT_SEED = 42
 
 
 def run_seed() -> int:
     """The seed given to Lightning's `seed_everything`, if it was called."""
     return int(os.environ.get("PL_GLOBAL_SEED", DEFAULT_SEED))
+
+
+def check_seed(seed: int) -> None:
+    require(0 <= seed < 2**32, f"seed_everything is a whole number from 0 to {2**32 - 1}, not {seed}")
 
 
 def derive(seed: int, *purpose: str | int) -> int:

@@ -68,7 +68,47 @@ class ShardingDegrees:
     stages: int = 1
 
 
-def total_steps(max_steps: int, max_epochs: int | None, steps_per_epoch: int) -> float:
+@dataclass(frozen=True)
+class LoopSettings:
+    """What a Trainer decides of a run's result. Checkpoints store the fields under these names."""
+
+    max_steps: int | None
+    max_epochs: int | None
+    min_steps: int
+    min_epochs: int
+    gradient_clip_val: float
+    gradient_clip_algorithm: str
+    precision: str
+    val_check_interval: float | None
+    check_val_every_n_epoch: int | None
+    limit_val_batches: float
+    patience: int | None
+    min_delta: float
+
+    @classmethod
+    def of(cls, trainer: L.Trainer) -> Self:
+        stopping = trainer.early_stopping_callback
+        return cls(
+            max_steps=None if trainer.max_steps == -1 else trainer.max_steps,
+            max_epochs=None if trainer.max_epochs == -1 else trainer.max_epochs,
+            min_steps=trainer.min_steps or 0,
+            min_epochs=trainer.min_epochs or 0,
+            gradient_clip_val=trainer.gradient_clip_val or 0.0,
+            gradient_clip_algorithm="value" if trainer.gradient_clip_algorithm == "value" else "norm",
+            precision=trainer.precision,
+            val_check_interval=getattr(trainer, "val_check_interval", None),  # an interval in time leaves it unset
+            check_val_every_n_epoch=trainer.check_val_every_n_epoch,
+            limit_val_batches=trainer.limit_val_batches,
+            patience=stopping.patience if stopping else None,
+            min_delta=abs(stopping.min_delta) if stopping else 0.0,
+        )
+
+    def total_steps(self, steps_per_epoch: int) -> float:
+        return total_steps(self.max_steps, self.max_epochs, steps_per_epoch)
+
+
+def total_steps(max_steps: int | None, max_epochs: int | None, steps_per_epoch: int) -> float:
     """The length of a run, which is infinite if only time or a callback ends it."""
+    by_steps = math.inf if max_steps is None or max_steps == -1 else max_steps
     by_epochs = math.inf if max_epochs is None or max_epochs == -1 else max_epochs * steps_per_epoch
-    return min(math.inf if max_steps == -1 else max_steps, by_epochs)
+    return min(by_steps, by_epochs)

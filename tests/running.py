@@ -77,6 +77,10 @@ def board(folder):
     return {tag: {event.step: event.value for event in events.Scalars(tag)} for tag in events.Tags()["scalars"]}
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
 def weights(folder):
     return load_file(f"{folder}/model/model.safetensors")
 

@@ -6,13 +6,15 @@ from typing import Any
 
 import lightning as L
 
+from lit_llm import terminal
 from lit_llm.callbacks.throughput import leave_untimed
+from lit_llm.callbacks.validation import is_unscheduled
 from lit_llm.checkpoint.format import SAVER_KEY, BestValidation, Checkpoint
-from lit_llm.checkpoint.io import link
-from lit_llm.compat.lightning import validation_is_due
+from lit_llm.checkpoint.io import DamagedCheckpoint, link
+from lit_llm.compat.lightning import is_stopping, validation_is_due
 from lit_llm.errors import require
 from lit_llm.run_folder import CheckpointFolder
-from lit_llm.storage import remove
+from lit_llm.storage import remove, replace
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,8 @@ class CheckpointSaver(L.pytorch.callbacks.Checkpoint):
         self.options = options
         self.best = BestValidation()
         self._is_due = False
-        self._fit_loop: dict[str, Any] | None = None
+        self._has_stepped = False
+        self._keeps_best = False  # whether the folder's best.ckpt is this run's, and judged as it judges now
 
     @property
     def state_key(self) -> str:
@@ -55,38 +58,47 @@ class CheckpointSaver(L.pytorch.callbacks.Checkpoint):
         return asdict(self.best)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.folder.best.exists():  # or the run goes on in another folder, which needs a best of its own
-            self.best = BestValidation(**state)
+        """best.ckpt itself knows the loss to beat: after a kill, it may be from a later step than `state`."""
+        try:
+            self.best = Checkpoint.read(self.folder.best).best_validation if self.folder.best.exists() else self.best
+        except DamagedCheckpoint:
+            terminal.warn(f"{self.folder.best} is damaged")
+        self._keeps_best = bool(self.best.best_step)
+        lost_step = BestValidation(**state).best_step
+        if lost_step and not self._keeps_best and self.options.best:
+            lost = f"the best checkpoint so far, of step {lost_step:,}, is not in {self.folder.path}"
+            terminal.warn(f"{lost}; the best is now chosen from the validations to come")
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._saved_at = trainer.global_step
 
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
+        is_foreign = not self._has_stepped and not self._keeps_best and self.folder.best.exists()
+        if is_foreign and trainer.is_global_zero:
+            replace(self.folder.best, self.folder.earlier_best)
+        self._has_stepped = True
         every = self.options.every_n_steps
-        self._fit_loop = trainer.fit_loop.state_dict()
-        self._is_due = trainer.should_stop or bool(every and trainer.global_step % every == 0)
+        self._is_due = is_stopping(trainer) or bool(every and trainer.global_step % every == 0)
         if self._is_due and not validation_is_due(trainer):
             self.save(trainer)
 
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        if trainer.sanity_checking or self._fit_loop is None:
+        if trainer.sanity_checking or not self._has_stepped:
             return
         loss = float(trainer.callback_metrics["val/loss"])
         is_best = self.options.best and loss < self.best.best_loss
-        if is_best:
+        if is_unscheduled(trainer):
+            # An unbroken run has no such validation. This step stands in only until a scheduled one has a best.
+            is_best = is_best and not self.best.best_step
+        elif is_best:
             self.best = BestValidation(loss, trainer.global_step)
-        if self._is_due or trainer.should_stop:
+        if self._is_due or is_stopping(trainer):
             self.save(trainer, is_best)
         elif is_best:
             self._write(trainer, self.folder.best)
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self.save(trainer)
-
-    def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
-        # Whenever it is written, a checkpoint resumes from the end of its step: Lightning gets that case right.
-        if self._fit_loop is not None:
-            Checkpoint(checkpoint).write_fit_loop(self._fit_loop)
 
     def save(self, trainer: L.Trainer, is_best: bool = False) -> None:
         """Save the current step, unless that is done."""

@@ -1,6 +1,5 @@
 """Remembers what an export says about its run, and the rows that it is checked on."""
 
-import json
 import math
 import re
 from dataclasses import asdict
@@ -10,7 +9,7 @@ from typing import Any
 import lightning as L
 
 from lit_llm.callbacks.module_view import ModuleView, view_of
-from lit_llm.checkpoint.format import HISTORY_KEY
+from lit_llm.checkpoint.format import HISTORY_KEY, as_plain_data
 from lit_llm.checkpoint.history import Curve, RunHistory, UsedSource
 from lit_llm.data.prepared import Prepared
 from lit_llm.data.reading.sources import is_hub_name
@@ -25,12 +24,14 @@ class History(L.Callback):
 
     def __init__(self) -> None:
         self.load_state_dict({})
+        self.coming_changes: list[str] = []  # those of a resume, until it has taken a step
 
     @property
     def state_key(self) -> str:
         return HISTORY_KEY
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        self.coming_changes = []
         if stage == "fit" and trainer.global_step == 0:  # a checkpoint is restored after this
             self.load_state_dict({})
 
@@ -43,6 +44,8 @@ class History(L.Callback):
         # A resumed run's settings have a part in the model only once it has taken a step with them.
         if not self._is_current:
             self._describe(trainer, view_of(pl_module))
+        self.state.changes += self.coming_changes
+        self.coming_changes = []
         self.state.step = trainer.global_step
         self._record(trainer, "train/")
 
@@ -61,8 +64,7 @@ class History(L.Callback):
     def _describe(self, trainer: L.Trainer, module: ModuleView) -> None:
         prepared = module.data.prepared
         paths = [source["path"] for source in module.data.sources["train"] if isinstance(source["path"], str)]
-        # Settings can hold any object.
-        self.state.settings = json.loads(json.dumps(_settings(trainer, module), default=str))
+        self.state.settings = as_plain_data(_settings(trainer, module))
         self.state.data = _parts(prepared)
         self.state.hub_datasets = sorted({path for path in paths if is_hub_name(path) and not Path(path).exists()})
         self.state.dropped = dict(prepared.row_counts.dropped)
@@ -84,11 +86,14 @@ def _settings(trainer: L.Trainer, module: ModuleView) -> dict[str, Any]:
     data = module.data
     template = data.prepared.template
     size = "global_batch_tokens" if data.global_batch_tokens else "global_batch_size"
+    optimization: dict[str, Any] = {"optimizer": "the module's own"}
+    if module.follows_schedule:
+        optimizer = asdict(settings.optimizer) | {"lr": settings.lr}
+        optimization = {"optimizer": optimizer, "schedule": asdict(settings.schedule)}
     return {
         "module": settings.module_name,
         **module.objective_settings,
-        "optimizer": asdict(settings.optimizer) | {"lr": settings.lr},
-        "schedule": asdict(settings.schedule),
+        **optimization,
         size: getattr(data, size),
         "steps_per_epoch": data.plan.steps_per_epoch,
         "max_length": data.prepared.encoder.max_length,

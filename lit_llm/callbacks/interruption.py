@@ -1,4 +1,4 @@
-"""Answers SIGTERM and Ctrl-C by finishing the step and saving it."""
+"""Answers SIGTERM, Ctrl-C and SLURM's requeue signal by finishing the step and saving it."""
 
 import signal
 import threading
@@ -7,10 +7,11 @@ from typing import Any
 
 import lightning as L
 import torch
-from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment
 
 from lit_llm import terminal
 from lit_llm.callbacks.checkpoints import CheckpointSaver
+from lit_llm.compat.lightning import is_stopping
 from lit_llm.errors import Interrupted
 
 SIGNALS = signal.SIGINT, signal.SIGTERM
@@ -29,6 +30,22 @@ class Interruption(L.Callback):
         self._received = 0  # the number of the signal that this rank has had
         self._agreed = 0  # the number of the signal that any rank has had
         self._before: dict[signal.Signals, Any] = {}
+        self._requeue_signal: signal.Signals | None = None
+
+    def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        """Lightning leaves a signal that has a handler alone. Its own would save another checkpoint, in mid-step."""
+        cluster = getattr(trainer.strategy, "cluster_environment", None)
+        if cluster is None and SLURMEnvironment.detect():  # a strategy for one device has no environment
+            cluster = SLURMEnvironment()
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue and cluster.requeue_signal and is_main_thread:
+            self._requeue_signal = cluster.requeue_signal
+            self._before_requeue = signal.signal(cluster.requeue_signal, self._receive)
+
+    def close(self) -> None:
+        """After the export, which the requeue signal does not cut short."""
+        if self._requeue_signal:
+            signal.signal(self._requeue_signal, self._before_requeue)
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if threading.current_thread() is threading.main_thread() and not self._before:
@@ -48,7 +65,7 @@ class Interruption(L.Callback):
         if trainer.world_size > 1:
             own = torch.tensor(self._agreed, device=pl_module.device)
             self._agreed = int(trainer.strategy.reduce(own, reduce_op="max"))
-        if trainer.should_stop:  # the run is over anyway
+        if is_stopping(trainer):  # the run is over anyway
             self._agreed = 0
 
     def on_train_batch_start(self, trainer: L.Trainer, *_: Any) -> None:
@@ -60,7 +77,7 @@ class Interruption(L.Callback):
         trainer.strategy.barrier()
         if trainer.local_rank > 0 and type(trainer.strategy.cluster_environment) is LightningEnvironment:  # type: ignore[attr-defined]
             raise SystemExit(0)  # Lightning started this rank, and would answer another status by killing the first
-        raise Interrupted(trainer.global_step, self._agreed)
+        raise Interrupted(trainer.global_step, self._agreed, wants_requeue=self._agreed == self._requeue_signal)
 
     def _restore(self, *_: Any, **__: Any) -> None:
         for number, handler in self._before.items():

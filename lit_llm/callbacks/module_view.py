@@ -24,6 +24,9 @@ class ModuleView(Protocol):
     def total_steps(self) -> float: ...
 
     @property
+    def follows_schedule(self) -> bool: ...
+
+    @property
     def objective_settings(self) -> dict[str, Any]: ...
 
 

@@ -1,17 +1,17 @@
 """When validation runs."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import lightning as L
 from lightning.pytorch.callbacks import EarlyStopping
 
-from lit_llm import terminal
 from lit_llm.callbacks.module_view import view_of
 from lit_llm.callbacks.samples import SampleAnswers
 from lit_llm.checkpoint.format import PATIENCE_KEY
+from lit_llm.compat.lightning import validation_is_due
 from lit_llm.errors import require
-from lit_llm.terminal import counted
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class ValidationOptions:
         require(self.max_new_tokens > 0, "validation.max_new_tokens must be at least 1")
         require(all(prompt.strip() for prompt in self.prompts or []), "validation.prompts has an empty prompt")
         require(self.patience is None or self.patience > 0, "validation.patience must be at least 1")
+        require(0 <= self.min_delta < math.inf, f"validation.min_delta must be 0 or more, not {self.min_delta}")
         require(self.patience or not self.min_delta, "validation.min_delta needs validation.patience")
 
     def require_rows(self, count: int, picks_best: bool = False) -> None:
@@ -65,6 +66,8 @@ class ValidationAtEnds(L.Callback):
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any) -> None:
         if trainer.global_step >= view_of(pl_module).total_steps:
             trainer.should_stop = True  # which Lightning answers by logging and validating, whatever the intervals
+            trainer.fit_loop.min_epochs = 0  # Lightning counts an epoch only after its last validation
+            trainer.check_val_every_n_epoch = None
 
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if trainer.sanity_checking and trainer.num_sanity_val_steps == float("inf"):
@@ -88,9 +91,20 @@ class _Patience(EarlyStopping):
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         trainer.should_stop = self.wait_count >= self.patience  # a run that has stopped stays so when it is resumed
 
-    def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        if self.wait_count >= self.patience:
-            terminal.note(f"Stopped early: val/loss has not fallen for {counted(self.wait_count, 'validation')}")
+    def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        # Once patience has run out, the count stands, although `min_steps` may keep the run going.
+        if self.wait_count < self.patience and not is_unscheduled(trainer):
+            super().on_validation_end(trainer, pl_module)
+
+
+def is_unscheduled(trainer: L.Trainer) -> bool:
+    """Whether this validation runs only because the run is being cut short, as by `max_time`."""
+    if not trainer.should_stop or not trainer.global_step < view_of(trainer.lightning_module).total_steps < math.inf:
+        return False
+    trainer.should_stop = False
+    is_due = validation_is_due(trainer)
+    trainer.should_stop = True
+    return not is_due
 
 
 def results(trainer: L.Trainer, prefix: str) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """The checkpoint format: Lightning's dict, with one entry of ours that holds only plain data."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from lit_llm.data.module import DataState
 from lit_llm.errors import require
 from lit_llm.module_settings import ModuleSettings
 from lit_llm.policy import Policy
+from lit_llm.trainer_settings import LoopSettings
 
 FORMAT_VERSION = 1
 KEY = "lit_llm"
@@ -24,6 +26,7 @@ HISTORY_KEY = "History"
 SAVER_KEY = "Checkpoints"
 PATIENCE_KEY = "_Patience{'monitor': 'val/loss', 'mode': 'min'}"
 
+_TIMER_KEY = "Timer"
 _WEIGHT_PREFIX = "model."
 _DATA_KEYS = {
     "seed": "seed_everything",
@@ -94,8 +97,40 @@ class Checkpoint:
         return self.stored[KEY]["objective_name"]
 
     @property
+    def objective_settings(self) -> dict[str, Any]:
+        return self.stored[KEY]["objective"]
+
+    @property
+    def optimizer_settings(self) -> dict[str, Any]:
+        return self.stored[KEY]["settings"]["optimizer"]
+
+    @property
     def optimizer_name(self) -> str:
-        return self.stored[KEY]["settings"]["optimizer"]["name"]
+        return self.optimizer_settings["name"]
+
+    @property
+    def schedule_settings(self) -> dict[str, Any]:
+        return self.stored[KEY]["settings"]["schedule"]
+
+    @property
+    def router_aux_loss(self) -> float | None:
+        return self.stored[KEY]["settings"].get("router_aux_loss")
+
+    @property
+    def loop_settings(self) -> dict[str, Any]:
+        """The fields of `LoopSettings`. A checkpoint of 0.1.0 has only two, in its history."""
+        if "loop" in self.stored[KEY]:
+            return self.stored[KEY]["loop"]
+        told = self.history.settings
+        return {"gradient_clip_val": told["gradient_clip_val"] or 0.0, "precision": told["precision"]} if told else {}
+
+    @property
+    def best_validation(self) -> BestValidation:
+        return BestValidation(**self.stored.get("callbacks", {}).get(SAVER_KEY, {}))
+
+    @property
+    def has_optimizer(self) -> bool:
+        return bool(self.stored.get("optimizer_states"))
 
     @property
     def optimizer_state(self) -> dict[int, dict[str, Any]]:
@@ -116,7 +151,19 @@ class Checkpoint:
         if not stored:
             return None
         steps = {name: stored["steps"][key] for name, key in _DATA_KEYS.items()}
-        return DataState(template_date=stored["template_date"], **steps)
+        return DataState(template_date=stored["template_date"], **steps, **stored.get("more") or self._told_of_data())
+
+    def _told_of_data(self) -> dict[str, Any]:
+        """The newer fields of `DataState`, as far as the history in a checkpoint of 0.1.0 has them."""
+        history = self.history
+        names = ("max_length", "score", "chat_template", "chat_template_kwargs")
+        validation_rows = sum(source.rows for source in history.data if source.split == "validation")
+        return {
+            "settings": {name: history.settings[name] for name in names if name in history.settings},
+            "steps_per_epoch": history.settings.get("steps_per_epoch"),
+            "validation_rows": validation_rows if history.data else None,
+            "validation_digest": None,
+        }
 
     def module_arguments(self, module_name: str, changes: dict[str, Any]) -> dict[str, Any]:
         """The saved arguments, beside the model and its tuning, for a module of this class."""
@@ -167,24 +214,52 @@ class Checkpoint:
 
     def write_data_state(self, data_class: type, state: DataState) -> None:
         steps = {key: getattr(state, name) for name, key in _DATA_KEYS.items()}
-        self.stored.setdefault(data_class.__qualname__, {}).update(template_date=state.template_date, steps=steps)
+        more = {name: value for name, value in asdict(state).items() if name not in (*_DATA_KEYS, "template_date")}
+        entry = self.stored.setdefault(data_class.__qualname__, {})
+        entry.update(template_date=state.template_date, steps=steps, more=as_plain_data(more))
+
+    def write_loop_settings(self, loop: LoopSettings) -> None:
+        self.stored[KEY]["loop"] = asdict(loop)
 
     def write_reference(self, state: ReferenceState) -> None:
         self.stored[KEY]["reference"] = state.to_stored()
 
-    def write_fit_loop(self, state: dict[str, Any]) -> None:
-        self.stored["loops"]["fit_loop"] = state
+    def forget_validations(self) -> None:
+        """The best loss and the count of early stopping."""
+        for key in (SAVER_KEY, PATIENCE_KEY):
+            self.stored.get("callbacks", {}).pop(key, None)
 
-    def write_optimizer_settings(self, groups: list[dict[str, Any]]) -> None:
-        for state in self.stored.get("optimizer_states", []):
-            state["param_groups"] = [old | new for old, new in zip(state["param_groups"], groups, strict=True)]
+    def forget_elapsed_time(self) -> None:
+        self.stored.get("callbacks", {}).pop(_TIMER_KEY, None)
 
-    def rewind_epoch(self, steps_per_epoch: int) -> None:
-        """Lightning counts an epoch that `max_steps` cut short as done, so a longer run would end an epoch early."""
+    def place_loop(self, steps_per_epoch: int, max_epochs: int | None) -> None:
+        """Write the position of Lightning's loop from the step alone.
+
+        Lightning's own counters depend on the hook that saved them, and some of them resume a step or an epoch off.
+        """
         epochs, steps_into_next = divmod(self.step, steps_per_epoch)
-        if steps_into_next and "loops" in self.stored:
-            for counter in self.stored["loops"]["fit_loop"]["epoch_progress"].values():
-                counter.update(ready=epochs + 1, started=epochs + 1, processed=epochs, completed=epochs)
+        if max_epochs is not None:
+            epochs = min(epochs, max_epochs)  # Lightning refuses a checkpoint from beyond the run's end
+        started = epochs + 1 if steps_into_next else epochs
+        epoch = {"ready": epochs + 1, "started": started, "processed": epochs, "completed": epochs}
+
+        def at_batch_end(count: int) -> dict[str, int]:
+            return {"ready": count, "started": count, "processed": count, "completed": count - 1}
+
+        loop = self.stored["loops"]["fit_loop"]
+        loop.pop("epoch_loop.val_loop.batch_progress", None)
+        loop["epoch_progress"] = {"total": epoch, "current": epoch}
+        loop["epoch_loop.state_dict"] = {"_batches_that_stepped": self.step - 1}
+        loop["epoch_loop.batch_progress"] = {
+            "total": at_batch_end(self.step),
+            "current": at_batch_end(steps_into_next),
+            "is_last_batch": False,
+        }
+
+
+def as_plain_data(value: Any) -> Any:
+    """`value` in JSON's types, with text for any other object."""
+    return json.loads(json.dumps(value, default=str))
 
 
 def weights_in(module_state: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -52,6 +52,7 @@ class RunHistory:
         last: By metric, the latest step and value.
         settings: Plain data, which the model card prints.
         dropped: The number of dropped rows, by reason.
+        changes: The settings that changed when the run was resumed, each with its step and its two values.
         rows: The token ids of a few rows, on which an export is compared with the trained model.
     """
 
@@ -62,6 +63,7 @@ class RunHistory:
     data: list[UsedSource] = field(default_factory=list)
     hub_datasets: list[str] = field(default_factory=list)
     dropped: dict[str, int] = field(default_factory=dict)
+    changes: list[str] = field(default_factory=list)
     rows: list[list[int]] = field(default_factory=list)
 
     @classmethod

@@ -12,7 +12,8 @@ from filelock import FileLock
 from torch import Tensor
 
 from lit_llm import terminal
-from lit_llm.storage import atomically, cache_folder
+from lit_llm.errors import first_line
+from lit_llm.storage import atomically, cache_home
 
 # A pair is known by the digest of its tokens, so an entry holds whichever file or split the pair turns up in.
 Table = dict[int, tuple[float, float]]
@@ -54,7 +55,7 @@ def from_tensors(saved: dict[str, Tensor]) -> Table:
 def cache_file(facts: Any) -> Path:
     """Where the log-probs go that depend on these `facts`."""
     key = xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True, default=str).encode())
-    return cache_folder("reference") / f"{key}.pt"
+    return cache_home() / "reference" / f"{key}.pt"
 
 
 def read_cache(file: Path) -> Table:
@@ -65,6 +66,13 @@ def read_cache(file: Path) -> Table:
         return {}
 
 
-def add_to_cache(file: Path, table: Table) -> None:
-    with FileLock(file.with_suffix(".lock")), atomically(file) as partial:
-        torch.save(to_tensors(table | read_cache(file)), partial)
+def add_to_cache(file: Path, table: Table) -> bool:
+    """Gives whether that worked. The run needs no cache, since its checkpoints hold the table too."""
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(file.with_suffix(".lock")), atomically(file) as partial:
+            torch.save(to_tensors(table | read_cache(file)), partial)
+    except (OSError, RuntimeError) as error:  # torch's writer raises the second on a full disk
+        terminal.warn(f"the reference's log-probs cannot be cached in {file.parent}: {first_line(error)}")
+        return False
+    return True

@@ -1,24 +1,81 @@
-"""Decides which checkpoint a run resumes from, and whether that checkpoint is of the same run."""
+"""Decides which checkpoint a run resumes from, and whether it goes on as it was, with a named change, or not at all."""
 
-from collections.abc import Iterator
+import os
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from lit_llm import terminal
+from lit_llm.checkpoint import differences
+from lit_llm.checkpoint.differences import RunDescription
 from lit_llm.checkpoint.format import Checkpoint
 from lit_llm.checkpoint.io import DamagedCheckpoint
-from lit_llm.data.module import DataState, PostTrainingData
 from lit_llm.errors import UserError, require
 from lit_llm.module_settings import ModuleSettings
-from lit_llm.policy import Policy
 from lit_llm.run_folder import CheckpointFolder, RunFolder
 
-# By the name that a message gives it, each setting's value in the checkpoint and its value now.
-Comparison = dict[str, tuple[Any, Any]]
+
+@dataclass(frozen=True)
+class Resumption:
+    """How a run goes on from a checkpoint.
+
+    Attributes:
+        changes: Each setting that differs, with its old value and its new.
+        earlier_changes: Those of earlier resumes, which the checkpoint's weights have been through.
+        restarts_validation: Whether `val/loss` now measures something else, so that old values cannot be compared.
+    """
+
+    step: int
+    total_steps: float
+    changes: list[str]
+    earlier_changes: list[str]
+    restarts_validation: bool
+
+    @property
+    def dated_changes(self) -> list[str]:
+        return [f"from step {self.step + 1:,}, {change}" for change in self.changes]
+
+    def announce(self) -> None:
+        for change in self.earlier_changes:
+            terminal.note(f"Changed earlier in this run: {change}")
+        if self.step < self.total_steps:
+            for change in self.dated_changes:
+                terminal.warn(f"changed on resuming: {change}")
+            if self.restarts_validation:
+                terminal.note("val/loss now measures something else: the best checkpoint and patience start afresh")
+        elif self.changes or self.step > self.total_steps:
+            named = "; ".join(self.changes) or f"the run is to end at step {self.total_steps:,}"
+            terminal.warn(f"{named}. No step is left to take, so the weights stay those of step {self.step:,}")
+
+
+def decide(checkpoint: Checkpoint, now: RunDescription) -> Resumption:
+    """The one rule for resuming. A difference that makes it another run is refused, and any other is named."""
+    require(checkpoint.has_optimizer, "the checkpoint has only weights; to train them further, export it first")
+    _refuse(differences.of_identity(checkpoint, now))
+    of_validation = differences.of_validation_loss(checkpoint, now)
+    return Resumption(
+        step=checkpoint.step,
+        total_steps=now.total_steps,
+        changes=differences.of_course(checkpoint, now) + of_validation,
+        earlier_changes=checkpoint.history.changes,
+        restarts_validation=bool(of_validation) and bool(now.data.validation_rows),
+    )
+
+
+def require_same_tuning(checkpoint: Checkpoint, settings: ModuleSettings) -> None:
+    """All that must agree to load the weights, as for a validation."""
+    _refuse(differences.of_tuning(checkpoint, settings), remedy="Give the checkpoint's own tuning")
+
+
+def _refuse(found: list[str], remedy: str = "") -> None:
+    remedy = remedy or "Restore the old values to resume, or start anew in another trainer.default_root_dir"
+    require(not found, f"the checkpoint is from a different run: {'; '.join(found)}. {remedy}.")
 
 
 def resume_from(asked: str | Path | None, folder: RunFolder) -> Path | None:
     """The checkpoint for `fit` to go on from. Refuses a folder that holds another run."""
+    was_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    if was_requeued and (asked is None or folder.last.exists()):
+        asked = "last"
     if asked == "last":
         path = newest_sound(folder)
         if path is None:
@@ -54,6 +111,9 @@ def newest_sound(folder: RunFolder) -> Path | None:
     """The last checkpoint, or if that is damaged the newest that is not. None if there never was one."""
     numbered = CheckpointFolder(folder.checkpoints).by_step().values()
     candidates = [path for path in (folder.last, *reversed(numbered)) if path.exists()]
+    for path in folder.requeue_checkpoints():
+        if not candidates or path.stat().st_mtime > candidates[0].stat().st_mtime:
+            candidates.insert(0, path)
     for path in candidates:
         try:
             step = Checkpoint.read(path, verify=True).step
@@ -64,70 +124,3 @@ def newest_sound(folder: RunFolder) -> Path | None:
         return path
     require(not candidates, f"every checkpoint in {folder.checkpoints} is damaged; remove them to start again")
     return None
-
-
-def require_same_tuning(checkpoint: Checkpoint, settings: ModuleSettings) -> None:
-    """All that must agree to load the weights, as for a validation."""
-    _require_same({"the tuning": (checkpoint.policy.tuning, settings.tuning.describe())})
-
-
-def require_same_training(checkpoint: Checkpoint, settings: ModuleSettings, policy: Policy) -> None:
-    """All of the module that must agree to go on training."""
-    saved = checkpoint.policy
-    comparison: Comparison = {
-        "the tuning": (saved.tuning, settings.tuning.describe()),
-        "the objective": (checkpoint.objective, settings.objective),
-        "the optimizer": (checkpoint.optimizer_name, settings.optimizer.name),
-        "config_overrides": (saved.origin["config_overrides"], settings.source.config_overrides),
-    }
-    if saved.start and policy.start and saved.start != policy.start:
-        comparison["the model"] = f"{saved.name} (weights {saved.start})", f"{settings.source.name} ({policy.start})"
-    reference = checkpoint.reference
-    if reference and settings.has_reference:
-        comparison["the reference"] = reference.name or "step 0", settings.reference or "step 0"
-    _require_same(comparison)
-
-
-def continue_training(
-    checkpoint: Checkpoint, settings: ModuleSettings, policy: Policy, data: PostTrainingData, fused: bool
-) -> None:
-    """See that the steps are the same, and change the checkpoint to what Lightning must restore."""
-    saved_data = checkpoint.data_state(type(data))
-    if saved_data:
-        _require_same_steps(saved_data, data.state())
-    checkpoint.rewind_epoch(data.plan.steps_per_epoch)
-    # The optimizer gets only its moments from the checkpoint, so that a change to its settings takes effect.
-    decays = [decay for names, decay in zip(policy.groups, (True, False), strict=True) if names]
-    checkpoint.write_optimizer_settings(settings.optimizer.group_settings(decays, settings.lr, fused=fused))
-
-
-def _require_same_steps(saved: DataState, now: DataState) -> None:
-    """All of the data that must agree for the same examples to make each step."""
-    digest = "the digest of the training tokens (rows, features, template, tokenizer, length)"
-    _require_same(
-        {
-            "seed_everything": (saved.seed, now.seed),
-            "global_batch_size": (saved.global_batch_size, now.global_batch_size),
-            "global_batch_tokens": (saved.global_batch_tokens, now.global_batch_tokens),
-            "shuffle": (saved.shuffle, now.shuffle),
-            "the sources' weights": (saved.source_weights, now.source_weights),
-            "the number of training examples": (saved.examples, now.examples),
-            digest: (saved.digest, now.digest),
-        }
-    )
-
-
-def _require_same(comparison: Comparison) -> None:
-    changes = [change for name, (was, now) in comparison.items() for change in _differences(name, was, now)]
-    require(not changes, "the checkpoint is from a different run: " + "; ".join(changes))
-
-
-def _differences(name: str, was: Any, now: Any) -> Iterator[str]:
-    if isinstance(was, dict) and isinstance(now, dict):
-        if was.get("class_path") != now.get("class_path"):
-            yield from _differences(name, was.get("class_path"), now.get("class_path"))
-            return
-        for key in was | now:
-            yield from _differences(name if key == "init_args" else f"{name}.{key}", was.get(key), now.get(key))
-    elif was != now:
-        yield f"{name} was {was} and is {now}"

@@ -1,6 +1,7 @@
 """Finds the faults in a `--config` file that jsonargparse lets through, or does not place."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from lit_llm.errors import UserError
 
 # jsonargparse's choice: the other refuses some files that it takes.
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_NEEDED = {"model": "pretrained", "data": "sources"}
 
 
 def require_nothing_lost(arguments: list[str]) -> None:
@@ -41,13 +43,27 @@ def syntax_fault(arguments: list[str]) -> str | None:
     return None
 
 
-def _files(arguments: list[str]) -> Iterator[Path]:
-    """Not pipes, which can be read only once, nor configs that are written out in the argument."""
+def names_model_and_data(arguments: list[str]) -> bool:
+    """Whether the flags and configs give both. A pipe can be read only once, so it is trusted to."""
+    if any(Path(name).is_fifo() for name in _configs(arguments) if os.path.exists(name)):  # noqa: PTH110
+        return True
+    text = "\n".join([*arguments, *(path.read_text("utf-8", errors="replace") for path in _files(arguments))])
+    # A group may also be a file of its own, as in `--data data.yaml`.
+    in_file = r"[ =:\n]+\S+\.(?:ya?ml|json)\b"
+    return all(re.search(rf"{key}\b|(?:^|--){group}{in_file}", text, re.MULTILINE) for group, key in _NEEDED.items())
+
+
+def _configs(arguments: list[str]) -> Iterator[str]:
     for before, argument in zip(["", *arguments], arguments, strict=False):
         name = argument.removeprefix("--config=")
-        # `Path.is_file` would raise on text that is longer than a file's name may be.
-        if (before in ("-c", "--config") or name != argument) and os.path.isfile(name):  # noqa: PTH113
-            yield Path(name)
+        if before in ("-c", "--config") or name != argument:
+            yield name
+
+
+def _files(arguments: list[str]) -> Iterator[Path]:
+    """Not pipes, which can be read only once, nor configs that are written out in the argument."""
+    # `Path.is_file` would raise on text that is longer than a file's name may be.
+    return (Path(name) for name in _configs(arguments) if os.path.isfile(name))  # noqa: PTH113
 
 
 def _plain_groups(root: yaml.MappingNode) -> Iterator[tuple[yaml.Node, str]]:

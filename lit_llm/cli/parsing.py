@@ -10,7 +10,7 @@ import yaml
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 import lit_llm
-from lit_llm.cli.config_files import require_nothing_lost
+from lit_llm.cli.config_files import names_model_and_data, require_nothing_lost
 from lit_llm.cli.groups import GROUPS, OWN_GROUPS, not_a_group
 from lit_llm.cli.main import COMMANDS
 from lit_llm.cli.parse_errors import shortened
@@ -20,7 +20,7 @@ from lit_llm.quiet import quiet_libraries
 from lit_llm.run.run import Run
 from lit_llm.run.trainer import TRAINER_DEFAULTS
 from lit_llm.run_folder import RunFolder
-from lit_llm.seeds import DEFAULT_SEED
+from lit_llm.seeds import DEFAULT_SEED, check_seed
 from lit_llm.training.module import PostTrainingModule
 
 # Given as arguments, since jsonargparse leaks the defaults of a default class into whichever class replaces it.
@@ -77,6 +77,7 @@ class CommandLine(LightningCLI):
             raise UserError("a --config is not UTF-8 text; save it as UTF-8") from error
         for name in GROUPS:  # a config that is no file has not been looked at yet
             require(isinstance(self.config[name], argparse.Namespace), not_a_group(name))
+        check_seed(self.config.seed_everything or 0)
 
     def instantiate_classes(self) -> None:
         strategy = self.config.trainer.strategy
@@ -102,13 +103,12 @@ class CommandLine(LightningCLI):
 
 
 def _saved_config(arguments: list[str]) -> list[str]:
-    """A checkpoint that is given with no config and no model brings its run's config."""
+    """A checkpoint brings its run's config, unless the command stands by itself."""
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    finder.add_argument("-c", "--config", "--model.pretrained", "--model.init_args.pretrained", nargs="?", dest="own")
     finder.add_argument("--ckpt_path", nargs="?")
     finder.add_argument("--trainer.default_root_dir", nargs="?", dest="root")
     found, _ = finder.parse_known_args(arguments)
-    if found.own or not found.ckpt_path:
+    if not found.ckpt_path or names_model_and_data(arguments):
         return []
     folder = (
         RunFolder(Path(found.root or ".").expanduser())

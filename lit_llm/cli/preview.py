@@ -34,7 +34,9 @@ def _add_options(parser: LightningArgumentParser) -> None:
 
 def preview(arguments: list[str]) -> None:
     cli = CommandLine("preview", arguments, _add_options)
-    options, module, data = cli.config, cli.model, cli.datamodule
+    options = cli.config
+    module = cli.model
+    data = cli.datamodule
     require(options.limit is None or options.limit >= 0, "--limit cannot be negative")
     module.settings.require_data_class(data)
     prepared = data.prepare(module.tokenizer, module.settings.max_positions)

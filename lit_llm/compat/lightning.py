@@ -27,6 +27,11 @@ def validation_is_due(trainer: L.Trainer) -> bool:
     return loop.epoch_loop._should_check_val_fx(loop._data_fetcher)  # type: ignore[arg-type]
 
 
+def is_stopping(trainer: L.Trainer) -> bool:
+    """Whether this step is the last. `should_stop` alone is only a wish, until `min_steps` and `min_epochs` are met."""
+    return trainer.should_stop and trainer.fit_loop._can_stop_early
+
+
 def forks_or_spawns(strategy: Strategy) -> bool:
     """Whether the ranks are children of a process that does not train itself, as in a notebook."""
     return isinstance(strategy, DDPStrategy) and strategy._start_method != "popen"

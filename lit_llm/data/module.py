@@ -3,7 +3,6 @@
 import datetime
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -33,7 +32,14 @@ DEFAULT_MAX_LENGTH = 2048
 
 @dataclass(frozen=True)
 class DataState:
-    """What fixes the steps of a run, so that a resumed run can tell whether they are still the same."""
+    """What fixes the steps of a run, so that a resumed run can tell whether they are still the same.
+
+    A field is None where a checkpoint does not have it.
+
+    Attributes:
+        digest: Of the training tokens and their loss masks.
+        settings: By name, those that shape the tokens. They explain a digest that differs.
+    """
 
     template_date: str
     seed: int
@@ -43,6 +49,10 @@ class DataState:
     source_weights: list[float]
     examples: int
     digest: str
+    settings: dict[str, Any]
+    steps_per_epoch: int | None
+    validation_rows: int | None
+    validation_digest: str | None
 
 
 class PostTrainingData(L.LightningDataModule, RecordsArguments):
@@ -138,6 +148,7 @@ class PostTrainingData(L.LightningDataModule, RecordsArguments):
         self.chat_template = chat_template
         self.chat_template_kwargs = chat_template_kwargs
         self.date = _day(template_date)
+        self._is_date_given = template_date is not None
         self.max_length = max_length
         self.max_val_examples = max_val_examples
         self.encoding: dict[str, Any] = {
@@ -193,7 +204,7 @@ class PostTrainingData(L.LightningDataModule, RecordsArguments):
         self.prepare(tokenizer, max_positions)
         self.require_rows(stage)
         if stage == "fit":
-            self.plan = self.make_plan(self._attached_trainer.limit_train_batches)
+            self.plan = self.make_plan(self._attached_trainer)
             # A loader's item is a whole step already, so accumulation only says how finely to split it.
             self._override(accumulate_grad_batches=1)
             self._least_micro_batches = self._overridden["accumulate_grad_batches"]
@@ -207,16 +218,19 @@ class PostTrainingData(L.LightningDataModule, RecordsArguments):
     def on_exception(self, exception: BaseException) -> None:
         self._restore()  # Lightning calls no teardown then
 
-    def make_plan(self, limit: float = 1.0) -> Plan:
-        """The run's steps. `limit` is the Trainer's `limit_train_batches`: a count, or a share of an epoch."""
+    def make_plan(self, trainer: L.Trainer | None = None) -> Plan:
+        """The run's steps, within the `trainer`'s limit on an epoch."""
         train = self.prepared.splits["train"]
         mix = [(len(part.entries), part.weight) for part in train.parts]
-        plan = partial(
-            Plan, train.lengths, mix, self.global_batch_size, self.global_batch_tokens, self.shuffle, self.seed
-        )
-        self._all_steps = plan().steps_per_epoch
+        overfits = trainer is not None and trainer.overfit_batches > 0  # type: ignore[attr-defined]
+        shuffle = self.shuffle and not overfits
+        plan = Plan(train.lengths, mix, self.global_batch_size, self.global_batch_tokens, shuffle, self.seed)
+        self._all_steps = plan.steps_per_epoch
+        limit = 1.0 if trainer is None else trainer.limit_train_batches
         steps = limit if isinstance(limit, int) else int(limit * self._all_steps)
-        return plan(limit=max(steps, 1))
+        setting = "overfit_batches" if overfits else "limit_train_batches"
+        require(steps, f"trainer.{setting} is {limit}, which leaves none of an epoch's {self._all_steps:,} steps")
+        return replace(plan, limit=steps) if steps < self._all_steps else plan
 
     def splitter(self, spec: BatchSpec | None = None, least_micro_batches: int | None = None) -> Splitter:
         """How steps are split for the attached module, or for a model with another `spec`."""
@@ -239,10 +253,17 @@ class PostTrainingData(L.LightningDataModule, RecordsArguments):
         return replace(loader, remaining=lambda: rest_of_epoch(self.plan, trainer.global_step), length=self._all_steps)
 
     def val_dataloader(self) -> StepLoader | list[StepLoader]:
-        return self.loader_of("validation", self.evaluation_steps("validation")) or []
+        return self._evaluation_loader("validation", "limit_val_batches") or []
 
     def test_dataloader(self) -> StepLoader:
-        return self.loader_of("test", self.evaluation_steps("test"))
+        return self._evaluation_loader("test", "limit_test_batches")
+
+    def _evaluation_loader(self, split: str, limit_name: str) -> StepLoader:
+        """How many batches a split has depends on the devices, so a small share of them is rounded up to one."""
+        steps = self.evaluation_steps(split)
+        if self.trainer and 0 < getattr(self.trainer, limit_name) * len(steps) < 1:
+            self._override(**{limit_name: 1})
+        return self.loader_of(split, steps)
 
     def evaluation_steps(self, split: str) -> list[np.ndarray]:
         most = self.max_val_examples if split == "validation" else None
@@ -256,22 +277,38 @@ class PostTrainingData(L.LightningDataModule, RecordsArguments):
         packed = Steps(self.prepared.splits[split], self.splitter(spec), spec.data_rank, one_source=split != "train")
         return StepLoader(packed, lambda: steps, len(steps), self.loader, spec.device)
 
-    def state(self) -> DataState:
+    def state(self, plan: Plan | None) -> DataState:
         train = self.prepared.splits["train"]
+        validation = self.prepared.splits["validation"]
+        is_sampled = self.max_val_examples is not None and self.max_val_examples < len(validation)
+        sample = f", of which {self.max_val_examples} are drawn" if is_sampled else ""
+        template = self.prepared.template
         return DataState(
             template_date=self.date.isoformat(),
             seed=self.seed,
             global_batch_size=None if self.global_batch_tokens else self.global_batch_size,
             global_batch_tokens=self.global_batch_tokens,
-            shuffle=self.shuffle,
+            shuffle=plan.shuffle if plan else self.shuffle,
             source_weights=[part.weight for part in train.parts],
             examples=len(train),
             digest=train.fingerprint,
+            settings={
+                "sources": [part.name for part in train.parts],
+                **self.holdouts,
+                **self.encoding,
+                "max_length": self.prepared.encoder.max_length,
+                "chat_template": template.name if template else None,
+                "chat_template_kwargs": self.chat_template_kwargs,
+                "template_date": self.date.isoformat(),
+            },
+            steps_per_epoch=plan.steps_per_epoch if plan else None,
+            validation_rows=validation.rows,
+            validation_digest=validation.fingerprint[:8] + sample,
         )
 
     def keep_date(self, saved: DataState | None) -> None:
         """Take the templates' date from a checkpoint, so that the tokens do not change at midnight."""
-        if saved:
+        if saved and not self._is_date_given:
             self.date = _day(saved.template_date)
 
     def _override(self, **settings: Any) -> None:

@@ -161,7 +161,8 @@ class ModelCard:
         names = ("revision", "config_overrides", "special_tokens", "added_tokens")
         model = {name: getattr(source, name) for name in names}
         model["adapters"] = list(map(folder_name, source.adapters))
-        return self.history.settings | {"tuning": self.policy.tuning.describe()} | model
+        changes = {"changed_on_resuming": self.history.changes} if self.history.changes else {}
+        return self.history.settings | {"tuning": self.policy.tuning.describe()} | model | changes
 
 
 def _findings(verification: Verification | None) -> str:

@@ -15,10 +15,11 @@ from lit_llm.errors import UserError, first_line, require
 from lit_llm.model.config import listed_ids
 from lit_llm.model.spilling import spill, spill_saved_weights
 from lit_llm.policy import Chat
-from lit_llm.storage import atomically
+from lit_llm.storage import atomically, require_local
 
 
 def require_vacant(folder: Path, overwrite: bool = False) -> None:
+    require_local(folder, "an export's folder")
     is_free = not folder.exists() or (folder.is_dir() and (overwrite or not any(folder.iterdir())))
     require(is_free, f"{folder} exists and is not an empty folder; export to another one")
 
@@ -26,13 +27,16 @@ def require_vacant(folder: Path, overwrite: bool = False) -> None:
 @contextmanager
 def staging_folder(folder: Path, overwrite: bool) -> Iterator[Path]:
     """A temporary folder to write in, which becomes `folder` once all its files are written."""
-    folder = folder.resolve()
     require_vacant(folder, overwrite)
+    folder = folder.resolve()
     with atomically(folder) as staging:
         staging.mkdir()
         try:
             yield staging
-        except SafetensorError as error:  # safetensors raises this for a full disk too
+        except Exception as error:
+            # On a full disk, tokenizers raises a bare Exception, and safetensors an error of its own.
+            if type(error) is not Exception and not isinstance(error, SafetensorError | OSError):
+                raise
             raise UserError(f"cannot write {folder}: {first_line(error)}") from error
         _apply_umask(staging)
 

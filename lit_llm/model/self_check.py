@@ -53,11 +53,16 @@ def choose_forward(
         forward = replace(_fastest(probe, longest, attention, choice), with_dropout=with_dropout)
         if forward.kernel:
             forward = _noting_blockwise_layers(forward, probe.specs(forward), probe.device.type)
+    require_as_asked(forward, attention, kernels)
+    return _compiled(forward, probe.device) if kernels == "compiled" else forward
+
+
+def require_as_asked(forward: Forward, attention: Attention, kernels: Kernels) -> None:
+    """A kernel that the settings name is never replaced by another."""
     if attention not in ("auto", "plain"):
         require(forward.kernel, f"attention: {attention} is not supported: {forward.reason}")
     if kernels == "liger":
         require(forward.fusing, f"kernels: liger cannot be used; set kernels: auto. {' '.join(forward.fallbacks[-1:])}")
-    return _compiled(forward, probe.device) if kernels == "compiled" else forward
 
 
 def expected_forward(

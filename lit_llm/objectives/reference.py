@@ -112,11 +112,7 @@ def _computed(
     work: Work, data: PostTrainingData, backend: Backend, score: Scorer, supports_trees: bool, cache: Path
 ) -> tables.Table:
     table: tables.Table = {}
-
-    def save() -> None:
-        if backend.strategy.is_global_zero:
-            tables.add_to_cache(cache, table)
-
+    saves = backend.strategy.is_global_zero
     total = sum(len(step) for steps in work.values() for step in steps)
     terminal.note(f"Computing the reference's log-probs, once, for {counted(total, 'pair')} ({', '.join(work)})")
     saved_at = time.monotonic()
@@ -128,10 +124,11 @@ def _computed(
                 log_probs = _step_log_probs(step, indices, backend, score)
                 table.update(zip(digests[indices].tolist(), map(tuple, log_probs.tolist()), strict=True))
                 bar.update(task, advance=len(indices), refresh=True)
-                if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
-                    save()
+                if saves and time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
+                    saves = tables.add_to_cache(cache, table)
                     saved_at = time.monotonic()
-    save()
+    if saves:
+        tables.add_to_cache(cache, table)
     return table
 
 

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from lit_llm import terminal
-from lit_llm.checkpoint.resume import resume_from
 from lit_llm.errors import UserError, require
 from lit_llm.forecast.gpus import gpu_named
 from lit_llm.forecast.memory import SHARE_TO_FILL, gigabytes, rough_line
+from lit_llm.model.moe import Routers
+from lit_llm.model.self_check import require_as_asked
 from lit_llm.run import report
 from lit_llm.run.config import RunConfig
 from lit_llm.run.dry_run import DryRun
@@ -29,7 +30,8 @@ _PART_LABELS = {"working_weights": "working weights", "scoring": "logits and tem
 class Findings:
     """Goes as far as the problems allow. `lines` are for people, and `figures` for programs."""
 
-    def __init__(self) -> None:
+    def __init__(self, objective_settings: dict[str, Any] | None = None) -> None:
+        self._objective_settings = objective_settings or {}
         self.problems = Problems()
         self.lines: dict[str, str] = {}
         self.figures: dict[str, Any] = dict.fromkeys(_FIGURES)
@@ -48,7 +50,9 @@ class Findings:
         folder = config.named_folder
         path = None
         with noted():
-            path = resume_from(ckpt_path, folder) if folder else None
+            if folder:
+                folder.require_unclaimed()
+            path = config.checkpoint_to_resume(ckpt_path, folder)
         with noted():
             self.lines["Model"] = report.model_line(config.model, config.model.counts)
         with noted():
@@ -63,7 +67,9 @@ class Findings:
         if "Rows" in self.lines:
             with noted():
                 self._steps(dry_run)
-        if can_launch and {"Model", "Steps"} <= self.lines.keys():
+            with noted():
+                self._start(dry_run, path)
+        if can_launch and {"Model", "Steps"} <= self.lines.keys() and dry_run.steps:
             with noted(), terminal.err.status("Tracing a step"):
                 self._path(dry_run)
                 self._memory(dry_run)
@@ -96,6 +102,12 @@ class Findings:
         }
         preflight.check_schedule(settings.schedule, settings.active_set, steps)
 
+    def _start(self, dry_run: DryRun, path: Path | None) -> None:
+        resumption = dry_run.check_start(path, self._objective_settings)
+        if resumption:
+            self.lines["Resume"] = f"after step {resumption.step:,}, from {path}"
+            resumption.announce()
+
     def _path(self, dry_run: DryRun) -> None:
         trainer_settings = dry_run.trainer_settings
         total, free = dry_run.memory
@@ -107,6 +119,10 @@ class Findings:
         for line in forward.fallbacks:
             terminal.note(line)
         self.figures["path"] = "tree" if forward.supports_trees else "plain"
+        settings = dry_run.config.model
+        with self.problems.noted():
+            require_as_asked(forward, settings.attention, settings.fused_kernels)
+            preflight.check_routers(settings, Routers.of(forward.model))
 
     def _memory(self, dry_run: DryRun) -> None:
         needed = sum(dry_run.parts.values())

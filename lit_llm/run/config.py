@@ -3,13 +3,16 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from lit_llm import terminal
 from lit_llm.callbacks.checkpoints import CheckpointOptions
 from lit_llm.callbacks.profiler import ProfileOptions
 from lit_llm.callbacks.validation import ValidationOptions
 from lit_llm.checkpoint.format import Checkpoint
+from lit_llm.checkpoint.resume import chosen, resume_from
 from lit_llm.data.module import PostTrainingData
+from lit_llm.errors import require
 from lit_llm.export.options import ExportOptions
 from lit_llm.module_settings import ModuleSettings
 from lit_llm.run.ray import RayOptions
@@ -57,7 +60,24 @@ class RunConfig:
 
     def require_validation_rows(self) -> None:
         count = len(self.data.prepared.splits["validation"])
-        self.validation.require_rows(count, picks_best=self.export.checkpoint == "best")
+        picks_best = self.export.checkpoint == "best"
+        self.validation.require_rows(count, picks_best)
+        if self.trainer["limit_val_batches"] == 0:
+            problem = "needs validation, which trainer.limit_val_batches: 0 turns off"
+            require(not picks_best, f"export.checkpoint: best {problem}")
+            require(not self.validation.patience, f"validation.patience {problem}")
+
+    def fit_arguments(self, resuming: bool) -> dict[str, Any]:
+        """The Trainer's arguments that follow from the other settings."""
+        return {"max_epochs": self.trainer.max_epochs} | self.validation.trainer_settings(resuming)
+
+    def checkpoint_to_resume(self, ckpt_path: str | Path | None, folder: RunFolder | None) -> Path | None:
+        if self.trainer["fast_dev_run"]:
+            terminal.note("trainer.fast_dev_run starts from the pretrained weights, and saves nothing")
+            return None
+        if folder is None:
+            return None if ckpt_path in (None, "last") else chosen(ckpt_path, None)
+        return resume_from(ckpt_path, folder)
 
     @property
     def _storage(self) -> Path:

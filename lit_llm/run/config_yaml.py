@@ -12,6 +12,7 @@ import yaml
 
 from lit_llm import terminal
 from lit_llm.callbacks.module_view import view_of
+from lit_llm.errors import first_line
 from lit_llm.options import RecordsArguments
 from lit_llm.run_folder import RunFolder
 from lit_llm.secrets import scrub_config
@@ -85,5 +86,8 @@ class ConfigWriter(L.Callback):
         if trainer.is_global_zero and not self._is_written and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             with atomically(self.folder.config) as path:
                 path.write_text(self.text, encoding="utf-8")
-            view_of(pl_module).data.prepared.write_dropped_rows(self.folder.dropped_rows)
+            try:
+                view_of(pl_module).data.prepared.write_dropped_rows(self.folder.dropped_rows)
+            except OSError as error:
+                terminal.warn(f"{self.folder.dropped_rows} could not be written: {first_line(error)}")
         self._is_written = True

@@ -1,19 +1,23 @@
-"""What a run would be like, worked out with no Trainer and no weights."""
+"""What a run would be like, worked out with no weights."""
 
 import os
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+import lightning as L
 import numpy as np
 import psutil
 import torch
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from lit_llm.batch import BatchSpec
+from lit_llm.checkpoint import resume
+from lit_llm.checkpoint.differences import RunDescription
+from lit_llm.checkpoint.format import Checkpoint
 from lit_llm.data.microbatch import Splitter
 from lit_llm.data.plan import Plan
 from lit_llm.errors import require
@@ -26,8 +30,8 @@ from lit_llm.run.trainer import TrainerArguments
 from lit_llm.strategies.backend import Backend
 from lit_llm.strategies.ddp import DDP
 from lit_llm.strategies.names import NAMES, backend_of, named
-from lit_llm.trainer_settings import TrainerSettings, total_steps
-from lit_llm.training import memory
+from lit_llm.trainer_settings import LoopSettings, TrainerSettings
+from lit_llm.training import memory, preflight
 
 _EXAMPLES_TO_SPLIT = 5000  # beyond those, the largest micro-batch is taken to be as large as it may be
 _STEPS_TO_TIME = 8
@@ -54,10 +58,7 @@ class DryRun:
     @cached_property
     def trainer_settings(self) -> TrainerSettings:
         given = self.given
-        on_gpu = given["accelerator"] in ("gpu", "cuda") or (
-            given["accelerator"] == "auto" and torch.cuda.is_available()
-        )
-        device = "cuda" if on_gpu or self.planned_memory else "cpu"
+        device = "cuda" if self.planned_memory else _device_type(given.accelerator)
         return TrainerSettings(
             device=device,
             ranks=self.config.ray.num_workers or len(self._local_devices(device)) * given["num_nodes"],
@@ -77,13 +78,38 @@ class DryRun:
         return backend_of(DDP() if self.trainer_settings.ranks > 1 else SingleDeviceStrategy())
 
     @cached_property
+    def _trainer(self) -> L.Trainer:
+        """One that never runs, for what Lightning makes of the arguments. Its devices are not the run's."""
+        return self._build(accelerator="cpu", devices=1, num_nodes=1, strategy="auto", precision="32-true")
+
+    def _build(self, **placement: object) -> L.Trainer:
+        arguments = self.config.fit_arguments(resuming=False) | placement
+        # These two would set torch's global flags.
+        return self.given.build(self.config.validation.stopping(), [], deterministic=None, benchmark=None, **arguments)
+
+    @cached_property
+    def loop(self) -> LoopSettings:
+        return replace(LoopSettings.of(self._trainer), precision=self.trainer_settings.precision)
+
+    @cached_property
     def plan(self) -> Plan:
-        limit = self.given["limit_train_batches"]
-        return self.config.data.make_plan(1.0 if limit is None else limit)
+        return self.config.data.make_plan(self._trainer)
 
     @property
     def steps(self) -> float:
-        return total_steps(self.given["max_steps"], self.given.max_epochs, self.plan.steps_per_epoch)
+        return self.loop.total_steps(self.plan.steps_per_epoch)
+
+    def check_start(self, path: Path | None, objective_settings: dict[str, object]) -> resume.Resumption | None:
+        """Refuse a run whose steps cannot be taken, from fresh weights or from the checkpoint at `path`."""
+        config = self.config
+        limit = "max_steps" if self.loop.max_steps == 0 else "max_epochs"
+        require(self.steps or path, f"trainer.{limit} is 0, so the run would take no step, and export the base model")
+        preflight.check_length(self.loop, self.plan.steps_per_epoch)
+        if path is None:
+            return None
+        data = config.data.state(self.plan)
+        now = RunDescription(config.model, objective_settings, type(config.data), data, self.loop)
+        return resume.decide(Checkpoint.read(path), now)
 
     @cached_property
     def memory_estimate(self) -> MemoryEstimate:
@@ -217,9 +243,11 @@ class DryRun:
             )
         else:
             require(
-                self.trainer_settings.precision != "16-mixed",
+                self.trainer_settings.device != "cpu" or self.trainer_settings.precision != "16-mixed",
                 "a CPU cannot train in 16-mixed; use bf16-mixed or 32-true",
             )
+        if not self.config.ray.num_workers:
+            self._build()  # for Lightning's own refusals
 
     @property
     def _gpus(self) -> list[int]:
@@ -235,3 +263,9 @@ class DryRun:
         numbers = [str(one).strip() for one in (devices if isinstance(devices, list) else [devices])]
         require(all(one.isdecimal() for one in numbers), f"trainer.devices cannot be {self.given['devices']}")
         return list(map(int, numbers)) if isinstance(devices, list) else range(int(devices))
+
+
+def _device_type(accelerator: object) -> str:
+    if accelerator == "mps" or (accelerator == "gpu" and torch.backends.mps.is_available()):
+        return "mps"
+    return "cuda" if accelerator in ("gpu", "cuda") else "cpu"

@@ -1,5 +1,6 @@
 """Exports from checkpoints: at the end of a run, and at any time later."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from lit_llm import terminal
 from lit_llm.checkpoint.format import Checkpoint
 from lit_llm.checkpoint.history import RunHistory
-from lit_llm.errors import require
+from lit_llm.errors import UserError, require
 from lit_llm.export.exporting import export_adapter, export_model
 from lit_llm.export.hub import check_access, publish
 from lit_llm.export.options import ExportOptions
@@ -37,10 +38,17 @@ def write_results(
     policy: Policy, history: RunHistory, folder: RunFolder, options: ExportOptions, device: torch.device | None = None
 ) -> None:
     """What a finished run leaves in its folder."""
-    if policy.tuning.freezes_base:
-        export_adapter(policy, folder.adapter, options, history, overwrite=True, device=device)
-    if options.model:
-        export_model(policy, folder.model, options, history, overwrite=True, device=device)
+    try:
+        if policy.tuning.freezes_base:
+            export_adapter(policy, folder.adapter, options, history, overwrite=True, device=device)
+        if options.model:
+            export_model(policy, folder.model, options, history, overwrite=True, device=device)
+    except (UserError, OSError) as error:
+        if not folder.last.exists():
+            raise
+        checkpoint = folder.best if options.checkpoint == "best" else folder.last
+        again = shlex.join(["lit-llm", "export", str(checkpoint), "my-model"])
+        raise UserError(f"{error}\nThe checkpoint is whole. To export it again:\n  {again}") from error
     publish(folder.model if options.model else folder.adapter, options)
 
 

@@ -6,7 +6,9 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 import lightning as L
@@ -40,6 +42,23 @@ class FailureWatch(L.Callback):
             self._is_child = trainer.local_rank > 0
             self._store = default_store()
             threading.Thread(target=self._watch, daemon=True).start()
+
+    @contextmanager
+    def others_waiting(self, trainer: L.Trainer) -> Iterator[None]:
+        """Context for the first rank's work alone. A scheduler would end the job soon after another rank has left.
+
+        They wait on the store, since a collective would time out during a long export.
+        """
+        if self._store is None:
+            yield
+            return
+        key = trainer.strategy.broadcast(f"lit_llm/done/{uuid.uuid4().hex}")
+        yield
+        if trainer.is_global_zero:
+            self._store.set(key, "yes")
+        while not self._store.check([key]):
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+        trainer.strategy.barrier()
 
     def close(self) -> None:
         """The ranks have no more need of each other."""

@@ -85,6 +85,11 @@ def _conflicts(config: RunConfig) -> Iterator[str]:
     interval = trainer["val_check_interval"]
     if isinstance(interval, int) and interval > 1 and trainer["check_val_every_n_epoch"] is not None:
         yield "set validation.every_n_steps, and not trainer.val_check_interval"
+    every = config.validation.every_n_steps
+    if every and interval not in (None, 1.0, every):
+        yield f"validation.every_n_steps is {every}, but trainer.val_check_interval is {interval}; set only the first"
+    if every and trainer["check_val_every_n_epoch"] not in (None, 1):
+        yield "set validation.every_n_steps or trainer.check_val_every_n_epoch, not both"
     if trainer["logger"] is False and (config.tracking.trackers or config.tracking.csv):
         yield "tracking is configured, but trainer.logger is false"
     if config.checkpoint.every_n_steps and not trainer.saves_checkpoints:

@@ -4,6 +4,7 @@ import logging
 import os
 import pickle
 import site
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -162,4 +163,4 @@ def _work(job: WorkerJob) -> None:
 
 
 def _loopback() -> str:
-    return "lo0" if os.uname().sysname == "Darwin" else "lo"
+    return "lo0" if sys.platform == "darwin" else "lo"

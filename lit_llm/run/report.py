@@ -5,6 +5,7 @@ import shlex
 import shutil
 
 import lightning as L
+import torch
 from rich.text import Text
 
 from lit_llm import terminal
@@ -39,19 +40,25 @@ class Report(L.Callback):
             Model=model_line(module.settings, module.policy.counts),
             Rows=rows_line(module.data.prepared),
             Tokens=tokens_line(module.data.prepared, module.data.plan) + _sharing(module),
-            Steps=steps_line(module.settings, module.data.plan, module.total_steps),
+            Steps=steps_line(module.settings, module.data.plan, module.total_steps, module.follows_schedule),
             Device=_device(trainer, module),
             Folder=f"{self.folder.path}{resumed}",
         )
+        if torch.backends.mps.is_available() and trainer.strategy.root_device.type == "cpu":
+            terminal.note("This Mac's GPU is untested, and is used only with trainer.accelerator: mps")
+        if self.resumed_at and self.resumed_at >= module.total_steps:
+            terminal.out.print("The run is complete already. To go on, raise trainer.max_steps or max_epochs.")
+        elif trainer.checkpoint_callback and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            self._warn_of_full_disk(trainer, module)
+
+    def _warn_of_full_disk(self, trainer: L.Trainer, module: ModuleView) -> None:
         backend = backend_of(trainer.strategy)
         longest = module.data.prepared.largest("longest")
         estimate = memory_estimate(module.settings, TrainerSettings.of(trainer), backend, longest, module.policy.counts)
         needed = estimate.checkpoint_bytes()
         free = shutil.disk_usage(self.folder.path).free
-        if trainer.checkpoint_callback and needed > free:
+        if needed > free:
             terminal.warn(f"a checkpoint takes {gigabytes(needed)}, and the disk has only {gigabytes(free)} free")
-        if self.resumed_at >= module.total_steps:
-            terminal.out.print("The run is complete already. To go on, raise trainer.max_steps or max_epochs.")
 
     def on_validation_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         if trainer.is_global_zero:
@@ -135,13 +142,15 @@ def _sharing(module: ModuleView) -> str:
     return f", and sharing saves {'about ' if len(sample) < len(steps) else ''}{1 - shared / alone:.0%}"
 
 
-def steps_line(settings: ModuleSettings, plan: Plan, total: float) -> str:
+def steps_line(settings: ModuleSettings, plan: Plan, total: float, follows_schedule: bool = True) -> str:
     schedule = settings.schedule
     size = f"up to {counted(plan.batch_tokens, 'token')}" if plan.batch_tokens else counted(plan.batch_size, "example")
     epochs = total / plan.steps_per_epoch
     length = f"{total:,}, each of {size} ({epochs:.3g} epoch{'' if epochs == 1 else 's'})"
     warmup = f" after {counted(schedule.warmup(total), 'warm-up step')}" if schedule.warmup(total) else ""
     rate = f"{settings.optimizer.name} at {settings.lr:g}, {schedule.name}{warmup}"
+    if not follows_schedule:
+        rate = "the module's own optimizer"
     return f"{length if math.isfinite(total) else f'each of {size}, until stopped'}; {rate}"
 
 

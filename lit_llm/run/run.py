@@ -1,40 +1,48 @@
 """A run: a module, its data and a folder. The commands build one, and so can a Python program."""
 
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import lightning as L
+import torch
 import yaml
 
 from lit_llm import terminal
 from lit_llm.callbacks.checkpoints import CheckpointOptions, CheckpointSaver
+from lit_llm.callbacks.ending import EarlyEnd
 from lit_llm.callbacks.interruption import Interruption
 from lit_llm.callbacks.profiler import ProfileOptions, Profiler
 from lit_llm.callbacks.teardown import TeardownInPlace
 from lit_llm.callbacks.throughput import Throughput
 from lit_llm.callbacks.validation import ValidationAtEnds, ValidationOptions
-from lit_llm.checkpoint.resume import chosen, resume_from
+from lit_llm.checkpoint.resume import chosen
 from lit_llm.data.module import PostTrainingData
-from lit_llm.errors import require
+from lit_llm.errors import Interrupted, require
 from lit_llm.export.options import ExportOptions
 from lit_llm.export.writing import require_vacant
 from lit_llm.options import as_options
+from lit_llm.policy import Policy
 from lit_llm.quiet import quiet_libraries
-from lit_llm.run import config_yaml, ray_driver, report
+from lit_llm.run import config_yaml, ray_driver, report, slurm
 from lit_llm.run.check import Findings
 from lit_llm.run.config import RunConfig
+from lit_llm.run.dry_run import DryRun
 from lit_llm.run.export import best_of, export_checkpoint, policy_in, write_results
 from lit_llm.run.failure import FailureWatch
 from lit_llm.run.out_of_memory import guarded
 from lit_llm.run.problems import require_no_cheap_problem
 from lit_llm.run.ray import RayOptions
-from lit_llm.run.trainer import TrainerArguments, tensorboard
+from lit_llm.run.shared_folder import SharedFolderCheck
+from lit_llm.run.trainer import TrainerArguments
 from lit_llm.run_folder import RunFolder
-from lit_llm.seeds import run_seed
+from lit_llm.seeds import check_seed, run_seed
+from lit_llm.tracking.guard import guarded_output
 from lit_llm.tracking.options import TrackingOptions
+from lit_llm.tracking.tensorboard import Board
 from lit_llm.tracking.trackers import Trackers
 from lit_llm.training.module import PostTrainingModule
 
@@ -72,6 +80,7 @@ class Run:
         )
         self.module = module
         self.seed = run_seed() if seed is None else seed
+        check_seed(self.seed)
         self.config = RunConfig(
             model=module.settings,
             data=data,
@@ -95,13 +104,27 @@ class Run:
     def fit(self, ckpt_path: str | Path | None = None) -> None:
         """Train and export. `ckpt_path` is a checkpoint to resume from, or `last` for the folder's, if it has one."""
         self._begin()
-        require_no_cheap_problem(self.config, ckpt_path)
-        with self.folder.claimed():
-            path = resume_from(ckpt_path, self.folder)
-            if self.config.ray.num_workers:
-                ray_driver.fit(self.config, self.folder, path, self._for_worker())
-            else:
-                self._train(path)
+        with guarded_output():
+            require_no_cheap_problem(self.config, ckpt_path)
+            try:
+                with self.folder.claimed():
+                    path = self.config.checkpoint_to_resume(ckpt_path, self.folder)
+                    if self.config.ray.num_workers:
+                        ray_driver.fit(self.config, self.folder, path, self._for_worker())
+                    else:
+                        self._train(path)
+            except Interrupted as stop:
+                if terminal.is_first_rank():
+                    self._tell_of(stop)
+                raise
+
+    def _tell_of(self, stop: Interrupted) -> None:
+        message = f"Stopped after step {stop.step:,}. {self.folder.how_to_resume()}"
+        terminal.err.print(terminal.visible(message), style="yellow")
+        if stop.wants_requeue and self.config.named_folder and self.folder.last.exists():
+            slurm.requeue()
+        elif stop.wants_requeue:
+            terminal.warn("the job is not requeued: to resume, it needs checkpoints and a trainer.default_root_dir")
 
     def validate(self, ckpt_path: str | Path | None = None) -> dict[str, float]:
         """The metrics on the validation rows: of a checkpoint, `last` or `best`, or else of the module as it is."""
@@ -116,7 +139,7 @@ class Run:
     ) -> Findings:
         """As `check`, but print no table and raise no error."""
         self._begin()
-        findings = Findings()
+        findings = Findings(self.module.objective_settings)
         findings.examine(self.config, ckpt_path, gpu, device_memory)
         return findings
 
@@ -166,7 +189,6 @@ class Run:
             "ckpt_path": None,
             "trainer.default_root_dir": str(self.folder.path),
             "trainer.precision": config.trainer.precision(accelerator, is_planned_for_gpu),
-            "trainer.max_epochs": config.trainer.max_epochs,
             "model.init_args.optimizer.lr": config.model.lr,
             "data.init_args.template_date": config.data.date.isoformat(),
         }
@@ -194,56 +216,62 @@ class Run:
         folder = self.folder
         step = config.prepare_data(path, "fit")
         config.require_validation_rows()
+        DryRun(config).check_start(path, self.module.objective_settings)
         text = self.config_text(placement.get("accelerator"))
         watch = FailureWatch()
-        callbacks = self._fit_callbacks(text, step, watch=None if placement else watch)
-        arguments = {"default_root_dir": str(folder.path), "max_epochs": config.trainer.max_epochs}
-        arguments |= config.validation.trainer_settings(resuming=path is not None)
-        # Points beyond the checkpoint are from the attempt that was cut short, and TensorBoard is told to drop them.
-        board = tensorboard(folder.tensorboard, purge_step=step + 1 if path else 0)
-
-        with Trackers(config.tracking, folder.path, yaml.safe_load(text), step) as trackers:
-            trainer = config.trainer.build(callbacks, [board, *trackers.loggers], **placement, **arguments)
-            with guarded(config, watch):
-                trainer.fit(self.module, datamodule=config.data, ckpt_path=path)
-                self._is_sharded = self.module.backend.shards
-                if trainer.fast_dev_run:  # type: ignore[attr-defined]
-                    return
-                # The ranks of a sharded run have just saved the last step's weights, and need not gather them again.
-                is_saved = self._is_sharded and config.trainer.saves_checkpoints and trainer.global_step > step
-                last = self.module.whole_policy() if config.export.checkpoint == "last" and not is_saved else None
-                trainer.strategy.barrier()  # so that every rank's next call finds the last checkpoint
-            if not trainer.is_global_zero:
-                return
-            is_trusted = config.model.source.trust_remote_code
-            if config.export.checkpoint == "last":
-                policy = last or policy_in(folder.last, trust_remote_code=is_trusted)
-                history = self.module.history.state
-            else:
-                policy, history = best_of(folder, is_trusted)
-            write_results(policy, history, folder, config.export, trainer.strategy.root_device)
-            trackers.log_artifacts([folder.config, folder.adapter, folder.model])
-            report.print_ending(folder, has_validation=bool(len(config.data.prepared.splits["validation"])))
-
-    def _fit_callbacks(self, config_text: str, resumed_at: int, watch: FailureWatch | None) -> list[L.Callback]:
-        """Without a `watch`, they are for a Ray worker, which Ray watches and which no signal reaches."""
-        config = self.config
-        folder = self.folder
-        saver = CheckpointSaver(folder.checkpoints, config.checkpoint) if config.trainer.saves_checkpoints else None
+        is_trial = bool(config.trainer["fast_dev_run"])
+        saves = config.trainer.saves_checkpoints and not is_trial
+        saver = CheckpointSaver(folder.checkpoints, config.checkpoint) if saves else None
+        # No signal reaches a Ray worker, and Ray itself watches for a failure.
+        interruption = Interruption(saver, request=folder.stop_request if placement else None)
         callbacks = [
             Throughput(),
+            None if placement else watch,
+            SharedFolderCheck(folder, step) if saves or placement else None,
             ValidationAtEnds(),
-            config_yaml.ConfigWriter(folder, config_text),
-            report.Report(folder, resumed_at),
+            config_yaml.ConfigWriter(folder, text),
+            report.Report(folder, step),
+            EarlyEnd(folder),
             TeardownInPlace(),
             *config.validation.answering(),
             *config.validation.stopping(),
             saver,
-            Interruption(saver, request=None if watch else folder.stop_request),
-            watch,
+            interruption,
             Profiler(folder.path / "profile", config.profile) if config.profile.steps else None,
         ]
-        return [callback for callback in callbacks if callback is not None]
+        arguments = {"default_root_dir": str(folder.path), **config.fit_arguments(resuming=path is not None)}
+        # Points beyond the checkpoint are from the attempt that was cut short, and TensorBoard is told to drop them.
+        board = Board(folder.tensorboard, purge_step=step + 1 if path else 0)
+
+        with Trackers(config.tracking, folder.path, yaml.safe_load(text), step) as trackers, closing(interruption):
+            loggers = [board, *trackers.loggers]
+            trainer = config.trainer.build(list(filter(None, callbacks)), loggers, **placement, **arguments)
+            with guarded(config, watch):
+                trainer.fit(self.module, datamodule=config.data, ckpt_path=path)
+                self._is_sharded = self.module.backend.shards
+                if is_trial:
+                    return
+                # The ranks of a sharded run have just saved the last step's weights, and need not gather them again.
+                is_saved = self._is_sharded and saves and trainer.global_step > step
+                last = self.module.whole_policy() if config.export.checkpoint == "last" and not is_saved else None
+                with watch.others_waiting(trainer):
+                    if trainer.is_global_zero:
+                        self._write_results(last, trainer.strategy.root_device)
+                        trackers.log_artifacts([folder.config, folder.adapter, folder.model])
+                        trackers.close()
+            if trainer.is_global_zero:
+                report.print_ending(folder, has_validation=bool(len(config.data.prepared.splits["validation"])))
+
+    def _write_results(self, last: Policy | None, device: torch.device) -> None:
+        """`last` is the trained policy, where it is in memory in one piece."""
+        config = self.config
+        is_trusted = config.model.source.trust_remote_code
+        if config.export.checkpoint == "last":
+            policy = last or policy_in(self.folder.last, trust_remote_code=is_trusted)
+            history = self.module.history.state
+        else:
+            policy, history = best_of(self.folder, is_trusted)
+        write_results(policy, history, self.folder, config.export, device)
 
     def _evaluate(self, stage: str, prefix: str, ckpt_path: str | Path | None) -> dict[str, float]:
         self._begin()
@@ -270,7 +298,7 @@ class Run:
         report.print_results(f"{subject} (step {step:,})" if path or step else str(subject), figures)
         if folder is not None and config.trainer["logger"] is not False:
             # Beside a run's own curves, these figures are a run of their own: their rows may be other ones.
-            board = tensorboard(folder.tensorboard / stage if folder.contents() else folder.tensorboard)
+            board = Board(folder.tensorboard / stage if folder.contents() else folder.tensorboard)
             board.log_metrics(figures, step)
             board.finalize("success")
         return figures

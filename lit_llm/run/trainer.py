@@ -9,12 +9,13 @@ from typing import Any, Self
 import lightning as L
 import torch
 from lightning.pytorch.callbacks import ProgressBar
-from lightning.pytorch.loggers import Logger, TensorBoardLogger
-from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.loggers import Logger
 
 from lit_llm.callbacks.progress import StepProgress
 from lit_llm.errors import UserError, first_line, require
+from lit_llm.run.trainer_support import check_arguments
 from lit_llm.strategies.names import named
+from lit_llm.tracking.guard import guarded_logger
 
 TRAINER_DEFAULTS = {"gradient_clip_val": 1.0, "log_every_n_steps": 1, "num_sanity_val_steps": 0}
 _SHORT_PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed", "64": "64-true"}
@@ -33,6 +34,7 @@ class TrainerArguments(dict[str, Any]):
         if folder is not None:
             require(arguments["default_root_dir"] is None, "give the folder or trainer.default_root_dir, not both")
             arguments["default_root_dir"] = folder
+        check_arguments(arguments, defaults)
         return arguments
 
     @property
@@ -44,6 +46,13 @@ class TrainerArguments(dict[str, Any]):
         if self["max_epochs"] is None and self["max_steps"] == -1:
             return -1 if self["max_time"] else 1
         return self["max_epochs"]
+
+    @property
+    def accelerator(self) -> Any:
+        """Left to itself, Lightning takes a Mac's GPU, on which lit-llm has never run."""
+        if self["accelerator"] != "auto":
+            return self["accelerator"]
+        return "cuda" if torch.cuda.is_available() else "cpu"
 
     def precision(self, accelerator: str | None = None, is_planned_for_gpu: bool = False) -> str:
         """With `is_planned_for_gpu`, the run is for a GPU that is not here."""
@@ -61,8 +70,10 @@ class TrainerArguments(dict[str, Any]):
         has_bar = any(isinstance(one, ProgressBar) for one in given_callbacks)
         if self["enable_progress_bar"] is not False and not has_bar:
             callbacks = [*callbacks[:1], StepProgress(), *callbacks[1:]]
-        loggers = [] if self["logger"] is False else [*loggers, *_listed(self["logger"])]
+        loggers = [] if self["logger"] is False else [*loggers, *map(guarded_logger, _listed(self["logger"]))]
         ours: dict[str, Any] = {
+            "accelerator": self.accelerator,
+            "min_epochs": self["min_epochs"] or 0,  # beside `min_steps`, Lightning would make it 1
             "callbacks": [*given_callbacks, *callbacks],
             "logger": loggers or False,
             "enable_model_summary": bool(self["enable_model_summary"]),
@@ -74,19 +85,6 @@ class TrainerArguments(dict[str, Any]):
             return L.Trainer(**self | ours | changes)
         except Exception as error:  # all that its constructor does is to check the arguments
             raise UserError(f"trainer: {first_line(error)}") from error
-
-
-class _Board(TensorBoardLogger):
-    """Flushes at every step, so that a killed run keeps its curves. With `flush_secs=0`, a thread would spin."""
-
-    @rank_zero_only
-    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        super().log_metrics(metrics, step)
-        self.experiment.flush()
-
-
-def tensorboard(folder: Path, **options: Any) -> TensorBoardLogger:
-    return _Board(folder, name="", version="", default_hp_metric=False, **options)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -80,6 +80,11 @@ class Backend:
     def check(self, settings: ModuleSettings, trainer_settings: TrainerSettings) -> None:
         """Refuse what this strategy alone cannot do."""
 
+    def own_optimizer_problem(self) -> str:
+        """For a backend that shards."""
+        problem = f"{self.name} cannot shard an optimizer or a scheduler from your own configure_optimizers"
+        return f"{problem}; use model.optimizer and model.schedule, or ddp"
+
     def degrees(self, trainer_settings: TrainerSettings) -> ShardingDegrees:
         return ShardingDegrees(trainer_settings.ranks)
 

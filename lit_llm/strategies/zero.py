@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lit_llm import terminal
 from lit_llm.compat.deepspeed import link_moments, master_fragment, remove_gathering_hooks
 from lit_llm.compat.lightning import run_closure
 from lit_llm.errors import UserError, first_line, require
@@ -45,7 +46,7 @@ class ZeROBackend(ShardedBackend):
             lr=settings.lr,
             width=settings.source.config.get_text_config().hidden_size,
         )
-        self.strategy.complete_config(run)
+        self.strategy.complete_config(run, trainer_settings.device)
 
     def degrees(self, trainer_settings: TrainerSettings) -> ShardingDegrees:
         def parts(from_stage: int, offload: str) -> float:
@@ -113,9 +114,13 @@ class ZeRO(Sharded):
         require_package("deepspeed", "ZeRO")
         super().__init__(timeout_minutes)
         self._config_name = config if isinstance(config, str) else "the DeepSpeed config"
+        self._has_own_config = bool(config)
         given = zero_config.read(config) if config else {}
         zero = dict(given.get("zero_optimization", {}))
         written = zero.get("stage", zero_config.AUTO)
+        if written == 0:
+            terminal.note(f"{self._config_name} has stage 0; stage {stage or 1} gives the same result in less memory")
+            written = stage or 1
         self.stage = (stage or 2) if written == zero_config.AUTO else written
         require(stage in (None, self.stage), f"{self._config_name} has stage {written}, but the strategy's is {stage}")
         require(self.stage == 3 or not offload_parameters, "offload_parameters needs stage 3")
@@ -144,8 +149,16 @@ class ZeRO(Sharded):
         finally:
             os.environ["LOCAL_RANK"] = str(rank)
 
-    def complete_config(self, run: zero_config.RunFacts) -> None:
+    def complete_config(self, run: zero_config.RunFacts, device: str) -> None:
         self.config = zero_config.completed(self._given, run, self._config_name)
+        if not self._has_own_config:
+            return
+        # A forecast may be for a GPU that is not here.
+        deepspeed = _import_deepspeed(torch.device(device if torch.cuda.is_available() else "cpu"))
+        try:
+            deepspeed.runtime.zero.config.get_zero_config(self.config)
+        except (ValueError, AssertionError) as error:
+            raise UserError(f"DeepSpeed refuses {self._config_name}: {_gist(error)}") from error
 
     def offloads(self, key: str) -> bool:
         return "none" not in self._given["zero_optimization"].get(key, {}).get("device", "none")
@@ -163,6 +176,7 @@ class ZeRO(Sharded):
         self._weights_by_name: dict[str, Any] = dict(self.policy.model.named_parameters(remove_duplicate=False))
         unrounded = self._place_weights()
         optimizer = module.configure_optimizers() if is_fitting else None
+        require(isinstance(optimizer, Optimizer | None), self.backend.own_optimizer_problem())
         config = self.config
         if not is_fitting and self.stage < 3:  # these stages shard nothing that scoring needs
             config = config | {"zero_optimization": {"stage": 0}, "data_types": {}}

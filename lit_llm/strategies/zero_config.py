@@ -6,11 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lit_llm import terminal
 from lit_llm.errors import UserError, require
 from lit_llm.optim import OptimizerOptions
 
 AUTO = "auto"
 _BY_THE_PLAN = "the plan of steps decides that; use data.global_batch_size and data.micro_batch_tokens"
+
+# DeepSpeed takes these with `stage3_` before them and without, but not both ways at once.
+_STAGE_3_SIZES = ("prefetch_bucket_size", "param_persistence_threshold", "max_live_parameters", "max_reuse_distance")
+# How any schedule of ours warms up.
+_OUR_WARMUP = {"warmup_type": "linear", "warmup_min_lr": 0}
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,8 @@ def completed(given: dict[str, Any], run: RunFacts, name: str) -> dict[str, Any]
     config = copy.deepcopy(given)
     is_bf16 = run.precision.startswith("bf16")
     conflicts = _optimizer_conflicts(config.pop("optimizer", {}), run)
-    if written := _written(config.pop("scheduler", {}).get("params", {})):
+    schedule = _written(config.pop("scheduler", {}).get("params", {}))
+    if written := [key for key, value in schedule.items() if value != _OUR_WARMUP.get(key)]:
         conflicts.append(f"scheduler sets {', '.join(written)}, but model.schedule decides the rate")
     for key in ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"):
         if (value := config.pop(key, AUTO)) != AUTO:
@@ -66,7 +73,12 @@ def completed(given: dict[str, Any], run: RunFacts, name: str) -> dict[str, Any]
         conflicts.append(f"zero_optimization.stage is {zero.get('stage', 'not set')}, and must be 1, 2 or 3")
     if "activation_checkpointing" in config:
         conflicts.append("activation_checkpointing is set, but the model never calls it; use gradient_checkpointing")
+    conflicts += _other_engines(config)
     require(not conflicts, f"{name} conflicts with the run: " + "; ".join(conflicts))
+
+    if config.pop("compile", None) is not None:
+        terminal.note(f"The compile section of {name} has no effect: ZeRO runs uncompiled, with lit-llm's kernels")
+    zero |= {f"stage3_{key}": zero.pop(key) for key in _STAGE_3_SIZES if key in zero}
 
     # transformers' sizes for `auto`, and ours where nothing is written: DeepSpeed's own take gigabytes for any model.
     sizes = {"reduce_bucket_size": run.width**2, "allgather_bucket_size": 8 * run.width**2}
@@ -85,13 +97,25 @@ def completed(given: dict[str, Any], run: RunFacts, name: str) -> dict[str, Any]
     return _written(config) | steps | any_optimizer
 
 
+def _other_engines(config: dict[str, Any]) -> list[str]:
+    """The parts of DeepSpeed beside ZeRO that other trainers' files switch on."""
+    conflicts = []
+    if config.get("tensor_parallel", {}).get("autotp_size", 0) > 1:
+        conflicts.append("tensor_parallel is set; for tensor parallelism, use the strategy ModelParallel")
+    if config.get("sequence_parallel_size", 1) > 1:
+        conflicts.append("sequence_parallel_size is set; for context parallelism, use the strategy ModelParallel")
+    if config.get("fp8", {}).get("enabled") is True:
+        conflicts.append("fp8.enabled is true, and lit-llm does not train in FP8")
+    return conflicts
+
+
 def _optimizer_conflicts(written: dict[str, Any], run: RunFacts) -> list[str]:
     """The optimizer is always ours, so a section on it may only repeat what ours is."""
     options = run.optimizer
     conflicts = []
     if written.get("type", options.name).lower() != options.name.lower():
         conflicts.append(f"optimizer.type is {written['type']}, but model.optimizer.name is {options.name}")
-    ours = options.group_settings([True], run.lr)[0]
+    ours = options.group_settings(run.lr)
     for key, value in _written(written.get("params", {})).items():
         if json.dumps(value) != json.dumps(ours.get(key)) and value != ours.get(key):
             conflicts.append(f"optimizer.params.{key} is {value}, but model.optimizer has {ours.get(key, 'none')}")

@@ -19,6 +19,7 @@ from lit_llm.callbacks.history import History
 from lit_llm.callbacks.text import log_text
 from lit_llm.callbacks.throughput import Throughput
 from lit_llm.checkpoint import resume
+from lit_llm.checkpoint.differences import RunDescription
 from lit_llm.checkpoint.format import Checkpoint, as_module_state, weights_in
 from lit_llm.checkpoint.io import CheckpointFiles
 from lit_llm.compat.lightning import attached_trainer, forks_or_spawns
@@ -39,13 +40,15 @@ from lit_llm.options import RecordsArguments, as_options, expanded
 from lit_llm.policy import Build, Policy
 from lit_llm.strategies.backend import Backend
 from lit_llm.strategies.names import backend_of
-from lit_llm.trainer_settings import TrainerSettings, total_steps
+from lit_llm.trainer_settings import LoopSettings, TrainerSettings, total_steps
 from lit_llm.training import memory, preflight
 from lit_llm.training.frozen_model import FrozenModel
+from lit_llm.training.learning_rate import LearningRate
 from lit_llm.training.loss_normalization import Sums
 from lit_llm.training.setup import PlacedPolicy, allow_tf32, checked_forward, load_policy, trained_chat
 from lit_llm.training.step_runner import StepRunner
-from lit_llm.tuning import Full, Tuning
+from lit_llm.tuning import Tuning
+from lit_llm.tuning.given import as_tuning
 
 
 class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
@@ -89,7 +92,7 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
 
         Args:
             pretrained: A hub name, a folder, or a model that is built already.
-            tuning: Which weights move: `Full` (the default), `LoRA` or `Rotation`.
+            tuning: Which weights move: `Full` (the default), `LoRA` or `Rotation`. In Python, also a `peft.LoraConfig`.
             optimizer: The optimizer and its learning rate.
             schedule: How that rate changes over the run.
             gradient_checkpointing: Keep less in memory, and compute each layer again in the backward pass. With a
@@ -135,7 +138,9 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
             resize_embeddings=resize_embeddings,
             projector=projector_fields,
         )
-        tuning = Tuning.from_description(tuning) if isinstance(tuning, dict) else tuning or Full()
+        tuning = as_tuning(tuning)
+        if "tuning" in self.init_args:
+            self.init_args["tuning"] = tuning  # as a config can spell it
         optimizer = as_options(OptimizerOptions, optimizer, "optimizer")
         self.settings = ModuleSettings(
             source=source,
@@ -158,6 +163,8 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         self.history = History()
         self._policy: Policy | None = None
         self._frozen_models: list[FrozenModel] = []
+        self._loop: LoopSettings | None = None  # of the latest fit
+        self._has_built_optimizer = False
         self._checked_for: tuple[torch.device, str, int] | None = None
 
     # For objectives.
@@ -271,6 +278,9 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
 
     def setup(self, stage: str) -> None:
         self.settings.require_data_class(self.data)
+        if stage == "fit":
+            self._loop = LoopSettings.of(self.trainer)
+            self._has_built_optimizer = False
         self.data.attach(stage, self.tokenizer, self.settings.max_positions)
         preflight.check_strategy(self.settings, TrainerSettings.of(self.trainer), self.backend)
         preflight.check_data(self.settings, self.data.prepared)
@@ -324,8 +334,9 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         checkpoint_layers(self.model, self.settings.gradient_checkpointing, policy.source.name)
 
     def configure_optimizers(self) -> Optimizer:
+        """A subclass's own optimizer keeps its own rate, and so does one that comes with a scheduler."""
         preflight.check_schedule(self.settings.schedule, self.policy.active, self.total_steps)
-        preflight.warn_of_rounding(self.backend.precision)
+        self._has_built_optimizer = True
         decaying, not_decaying = (self.backend.trained_weights(self.policy, names) for names in self.policy.groups)
         # A fused optimizer unscales fp16 gradients inside its step, which is too late to clip them.
         fused = not self.backend.scales_loss
@@ -345,8 +356,9 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has no Trainer, and so no runner."""
-        return {name: value for name, value in super().__getstate__().items() if name != "runner"}
+        """A copy has no Trainer, and so no runner and no optimizer."""
+        state = super().__getstate__()
+        return {name: value for name, value in state.items() if name not in ("runner", "_learning_rate")}
 
     # Training. One of Lightning's batches is a whole optimizer step.
 
@@ -354,9 +366,22 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
     def is_fitting(self) -> bool:
         return attached_trainer(self) is not None and self.trainer.state.fn == "fit"
 
+    @property
+    def follows_schedule(self) -> bool:
+        """Whether the settings `optimizer` and `schedule` hold, and not a subclass's own `configure_optimizers`."""
+        return self._has_built_optimizer and not self.trainer.lr_scheduler_configs
+
+    def on_fit_start(self) -> None:
+        assert self._loop is not None
+        preflight.check_length(self._loop, self.data.plan.steps_per_epoch)
+        preflight.warn_of_rounding(self.backend.precision)
+        if not self.follows_schedule:
+            preflight.check_own_optimizer(self.trainer.optimizers, self.policy, self.backend)
+        self._learning_rate = LearningRate(self.trainer.optimizers[0], self.settings, self.follows_schedule)
+
     def on_train_start(self) -> None:
         self.train()  # Lightning leaves the mode as it finds it
-        self._set_lr(self.global_step + 1)
+        self._learning_rate.set(self.global_step + 1, self.total_steps)
 
     def on_train_batch_start(self, step: Step, index: int) -> None:
         number = self.global_step + 1
@@ -370,7 +395,7 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         assert closure is not None
         number = self.global_step + 1
         self._log_at(number, self.runner.optimize(optimizer, closure))
-        self._set_lr(number + 1)
+        self._learning_rate.set(number + 1, self.total_steps)
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -387,10 +412,6 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
 
     def on_train_end(self) -> None:
         super().zero_grad()
-
-    def _set_lr(self, step: int) -> None:
-        for group in self.trainer.optimizers[0].param_groups:
-            group["lr"] = self.settings.schedule.rate(self.lr, step, self.total_steps)
 
     # Evaluation.
 
@@ -423,22 +444,34 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         written = Checkpoint(checkpoint)
         written.write_module(self.policy, self.settings, self.objective_settings)
-        written.write_data_state(type(self.data), self.data.state())
+        written.write_data_state(type(self.data), self.data.state(getattr(self.data, "plan", None)))
+        if self._loop:
+            written.write_loop_settings(self._loop)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = Checkpoint.of(checkpoint)
+        if attached_trainer(self):
+            self.data.keep_date(saved.data_state(type(self.data)))
+            self.data.attach(self.trainer.state.fn or "validate", self.tokenizer, self.settings.max_positions)
         if self.is_fitting:
-            resume.require_same_training(saved, self.settings, self.policy)
+            self._resume(saved)
         else:
             resume.require_same_tuning(saved, self.settings)
         saved.restore(self.policy)
-        if attached_trainer(self) is None:
-            return
-        self.backend.rewrap()
-        self.data.keep_date(saved.data_state(type(self.data)))
-        self.data.attach(self.trainer.state.fn or "validate", self.tokenizer, self.settings.max_positions)
-        if self.is_fitting:
-            resume.continue_training(saved, self.settings, self.policy, self.data, fused=not self.backend.scales_loss)
+        if attached_trainer(self):
+            self.backend.rewrap()
+
+    def _resume(self, saved: Checkpoint) -> None:
+        assert self._loop is not None
+        plan = self.data.plan
+        data = self.data.state(plan)
+        now = RunDescription(self.settings, self.objective_settings, type(self.data), data, self._loop, self.policy)
+        resumption = resume.decide(saved, now)
+        resumption.announce()
+        self.history.coming_changes = resumption.dated_changes
+        saved.place_loop(plan.steps_per_epoch, self._loop.max_epochs)
+        if resumption.restarts_validation:
+            saved.forget_validations()
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """As ever, except on a forked or spawned rank whose fit has ended. Its parent gets a whole checkpoint."""

@@ -2,22 +2,28 @@
 
 import math
 
+from torch.optim import Optimizer
+
 from lit_llm import terminal
 from lit_llm.data.prepared import Prepared
 from lit_llm.errors import UserError, require
 from lit_llm.extras import require_package
 from lit_llm.model.loading import ModelSource
+from lit_llm.model.moe import Routers
 from lit_llm.model.self_check import FLASH_NEEDS
 from lit_llm.module_settings import ModuleSettings
 from lit_llm.optim import ScheduleOptions
+from lit_llm.policy import Policy
 from lit_llm.strategies.backend import Backend
 from lit_llm.strategies.support import obstacle
-from lit_llm.trainer_settings import DTYPES, TrainerSettings
+from lit_llm.trainer_settings import DTYPES, LoopSettings, TrainerSettings
 from lit_llm.tuning.active import ActiveSet
 
 
 def check_strategy(settings: ModuleSettings, trainer_settings: TrainerSettings, backend: Backend) -> None:
     """See that the strategy, the device and the precision support the module's settings."""
+    clip = trainer_settings.clip
+    require(clip >= 0, f"trainer.gradient_clip_val must be above 0, or 0 for no clipping, not {clip}")
     precision = trainer_settings.precision
     require(precision in DTYPES, f"precision {precision} is not supported; use {', '.join(DTYPES)}")
     reason = obstacle(backend, settings.tuning, settings.optimizer.name, precision, settings.compile)
@@ -30,9 +36,35 @@ def check_strategy(settings: ModuleSettings, trainer_settings: TrainerSettings, 
     backend.check(settings, trainer_settings)
 
 
+def check_routers(settings: ModuleSettings, routers: Routers | None) -> None:
+    require(routers or not settings.router_loss_weight, f"router_aux_loss: {settings.source.name} shows no routers")
+
+
 def warn_of_rounding(precision: str) -> None:
     if precision == "bf16-true":
         terminal.warn("bf16-true rounds small updates away; bf16-mixed keeps the trained weights in fp32")
+
+
+def check_length(loop: LoopSettings, steps_per_epoch: int) -> None:
+    """See that the run is as long as its minimum."""
+    total = loop.total_steps(steps_per_epoch)
+    limit = "max_steps" if total == loop.max_steps else "max_epochs"
+    ends = f"the run ends after {terminal.counted(int(total), 'step')}" if math.isfinite(total) else ""
+    require(loop.min_steps <= total, f"trainer.min_steps is {loop.min_steps}, but {ends}; raise trainer.{limit}")
+    # One epoch is what Lightning itself assumes beside `min_steps`, and what many configs carry without meaning it.
+    is_met = loop.min_epochs <= 1 or loop.min_epochs * steps_per_epoch <= total
+    require(is_met, f"trainer.min_epochs is {loop.min_epochs}, but {ends}; raise trainer.{limit}")
+
+
+def check_own_optimizer(optimizers: list[Optimizer], policy: Policy, backend: Backend) -> None:
+    """See that the optimizer from a subclass's `configure_optimizers` can train this policy."""
+    require(len(optimizers) == 1, f"configure_optimizers must give one optimizer, not {len(optimizers)}")
+    require(not backend.shards, backend.own_optimizer_problem())
+    if policy.tuning.changes_active_set:
+        held = {weight for group in optimizers[0].param_groups for weight in group["params"]}
+        lacking = [name for name, weight in policy.active.trainable.items() if weight not in held]
+        problem = f"the optimizer lacks {terminal.listing(lacking, 1)}, which would train in a later turn"
+        require(not lacking, f"{problem}; give it all of the module's parameters")
 
 
 def check_schedule(schedule: ScheduleOptions, active_set: ActiveSet, total: float) -> None:

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from lit_llm import terminal
 from lit_llm.data.prepared import Prepared
-from lit_llm.errors import UserError, require
+from lit_llm.errors import UserError
 from lit_llm.model.config import listed_ids
 from lit_llm.model.forward import Forward
 from lit_llm.model.loading import ModelSource
@@ -20,6 +20,7 @@ from lit_llm.policy import Build, Chat, Policy
 from lit_llm.seeds import run_seed
 from lit_llm.strategies.backend import Backend
 from lit_llm.trainer_settings import DTYPES
+from lit_llm.training.preflight import check_routers
 from lit_llm.tuning import Full
 
 
@@ -88,7 +89,7 @@ def checked_forward(policy: Policy, settings: ModuleSettings, backend: Backend, 
             with_dropout=settings.uses_dropout,
         )
     routers = Routers.of(policy.model)
-    require(routers or not settings.router_loss_weight, f"router_aux_loss: {settings.source.name} shows no routers")
+    check_routers(settings, routers)
     forward = backend.adapt(replace(forward, model=policy.model, routers=routers, projector=policy.projector))
     for line in forward.fallbacks:
         terminal.note(line)

@@ -11,7 +11,7 @@ def test_a_released_history_is_stored_again_as_it_was_read():
     assert RELEASED
     for path in RELEASED:
         stored = torch.load(path, weights_only=True)["callbacks"]["History"]
-        assert RunHistory.from_stored(stored).to_stored() == stored
+        assert RunHistory.from_stored(stored).to_stored() == stored | {"changes": []}
 
 
 def test_a_history_without_a_step_is_stored_without_one():

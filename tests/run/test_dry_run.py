@@ -86,7 +86,7 @@ def test_a_model_that_takes_the_plain_path_is_forecast_on_it_with_the_reason(cap
 
 
 def test_a_deterministic_run_is_forecast_without_the_flash_kernel(llama, capsys):
-    arguments = f"--model.pretrained {llama} --data.sources chats.jsonl --trainer.max_steps 0"
+    arguments = f"--model.pretrained {llama} --data.sources chats.jsonl --trainer.max_steps 1"
 
     assert command(f"check --gpu H100 {arguments} --trainer.deterministic true") == 0
 
