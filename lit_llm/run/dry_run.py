@@ -246,7 +246,7 @@ class DryRun:
                 self.trainer_settings.device != "cpu" or self.trainer_settings.precision != "16-mixed",
                 "a CPU cannot train in 16-mixed; use bf16-mixed or 32-true",
             )
-        if not self.config.ray.num_workers:
+        if self.backend and not self.config.ray.num_workers:  # an unknown strategy gets our message, not Lightning's
             self._build()  # for Lightning's own refusals
 
     @property
