@@ -48,7 +48,7 @@ def rows(kind: type) -> Iterator[str]:
     for name in kind.__annotations__ if is_dict else [name for name in parameters if name not in ("self", "kwargs")]:
         default = None if is_dict else parameters[name].default
         text = str(default).lower() if isinstance(default, bool) else str(default)
-        shown = "" if default in (None, inspect.Parameter.empty) or text == "<factory>" else f"`{text}`"
+        shown = "" if default in (None, "", inspect.Parameter.empty) or text == "<factory>" else f"`{text}`"
         yield f"| `{name}` | {shown} | {' '.join(meanings[name].split())} |"
 
 

@@ -32,11 +32,13 @@ class SampleAnswers(L.Callback):
             return
         policy = view_of(pl_module).policy
         tokenizer = policy.source.tokenizer
-        template = view_of(pl_module).data.prepared.template
+        data = view_of(pl_module).data
+        template = data.prepared.template
+        system = [] if data.system_prompt is None else [{"role": "system", "content": data.system_prompt}]
         stops = template.stop_token_ids if template else [tokenizer.eos_token_id]
         for number, prompt in enumerate(self.prompts, start=1):
             if template:
-                ids = template.prompt_ids([{"role": "user", "content": prompt}])
+                ids = template.prompt_ids([*system, {"role": "user", "content": prompt}])
             else:
                 ids = opening_ids(tokenizer) + plain_ids(tokenizer, prompt)
             with seeded(0, "samples", device=backend.device), backend.autocast():

@@ -1,7 +1,9 @@
 """Reads the config that `fit`, `validate`, `test` and `preview` share, and builds the module and data from it."""
 
 import argparse
+import json
 import pkgutil
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,7 @@ from lit_llm.training.module import PostTrainingModule
 
 # Given as arguments, since jsonargparse leaks the defaults of a default class into whichever class replaces it.
 _DEFAULT_CLASSES = ["--model=SFTModule", "--data=SFTData"]
+_FREE_TEXT = re.compile(r"--data\.(?:init_args\.)?(system_prompt|chat_template)(?:=(.*))?", re.DOTALL)
 
 
 class CommandLine(LightningCLI):
@@ -54,7 +57,7 @@ class CommandLine(LightningCLI):
                 "exit_on_error": False,
                 "allow_abbrev": False,
             },
-            args=[*_DEFAULT_CLASSES, *_saved_config(arguments), *arguments],
+            args=[*_DEFAULT_CLASSES, *_saved_config(arguments), *_with_text_kept(arguments)],
             run=False,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
@@ -100,6 +103,21 @@ class CommandLine(LightningCLI):
         """The whole config, secrets included, without the options that are one command's own."""
         config = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
         return {key: value for key, value in config.items() if key not in ("dry_run", "device_memory", "gpu")}
+
+
+def _with_text_kept(arguments: list[str]) -> list[str]:
+    """jsonargparse reads an option of a class as YAML, so `Task: route it` would become a mapping. JSON stays text."""
+    kept = []
+    rest = list(arguments)
+    while rest:
+        argument = rest.pop(0)
+        option = _FREE_TEXT.fullmatch(argument)
+        if option and (option[2] is not None or (rest and not re.match(r"--\w", rest[0]))):
+            text = rest.pop(0) if option[2] is None else option[2]
+            value = None if text == "null" else text
+            argument = "--data=" + json.dumps({"init_args": {option[1]: value}}, ensure_ascii=False)
+        kept.append(argument)
+    return kept
 
 
 def _saved_config(arguments: list[str]) -> list[str]:

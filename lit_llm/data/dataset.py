@@ -1,8 +1,8 @@
-"""The training, validation or test examples, and how they are drawn from the corpora."""
+"""The training, validation or test examples."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
@@ -13,8 +13,6 @@ from lit_llm.batch import Example
 from lit_llm.data.features import Features
 from lit_llm.data.flat import FlatExamples
 from lit_llm.data.store import Corpus, flattened
-from lit_llm.errors import require
-from lit_llm.seeds import permutation
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,61 +88,3 @@ class Split:
     def fingerprint(self) -> str:
         """Equal for splits with the same tokens in the same order, wherever their files lie."""
         return xxhash.xxh3_128_hexdigest(self.column("digest").data)
-
-    def rows_also_in(self, other: "Split") -> int:
-        """Counts duplicates. A document is compared by its first window, since the last may be just a full stop."""
-        if not (self.parts and other.parts):
-            return 0
-        firsts = np.concatenate([part.column("digest")[part.starts_row()] for part in self.parts])
-        others = other.column("digest")
-        others.sort()
-        places = np.minimum(others.searchsorted(firsts), len(others) - 1)
-        return int((others[places] == firsts).sum())
-
-
-def hold_out(parts: Sequence[Part], amounts: dict[str, float], seed: int) -> tuple[list[Part], list[list[Part]]]:
-    """Take rows out of `parts` for each of `amounts`: a share of all rows, or a count. Returns the rest first.
-
-    Each part contributes in proportion to its size, and a document's windows stay together.
-    """
-    if not any(amounts.values()):
-        return list(parts), [[] for _ in amounts]
-    queues = [_in_drawing_order(part, seed) for part in parts]
-    total = sum(map(len, queues))
-    held = []
-    for setting, amount in amounts.items():
-        count = max(round(amount * total), 1) if 0 < amount < 1 else int(amount)
-        left = sum(map(len, queues))
-        require(count < left or not count, f"{setting}: {amount:g} would leave none of {left:,} rows to train on")
-        shares = _apportion(count, np.array([len(queue) for queue in queues]))
-        held.append([_with_rows(part, queue[:share]) for part, queue, share in zip(parts, queues, shares, strict=True)])
-        queues = [queue[share:] for queue, share in zip(queues, shares, strict=True)]
-    return [_with_rows(part, queue) for part, queue in zip(parts, queues, strict=True)], held
-
-
-def _in_drawing_order(part: Part, seed: int) -> np.ndarray:
-    # Dropped rows are shuffled too, so that another max_length or tokenizer holds out nearly the same rows.
-    is_kept = _flags(part.column("row"), part.corpus)
-    order = permutation(len(is_kept), seed, "holdout")
-    return order[is_kept[order]]
-
-
-def _with_rows(part: Part, rows: np.ndarray) -> Part:
-    is_wanted = _flags(rows, part.corpus)[part.corpus.column("row")]
-    return replace(part, entries=part.entries[is_wanted[part.entries]])
-
-
-def _flags(rows: np.ndarray, corpus: Corpus) -> np.ndarray:
-    """[the corpus's rows] True for `rows`."""
-    flags = np.zeros(corpus.totals.rows, bool)
-    flags[rows] = True
-    return flags
-
-
-def _apportion(count: int, sizes: np.ndarray) -> np.ndarray:
-    """Share `count` out in proportion to `sizes`, by largest remainder."""
-    if not count:
-        return np.zeros(len(sizes), np.int64)
-    shares, remainders = np.divmod(count * sizes, sizes.sum())
-    shares[np.argsort(-remainders, kind="stable")[: count - shares.sum()]] += 1
-    return shares

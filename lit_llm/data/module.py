@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from lit_llm.batch import BatchSpec
 from lit_llm.data.chat import ChatTemplate
 from lit_llm.data.features import Features
+from lit_llm.data.holdout import HoldoutBy, Holdouts
 from lit_llm.data.loader import LoaderOptions, StepLoader, Steps, evaluation_steps, rest_of_epoch
 from lit_llm.data.loss_mask import Score
 from lit_llm.data.microbatch import Splitter
@@ -21,6 +22,7 @@ from lit_llm.data.placeholder import Placeholder
 from lit_llm.data.plan import Plan
 from lit_llm.data.prepared import Prepared, prepare
 from lit_llm.data.source import Sources, listed
+from lit_llm.data.system_prompt import read_system_prompt
 from lit_llm.data.tokenize import Encoder, Overflow
 from lit_llm.errors import UserError, require
 from lit_llm.options import RecordsArguments, as_options
@@ -69,7 +71,9 @@ class PostTrainingData(L.LightningDataModule, RecordsArguments):
         test_sources: Sources | None = None,
         holdout: float = 0,
         test_holdout: float = 0,
+        holdout_by: HoldoutBy = "seed",
         max_val_examples: int | None = None,
+        system_prompt: str = "",  # if it could be None, jsonargparse would read "# Role" as that
         chat_template: str | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         template_date: str | None = None,
@@ -99,7 +103,9 @@ class PostTrainingData(L.LightningDataModule, RecordsArguments):
             test_sources: Test rows.
             holdout: A share or a count of the rows of `sources`, to validate on instead.
             test_holdout: A share or a count of the rows of `sources`, to test on instead.
+            holdout_by: With `hash`, a row's split depends on its content alone, so adding rows moves none.
             max_val_examples: Validate on only so many examples, which the seed draws.
+            system_prompt: Text or a file, for the rows that have no system message.
             chat_template: A shipped name, a file, Jinja text, or `none`. By default, the tokenizer's own.
             chat_template_kwargs: Variables for the template, such as `enable_thinking`.
             template_date: The day that templates take for today, as in 2026-01-31. By default, the run's first.
@@ -128,10 +134,8 @@ class PostTrainingData(L.LightningDataModule, RecordsArguments):
             "test": listed(test_sources, "test_sources"),
         }
         require(any(self.sources.values()), "no data was given: set data.sources to a file, folder or hub data set")
-        self.holdouts = {"holdout": holdout, "test_holdout": test_holdout}
-        for setting, amount in self.holdouts.items():
-            valid = 0 <= amount < 1 or (amount >= 1 and float(amount).is_integer())
-            require(valid, f"{setting} is a share below 1 or a whole number of rows, not {amount}")
+        self.holdouts = Holdouts({"holdout": holdout, "test_holdout": test_holdout}, holdout_by)
+        for setting, amount in self.holdouts.amounts.items():
             require(not amount or self.sources["train"], f"{setting} takes rows from data.sources, which is not set")
         _require_positive(
             max_val_examples=max_val_examples,
@@ -145,6 +149,7 @@ class PostTrainingData(L.LightningDataModule, RecordsArguments):
         require(
             not (global_batch_size and global_batch_tokens), "set global_batch_size or global_batch_tokens, not both"
         )
+        self.system_prompt = read_system_prompt(system_prompt) if system_prompt else None
         self.chat_template = chat_template
         self.chat_template_kwargs = chat_template_kwargs
         self.date = _day(template_date)
@@ -185,7 +190,14 @@ class PostTrainingData(L.LightningDataModule, RecordsArguments):
         placeholder = (
             Placeholder(self.features, self.placeholder, self.feature_column, tokenizer) if self.features else None
         )
-        encoder = Encoder(template, max_length, **self.encoding, placeholder=placeholder, legacy_rows=self.legacy_rows)
+        encoder = Encoder(
+            template,
+            max_length,
+            **self.encoding,
+            placeholder=placeholder,
+            legacy_rows=self.legacy_rows,
+            system_prompt=self.system_prompt,
+        )
         self.seed = run_seed()
         wanted = encoder.fingerprint(), self.seed
         if self._prepared_for != wanted:
@@ -294,7 +306,9 @@ class PostTrainingData(L.LightningDataModule, RecordsArguments):
             digest=train.fingerprint,
             settings={
                 "sources": [part.name for part in train.parts],
-                **self.holdouts,
+                **self.holdouts.amounts,
+                "holdout_by": self.holdouts.by,
+                "system_prompt": self.system_prompt,
                 **self.encoding,
                 "max_length": self.prepared.encoder.max_length,
                 "chat_template": template.name if template else None,

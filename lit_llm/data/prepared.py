@@ -8,8 +8,9 @@ from typing import Literal, Self
 
 from lit_llm import terminal
 from lit_llm.data.chat import ChatTemplate
-from lit_llm.data.dataset import Part, Split, hold_out
+from lit_llm.data.dataset import Part, Split
 from lit_llm.data.formats.open_assistant import NOT_BEST, PROMPT_ROW
+from lit_llm.data.holdout import Holdouts, overlaps
 from lit_llm.data.notes import corrections_among, warnings_among
 from lit_llm.data.placeholder import NO_FEATURES
 from lit_llm.data.preprocess import EXCLUDED, NOT_SAMPLED, TOO_CLOSE, tokenised
@@ -101,10 +102,8 @@ class Prepared:
             for warning in warnings_among(corpus.summary.notes):
                 terminal.warn(f"{corpus.name}, {warning}")
         for name in SPLITS[1:]:
-            repeated = self.splits[name].rows_also_in(self.splits["train"])
-            if repeated:
-                total = counted(self.splits[name].rows, f"{name} row")
-                terminal.warn(f"{repeated:,} of {total} also occur in training, which flatters their loss")
+            for warning in overlaps(name, self.splits[name], self.splits["train"]):
+                terminal.warn(warning)
 
     def require_rows(self) -> None:
         if self.encoder.placeholder:
@@ -134,7 +133,7 @@ class Prepared:
 
 def prepare(
     sources: dict[str, list[Source]],
-    holdouts: dict[str, float],
+    holdouts: Holdouts,
     encoder: Encoder,
     pairs: bool,
     seed: int,
@@ -153,12 +152,13 @@ def prepare(
             name = _unique_name(source.get("name", table.name), [part.name for part in parts[split]])
             selection = _selection(source, seed, sampled=split == use)
             label = f"{name} ({split})" if len(tables) > 1 and split not in name else name
-            corpus = tokenised(label, table, selection, encoder, pairs)
+            hashes = holdouts.by == "hash" and split == "train"
+            corpus = tokenised(label, table, selection, encoder, pairs, hashes)
             parts[split].append(Part(name, corpus, corpus.kept, source.get("weight", 1.0)))
 
     corpora = [part.corpus for use in SPLITS for part in parts[use]]
     if any(len(part.entries) for part in parts["train"]):
-        parts["train"], (validation, test) = hold_out(parts["train"], holdouts, seed)
+        parts["train"], (validation, test) = holdouts.divide(parts["train"], seed)
         parts["validation"] += validation
         parts["test"] += test
     features = encoder.placeholder.features if encoder.placeholder else None

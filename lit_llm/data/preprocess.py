@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -11,14 +12,14 @@ import numpy as np
 from lit_llm import terminal
 from lit_llm.batch import Example
 from lit_llm.data.cache import cached
-from lit_llm.data.formats import Format, choose_format, has_column, is_excluded
+from lit_llm.data.formats import Format, choose_format, has_column, is_true
 from lit_llm.data.formats.score_gap import SCORE_COLUMNS, score_gap
 from lit_llm.data.notes import DroppedRow
 from lit_llm.data.placeholder import NO_FEATURES, with_times
 from lit_llm.data.reading import ReadingLog, Row, Table
 from lit_llm.data.reading.table import TOO_LARGE, characters_in, drawn_numbers
 from lit_llm.data.records import Record
-from lit_llm.data.source import Source
+from lit_llm.data.source import CONDITIONS, Source
 from lit_llm.data.store import Corpus, CorpusWriter, EntryBatch, EntryTotals, RowStatus, Summary
 from lit_llm.data.tokenize import Encoded, Encoder
 from lit_llm.data.workers import map_in_order
@@ -29,7 +30,7 @@ TOO_CLOSE = "scores too close"
 NOT_SAMPLED = "not sampled"
 BAD_ROW = "bad row"
 
-_FILTERS = ("exclude_if", "min_score_gap")  # they come before `sample`, and need every row
+_FILTERS = (*CONDITIONS, "min_score_gap")  # they come before `sample`, and need every row
 _ROWS_TO_DETECT_BY = 100
 _CHARACTERS_TO_DETECT_BY = 16_000_000
 _CHUNK_ROWS = 500
@@ -40,17 +41,18 @@ _Selection = Iterator[tuple[Row, str | None]]  # each row, with the reason to dr
 _Chunk = list[tuple[int, Row, str | None]]  # the same, after the row's number
 
 
-def tokenised(name: str, table: Table, source: Source, encoder: Encoder, pairs: bool) -> Corpus:
-    """The corpus of `table`, from the cache if it is there."""
+def tokenised(name: str, table: Table, source: Source, encoder: Encoder, pairs: bool, hashes: bool) -> Corpus:
+    """The corpus of `table`, from the cache if it is there. With `hashes`, it has the hash of each row's content."""
     unkeyed = ("path", "name", "token", "weight")
     settings = {key: value for key, value in source.items() if key not in unkeyed}
     if "sample" in source and source.keys().isdisjoint(_FILTERS):
         table = table.sampled(source["sample"], source["seed"])
-    facts = [settings, encoder.fingerprint(), pairs]
-    return Corpus(name, cached(name, table, facts, lambda folder: build(folder, name, table, source, encoder, pairs)))
+    facts = [settings, encoder.fingerprint(), pairs, hashes]
+    fill = partial(build, name=name, table=table, source=source, encoder=encoder, pairs=pairs, hashes=hashes)
+    return Corpus(name, cached(name, table, facts, fill))
 
 
-def build(folder: Path, name: str, table: Table, source: Source, encoder: Encoder, pairs: bool) -> None:
+def build(folder: Path, name: str, table: Table, source: Source, encoder: Encoder, pairs: bool, hashes: bool) -> None:
     log = ReadingLog()
     rows = _read(table, source, log)
     first = _first_rows(rows)
@@ -58,7 +60,7 @@ def build(folder: Path, name: str, table: Table, source: Source, encoder: Encode
     format_ = format_.linked(
         lambda: (row.fields for row in _read(table.unsampled, source, ReadingLog()) if not row.error)
     )
-    tokenize_chunk = _ChunkTokenizer(format_, encoder, source.get("skip_bad_rows", False))
+    tokenize_chunk = _ChunkTokenizer(format_, encoder, source.get("skip_bad_rows", False), hashes)
     selected = _filtered(name, chain(first, rows), source)
     if "sample" in source and not table.sampled_from:
         selected = _sampled(name, selected, table, source, log)
@@ -109,13 +111,14 @@ def _format_of(name: str, first: list[Row], source: Source, pairs: bool, encoder
 
 
 def _filtered(name: str, rows: Iterator[Row], source: Source) -> _Selection:
-    """Applies `exclude_if` and `min_score_gap`."""
-    column = source.get("exclude_if")
-    found = column is None
+    """Applies `exclude_if`, `include_if` and `min_score_gap`."""
+    conditions = {setting: str(source.get(setting)) for setting in CONDITIONS if source.get(setting)}
+    unseen = conditions
     for row in rows:
-        found = found or has_column(row.fields, column or "")
+        if unseen:
+            unseen = {setting: column for setting, column in unseen.items() if not has_column(row.fields, column)}
         try:
-            if column and is_excluded(row.fields, column):
+            if conditions and not row.error and not _meets(conditions, row):
                 yield row, EXCLUDED
             elif "min_score_gap" in source and not row.error and score_gap(row.fields) < source["min_score_gap"]:
                 yield row, TOO_CLOSE
@@ -123,7 +126,12 @@ def _filtered(name: str, rows: Iterator[Row], source: Source) -> _Selection:
                 yield row, None
         except RowError as error:
             yield row._replace(fields={}, error=str(error)), None
-    require(found, f'{name}: exclude_if names the column "{column}", which no row has')
+    for setting, column in unseen.items():
+        raise UserError(f'{name}: {setting} names the column "{column}", which no row has')
+
+
+def _meets(conditions: dict[str, str], row: Row) -> bool:
+    return all(is_true(row.fields, column, setting) == CONDITIONS[setting] for setting, column in conditions.items())
 
 
 def _sampled(name: str, rows: _Selection, table: Table, source: Source, log: ReadingLog) -> _Selection:
@@ -161,6 +169,7 @@ class _ChunkTokenizer:
     format: Format
     encoder: Encoder
     skip_bad_rows: bool
+    hashes: bool
 
     def __call__(self, chunk: _Chunk) -> tuple[EntryBatch, Counter[str]]:
         notes: Counter[str] = Counter()
@@ -168,6 +177,7 @@ class _ChunkTokenizer:
         valid = [(one, id_) for one, id_ in parsed if not isinstance(one, Encoded)]
         encoded = iter(self.encoder.encode([one for one, _ in valid], [id_ for _, id_ in valid]))
         entries: list[tuple[RowStatus, Example | None]] = []
+        content_hashes = {}
         for (number, row, _), (one, feature_id) in zip(chunk, parsed, strict=True):
             result = one if isinstance(one, Encoded) else next(encoded)
             dropped = BAD_ROW if result.error else result.dropped
@@ -179,7 +189,9 @@ class _ChunkTokenizer:
             entries.append((status, first))
             entries += [(status._replace(truncated=False), example) for example in others]  # a row counts once
             notes.update(result.notes)
-        return EntryBatch(entries), notes
+            if self.hashes and result.examples:
+                content_hashes[number] = self.format.content_hash(row.fields, feature_id)
+        return EntryBatch(entries, content_hashes), notes
 
     def _parse(self, row: Row, reason: str | None, notes: Counter[str]) -> tuple[Record | Encoded, str | None]:
         """The row's record, or its status if that is clear already; and the id of its features."""

@@ -13,6 +13,10 @@ from datasets import Dataset, DatasetDict
 
 from lit_llm.errors import UserError, require
 
+DataFiles: TypeAlias = str | list[str] | dict[str, str | list[str]]
+# The settings that name a column of true and false, each with the value that keeps a row.
+CONDITIONS = {"exclude_if": False, "include_if": True}
+
 
 # A TypedDict, because jsonargparse reads a bare path as a config file where it expects a dataclass.
 class Source(TypedDict, total=False):
@@ -23,16 +27,19 @@ class Source(TypedDict, total=False):
         name: What to call the source in reports and TensorBoard. By default, its path.
         subset: The hub data set's configuration, or the workbook's sheet.
         split: The split to read, for a hub data set or a folder that has several.
+        data_files: Which files of a hub data set or a folder to read: a name or glob, a list, or these by split.
         revision: The hub data set's branch, tag or commit.
         token: A hub access token. It is never saved or shown.
         encoding: The files' text encoding, where it should not be guessed.
         delimiter: What separates the cells of a table, or the documents of a plain text file.
         format: What the rows mean. By default this is detected.
-        columns: Maps the format's column names to the rows' own, as in `{completion: answer}`.
+        columns: Maps the format's column names to the rows' own, as in `{completion: answer}`. A value may be a
+            template over them, as in `{prompt: "{Subject}: {Message}"}`.
         roles: Maps the rows' role names to ours, as in `{bot: assistant}`.
         exclude_if: A column; rows where it is true are left out.
+        include_if: A column; only rows where it is true are kept.
         min_score_gap: Leave out pairs whose chosen side's score is less than this above the rejected side's.
-        sample: How many rows to draw, after `exclude_if`.
+        sample: How many rows to draw, after `exclude_if` and `include_if`.
         seed: The seed of `sample`. By default, the run's.
         weight: How often each row occurs in an epoch. It may be a fraction.
         skip_bad_rows: Count broken rows as dropped, where they would otherwise stop the run.
@@ -45,6 +52,7 @@ class Source(TypedDict, total=False):
     name: str
     subset: str
     split: str
+    data_files: DataFiles
     revision: str
     token: str
     encoding: str
@@ -53,6 +61,7 @@ class Source(TypedDict, total=False):
     columns: dict[str, str]
     roles: dict[str, str]
     exclude_if: str
+    include_if: str
     min_score_gap: float
     sample: int
     seed: int
@@ -72,7 +81,8 @@ _KINDS = {
     int: "a whole number",
     float: "a number",
     bool: "true or false",
-    dict[str, str]: "a mapping of names to names",
+    dict[str, str]: "a mapping of names to names; put a template in quotes",
+    DataFiles: "a file's name or a glob, a list of these, or a mapping of splits to these",
 }
 
 
@@ -88,6 +98,11 @@ def listed(sources: Sources | None, setting: str) -> list[Source]:
             require(": " not in sources, f"{setting} is not valid YAML; write it as in '[a.csv, {{path: b.csv}}]'")
     given: Sequence[Any] = [] if sources is None else sources if isinstance(sources, list | tuple) else [sources]
     return [_checked(one, setting) for one in given]
+
+
+def patterns_by_split(data_files: DataFiles) -> dict[str, list[str]]:
+    by_split = data_files if isinstance(data_files, dict) else {"train": data_files}
+    return {split: [names] if isinstance(names, str) else names for split, names in by_split.items()}
 
 
 def tag_of(name: str) -> str:
@@ -120,6 +135,10 @@ def _checked(given: Any, setting: str) -> Source:
 
 
 def _is_a(kind: Any, value: Any) -> bool:
+    if kind == DataFiles:
+        groups = list(value.values()) if isinstance(value, dict) else [value]
+        lists = [group if isinstance(group, list) else [group] for group in groups]
+        return bool(lists) and all(names and all(name and isinstance(name, str) for name in names) for names in lists)
     if kind == dict[str, str]:
         return isinstance(value, dict) and all(isinstance(name, str) for pair in value.items() for name in pair)
     return isinstance(value, int | float if kind is float else kind) and isinstance(value, bool) == (kind is bool)

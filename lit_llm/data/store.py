@@ -11,7 +11,7 @@ import json
 import struct
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -46,7 +46,19 @@ _STATUS_SCHEMA = pa.schema(
     }
 )
 # `length` is 0 for a dropped row. `end` is where in tokens.bin the entry ends.
-_INDEX = np.dtype([("row", "<i8"), ("length", "<i4"), ("targets", "<i4"), ("digest", "<u8"), ("end", "<i8")])
+# Of the hashes, `digest` is of all tokens, `prompt` of those before the last answer, and `content` of the row's cells.
+_INDEX = np.dtype(
+    [
+        ("row", "<i8"),
+        ("content", "<u8"),
+        ("prompt", "<u8"),
+        ("length", "<i4"),
+        ("targets", "<i4"),
+        ("digest", "<u8"),
+        ("end", "<i8"),
+    ]
+)
+NO_PROMPT = 0
 _INDEX_COLUMNS = _INDEX.names or ()
 # In tokens.bin a sequence is this header, its ids and its loss mask. An example's sequences end with their checksum.
 _HEADER = struct.Struct("<ii")  # length and side
@@ -112,14 +124,18 @@ class EntryTotals:
 class EntryBatch:
     """The entries of some whole rows, as they are stored. A worker makes it, and the writer only appends it."""
 
-    def __init__(self, entries: Sequence[tuple[RowStatus, Example | None]]) -> None:
+    def __init__(self, entries: Sequence[tuple[RowStatus, Example | None]], content_hashes: Mapping[int, int]) -> None:
         statuses = [status for status, _ in entries]
         sequences = [one for _, example in entries if example for one in example.sequences]
         self.statuses = pa.record_batch(list(zip(*statuses, strict=True)), _STATUS_SCHEMA)
         lines = [json.dumps(status.as_object()) + "\n" for status in statuses if status.dropped or status.truncated]
         self.dropped = "".join(lines).encode()
         self.tokens = bytearray()
-        self.index = np.array([(status.row, *self._append(example)) for status, example in entries], _INDEX)
+        index = [
+            (status.row, content_hashes.get(status.row, 0), _prompt_digest(example, status), *self._append(example))
+            for status, example in entries
+        ]
+        self.index = np.array(index, _INDEX)
         self.totals = EntryTotals(
             rows=statuses[-1].row + 1,
             kept_rows=len({status.row for status, example in entries if example}),
@@ -145,6 +161,18 @@ class EntryBatch:
         if stored:
             self.tokens += stored + xxhash.xxh3_64_digest(stored)
         return length, targets, digest.intdigest(), len(self.tokens)
+
+
+def _prompt_digest(example: Example | None, status: RowStatus) -> int:
+    """Of the tokens before the last run of targets, and the row's features. A document's first token is no prompt."""
+    if example is None:
+        return NO_PROMPT
+    last = example.sequences[-1]
+    loss_mask = last.loss_mask.tobytes()
+    length = loss_mask.rfind(False, 0, loss_mask.rfind(True)) + 1
+    if length <= 1:
+        return NO_PROMPT
+    return xxhash.xxh3_64_intdigest(last.ids[:length].tobytes() + (status.feature_id or "").encode(errors="replace"))
 
 
 def flattened(records: Sequence[bytes]) -> FlatExamples:
@@ -222,7 +250,7 @@ class Corpus:
         return self._batch_starts[-1]
 
     def column(self, name: str) -> np.ndarray:
-        """[entries] `row`, `length`, `targets` or `digest`."""
+        """[entries] `row`, `content`, `prompt`, `length`, `targets` or `digest`."""
         return np.fromfile(self.folder / f"{name}.index", _INDEX[name])
 
     @cached_property

@@ -17,6 +17,7 @@ from lit_llm.data.notes import Correction, DroppedRow, RowNotes
 from lit_llm.data.passages import Passage, tokenize, tokenize_branches
 from lit_llm.data.placeholder import Placeholder, length_within
 from lit_llm.data.records import Conversation, Document, Pair, Pretokenized, Record, RecordGroup, Segments, SourceTarget
+from lit_llm.data.system_prompt import HAS_OWN, NO_CHAT, has_system_message, with_system_prompt
 from lit_llm.data.token_ids import opening_ids, tokenizer_digest
 from lit_llm.data.word_cache import WordCache
 from lit_llm.errors import RowError, require
@@ -67,6 +68,7 @@ class Encoder:
         score_source: Put the source's tokens in the loss mask too.
         placeholder: Inserts the rows' features, if the run has any.
         legacy_rows: Make none of the corrections since the first release.
+        system_prompt: The system message of a chat that has none.
     """
 
     template: ChatTemplate
@@ -78,6 +80,7 @@ class Encoder:
     score_source: bool = False
     placeholder: Placeholder | None = None
     legacy_rows: bool = False
+    system_prompt: str | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("max_length", 2), ("max_source_length", 1), ("max_target_length", 1)):
@@ -168,6 +171,8 @@ class Encoder:
     def _sides(self, record: Record, notes: RowNotes) -> list[MaskedTexts]:
         sides = (record.chosen, record.rejected) if isinstance(record, Pair) else (record,)
         chats = [side for side in sides if isinstance(side, Conversation)]
+        if self.system_prompt is not None:
+            chats = self._with_system_prompt(chats, notes)
         if chats:
             template = template_for(self.template, chats, notes)
             score = "assistant" if isinstance(record, Pair) else self.score
@@ -175,6 +180,13 @@ class Encoder:
         if isinstance(record, Segments):
             return [MaskedTexts([_passage_of(record)])]
         return [self._bare_text(side) for side in sides if isinstance(side, Document | SourceTarget)]
+
+    def _with_system_prompt(self, chats: list[Conversation], notes: RowNotes) -> list[Conversation]:
+        if not chats:
+            notes.add(NO_CHAT)
+        elif has_system_message(chats[0]):
+            notes.add(HAS_OWN)
+        return [with_system_prompt(chat, self.system_prompt) for chat in chats]
 
     def _bare_text(self, record: Document | SourceTarget) -> MaskedTexts:
         if self.template.tokenizer.eos_token_id is None:

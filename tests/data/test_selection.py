@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import xxhash
 
 from lit_llm import SFTData, UserError
 from tests import tiny
@@ -55,6 +56,41 @@ def test_dropping_a_row_moves_no_other_into_training():
     assert len(after) == 8 and set(held[1:]) < set(after)
 
 
+BY_HASH = {"holdout": 0.2, "test_holdout": 0.1, "holdout_by": "hash"}
+
+
+def test_by_hash_no_row_moves_when_rows_are_added_or_reordered(monkeypatch):
+    before = by_split(prepare(written("rows.jsonl", range(200)), **BY_HASH))
+    monkeypatch.setenv("PL_GLOBAL_SEED", "1")
+    lines = [f"{number},a{number},q{number}" for number in reversed(range(1000))]
+    Path("rows.csv").write_text("\n".join(["id,Answer,Text", *lines]))
+    source = {"path": "rows.csv", "columns": {"prompt": "Ticket: {Text}"}}
+
+    after = by_split(prepare(source, system_prompt="Be brief.", **BY_HASH))
+
+    assert [sorted(number for number in part if number < 200) for part in after] == before
+    assert [len(part) for part in after] == pytest.approx([700, 200, 100], abs=30)
+
+
+def test_by_hash_the_split_is_the_same_in_every_release():
+    path = written("rows.jsonl", range(60))
+    places = [xxhash.xxh3_64_intdigest(f"a{number}\0q{number}".encode()) / 2**64 for number in range(60)]
+
+    _, validation, test = by_split(prepare(path, **BY_HASH))
+
+    assert validation == [number for number in range(60) if places[number] < 0.2]
+    assert test == [number for number in range(60) if places[number] > 0.9]
+
+
+def test_by_hash_equal_rows_and_the_windows_of_a_document_stay_on_one_side():
+    path = tiny.write("texts.jsonl", [{"text": letter * 40} for letter in "abcdefghijkl" * 2])
+
+    prepared = prepare(path, holdout=0.5, holdout_by="hash", max_length=16)
+
+    trained, held = ({text[0] for text in texts(prepared, split)} for split in SPLITS[:2])
+    assert len(trained) + len(held) == 12 and trained.isdisjoint(held)
+
+
 def test_each_source_gives_to_the_holdout_by_its_size_and_not_its_weight():
     sources = [written("large.jsonl", range(30)), {"path": written("small.jsonl", range(100, 110)), "weight": 9}]
 
@@ -82,6 +118,40 @@ def test_rows_are_excluded_then_sampled_then_held_out():
     assert [len(part) for part in parts] == [13, 5, 2]
     assert {number % 2 for part in parts for number in part} == {0}
     assert prepared.row_counts.dropped == {"excluded": 30, "not sampled": 10}
+
+
+def test_include_if_keeps_the_rows_that_exclude_if_would_leave_out(capsys):
+    path = written("rows.jsonl", range(12), odd=lambda number: "yes" if number % 2 else "", big=lambda one: one > 8)
+
+    assert numbers(prepare({"path": path, "include_if": "Odd", "exclude_if": "big"})) == [1, 3, 5, 7]
+    assert "format prompt_completion; 12 rows read, 4 kept, 8 dropped (excluded: 8)" in capsys.readouterr().err
+    assert {number % 2 for number in numbers(prepare({"path": path, "include_if": "odd", "sample": 5}))} == {1}
+
+
+def test_include_if_does_not_hide_a_broken_row():
+    Path("rows.csv").write_text("prompt,completion,ok\nq,a,yes\nq,a\n")
+
+    with pytest.raises(UserError, match="line 3: the row has only 2 of 3 cells"):
+        prepare({"path": "rows.csv", "include_if": "ok"})
+
+
+@pytest.mark.parametrize("card", ["", "---\nconfigs:\n- {config_name: default, data_files: '*.jsonl'}\n---\n"])
+def test_data_files_choose_among_the_files_of_a_folder_or_a_hub_clone(card, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    Path("set").mkdir()
+    Path("set/README.md").write_text(card)
+    for number, name in enumerate(["a1", "a2", "test"]):
+        written(f"set/{name}.jsonl", [number])
+
+    def read(data_files, **source):
+        return by_split(prepare({"path": "set", "data_files": data_files, **source}, cache_dir="downloads"))
+
+    assert read("a*.jsonl") == [[0, 1], [], []]
+    assert read(["test.jsonl", "a1.jsonl"]) == [[2, 0], [], []]
+    assert read({"train": "a2.jsonl", "validation": ["test.jsonl"]}) == [[1], [2], []]
+    assert read({"train": "a2.jsonl", "extra": "a1.jsonl"}, split="extra") == [[0], [], []]
+    with pytest.raises(UserError, match=r"(?s)set: .*b\.jsonl"):
+        read("b.jsonl")
 
 
 def test_a_sample_follows_its_own_seed_or_else_the_runs(monkeypatch):
@@ -131,6 +201,29 @@ def test_validation_and_test_rows_that_also_train_are_counted_in_a_warning(capsy
     said = capsys.readouterr().err
     assert "Warning: 3 of 5 validation rows also occur in training" in said
     assert "Warning: 1 of 4 test rows also occur in training" in said
+
+
+def test_a_held_out_prompt_with_another_answer_in_training_is_named_in_a_warning(capsys):
+    train = written("train.jsonl", range(10))
+    other = written("val.jsonl", range(6, 12), completion=lambda number: "a6" if number == 6 else "other")
+
+    prepare(train, val_sources=other)
+
+    said = capsys.readouterr().err
+    assert "Warning: 1 of 6 validation rows also occur in training" in said
+    assert "Warning: 3 of 6 validation rows have a prompt that occurs in training with another answer" in said
+    assert "(such as val.jsonl, line 2 and train.jsonl, line 8)" in said
+
+
+@pytest.mark.parametrize("score", ["assistant", "all"])
+def test_chats_that_merely_begin_alike_and_documents_share_no_prompt(score, capsys):
+    def sources(word):
+        chats = tiny.write(f"{word}.jsonl", [{"instruction": word, "output": word, "history": [["Hi", "Hello"]]}] * 2)
+        return [chats, tiny.write(f"{word}-text.jsonl", [{"text": f"A {word}"}])]
+
+    prepare(sources("one"), val_sources=sources("two"), score=score)
+
+    assert "Warning" not in capsys.readouterr().err
 
 
 def test_a_duplicate_that_is_held_out_is_an_overlap_too(capsys):
@@ -186,6 +279,15 @@ def test_every_row_is_kept_or_listed_with_its_line_and_reason(overflow, row_coun
         ({}, {"holdout": 1.5}, "a share below 1 or a whole number"),
         ({}, {"val_sources": {"path": "rows.jsonl", "weight": 2}}, "weight cannot apply"),
         ({"exclude_if": "spam"}, {}, 'the column "spam", which no row has'),
+        ({"include_if": "good"}, {}, 'include_if names the column "good", which no row has'),
+        ({"include_if": "prompt"}, {}, "line 1: .* include_if needs true, 1 or yes"),
+        ({"data_files": "a.jsonl"}, {}, "`data_files` does not apply to local .jsonl files"),
+        ({"data_files": []}, {}, "data_files must be a file's name or a glob"),
+        ({"path": "json", "data_files": "rows.jsonl"}, {}, "give the file as `path`"),
+        ({}, {"holdout_by": "hash"}, "holdout_by needs data.holdout"),
+        ({}, {"holdout_by": "hash", "holdout": 2}, "give a share such as 0.1"),
+        ({}, {"holdout_by": "hash", "holdout": 1e-6}, "takes none of 5 rows"),
+        ({}, {"holdout_by": "hash", "holdout": 0.6, "test_holdout": 0.5}, "leaves none of 5 rows"),
         ({"sample": 0}, {}, "at least 1"),
         ({"sample": 0.5}, {}, "sample must be a whole number"),
         ({"sample": True}, {}, "sample must be a whole number"),

@@ -152,14 +152,12 @@ def has_column(fields: Mapping[str, Any], column: str) -> bool:
     return column in fields or fold(column) in map(fold, fields)
 
 
-def is_excluded(fields: Mapping[str, Any], column: str) -> bool:
-    """Whether the row's `exclude_if` column is true. An empty or absent one is false."""
+def is_true(fields: Mapping[str, Any], column: str, setting: str) -> bool:
+    """Whether the column that `setting` names is true in this row. An empty or absent one is false."""
     value = fields[column] if column in fields else fold_keys(fields).get(fold(column))
     word = "" if is_blank(value) else str(value).strip().casefold()
     if word not in _TRUE and word not in _FALSE:
-        raise RowError(
-            f'"{column}" holds {glimpse(value)}; exclude_if needs true, 1 or yes, or false, 0, no or nothing'
-        )
+        raise RowError(f'"{column}" holds {glimpse(value)}; {setting} needs true, 1 or yes, or false, 0, no or nothing')
     return word in _TRUE
 
 

@@ -1,15 +1,18 @@
 """Chooses a source's format from its settings and first rows, or says what would work."""
 
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
 
 from lit_llm.data.formats.candidates import Candidate, Rows, candidates_for, column_names, likeliest, slot_for, suited
 from lit_llm.data.formats.cells import fold, fold_keys, quoted
+from lit_llm.data.formats.column_template import ColumnTemplate, is_template
 from lit_llm.data.formats.format import Format
 from lit_llm.data.formats.layouts import ANSWER, PAIRED, PROMPT, SIDES, SUPERVISED, Layout, as_released
 from lit_llm.data.formats.messages import ROLES
 from lit_llm.data.formats.screening import LABEL_COLUMNS, are_labels
-from lit_llm.data.source import Source
-from lit_llm.errors import UserError, require
+from lit_llm.data.source import CONDITIONS, Source
+from lit_llm.errors import RowError, UserError, require
 
 CHOSEN = "chosen"  # the format that trains SFT on the chosen side of pairs, however they are laid out
 _MOST_UNUSED = 50  # further columns are reported with the rows that have them
@@ -42,12 +45,18 @@ def choose_format(
     require(layouts, f"format {name} cannot be read with data.legacy_rows; remove that setting")
     first_rows = [{key: row[key] for key in row if key not in used_elsewhere} for row in first_rows]
     found = column_names(first_rows)
-    settings = _check_columns(source.get("columns") or {}, found, layouts, pairs)
+    columns = source.get("columns") or {}
+    templates = [ColumnTemplate.parse(value, found) for value in columns.values() if is_template(value, found)]
+    settings = _check_columns(columns, [*found, *(one.written for one in templates)], layouts, pairs)
+    in_templates = {column for template in templates for column in template.columns}
+    first_rows = [_with_templates(row, templates) for row in first_rows]
     roles = _check_roles(source.get("roles") or {})
     if not (pairs or name or _names_required_column(settings)) and _has_sides(found):
         raise UserError(f"the rows are preference pairs, with the columns {quoted(found)}. {_USE_DPO}")
 
-    candidates = [candidate for layout in layouts for candidate in candidates_for(layout, found, settings)]
+    # A column that a template holds is read a second time only if no format can do without it.
+    free = [column for column in found if column not in in_templates]
+    candidates = _candidates(layouts, free, settings) or _candidates(layouts, found, settings)
     if name in ("", CHOSEN):
         candidates = suited(candidates, first_rows, {**ROLES, **roles})
     candidates = likeliest(candidates, settings)
@@ -57,20 +66,21 @@ def choose_format(
         options = "".join(f"\n  {_as_settings(candidate)}" for candidate in candidates)
         raise UserError(f"the columns {quoted(found)} can be read in more than one way; set one of these:{options}")
 
-    elsewhere = frozenset(map(fold, [*used_elsewhere, source.get("exclude_if") or ""]))
+    conditions = [source.get(key) or "" for key in CONDITIONS]
+    elsewhere = frozenset(map(fold, [*used_elsewhere, *conditions, *in_templates]))
     candidate = candidates[0]
     taken = elsewhere | set(map(fold, candidate.used))
     labels = _label_columns(candidate.layout, first_rows, taken)
     unused = [column for column in found if fold(column) not in (*taken, *labels)]
     notes = (
         "the chosen side only" if name == CHOSEN else "",
-        ", ".join(f'{slot} from "{column}"' for slot, column in candidate.guesses.items()),
+        ", ".join(f'{slot} from "{_on_one_line(column)}"' for slot, column in candidate.guesses.items()),
         f"not using {quoted(unused[:_MOST_UNUSED], limit=_MOST_UNUSED)}" if unused else "",
     )
     return Format(
         candidate.layout,
         required=tuple(candidate.columns[slot] for slot in candidate.layout.required),
-        optional=_optional_columns(candidate),
+        optional=_optional_columns(candidate, in_templates),
         labels=labels,
         used_elsewhere=elsewhere,
         reported=frozenset(map(fold, unused[:_MOST_UNUSED])),
@@ -80,13 +90,28 @@ def choose_format(
         keep_undesirable=source.get("keep_undesirable", False),
         keep_empty_prompts=source.get("keep_empty_prompts", False),
         legacy=legacy,
+        templates=tuple(templates),
         notes=tuple(filter(None, notes)),
     ).linked(lambda: first_rows)
 
 
-def _optional_columns(candidate: Candidate) -> tuple[tuple[str, tuple[str, ...]], ...]:
+def _with_templates(row: Mapping[str, Any], templates: list[ColumnTemplate]) -> Mapping[str, Any]:
+    with suppress(RowError):  # which is reported with its line when the row is parsed
+        return {**row, **{template.written: template.fill(row) for template in templates}}
+    return row
+
+
+def _candidates(layouts: list[Layout], found: list[str], settings: Mapping[str, str]) -> list[Candidate]:
+    return [candidate for layout in layouts for candidate in candidates_for(layout, found, settings)]
+
+
+def _on_one_line(column: str) -> str:
+    return column.replace("\n", "\\n")
+
+
+def _optional_columns(candidate: Candidate, in_templates: set[str]) -> tuple[tuple[str, tuple[str, ...]], ...]:
     columns = candidate.columns
-    taken = set(map(fold, candidate.used))
+    taken = set(map(fold, candidate.used | in_templates))
     optional = []
     for slot, synonyms in candidate.layout.optional.items():
         others = [] if slot in candidate.named else [name for name in synonyms if name not in taken]

@@ -1,12 +1,16 @@
 """A format, bound to the columns of one source."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
+import xxhash
+
 from lit_llm.data.formats import screening
-from lit_llm.data.formats.cells import Cell, fold, is_empty, quoted
+from lit_llm.data.formats.cells import Cell, fold, is_blank, is_empty, quoted
+from lit_llm.data.formats.column_template import ColumnTemplate
 from lit_llm.data.formats.context import Roles, RowContext
 from lit_llm.data.formats.layouts import LATER_NAMES, Layout
 from lit_llm.data.formats.messages import ROLES
@@ -45,6 +49,7 @@ class Format:
         has_features: The run has features, which stand for the rows' videos.
         legacy: The data's `legacy_rows`.
         link: Completes a row that refers to other rows.
+        templates: The columns that are made from others. Each goes by the template's own text.
         notes: What the user should be told of how the columns were read.
     """
 
@@ -62,6 +67,7 @@ class Format:
     has_features: bool = False
     legacy: bool = False
     link: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None
+    templates: tuple[ColumnTemplate, ...] = ()
     notes: tuple[str, ...] = ()
 
     @property
@@ -86,8 +92,7 @@ class Format:
         row = RowContext(self.legacy, [] if notes is None else notes, self._roles, self.text_only)
         if self.layout.is_correction:
             row.corrects(Correction.NEW_SHAPES)
-        if self.link:
-            fields = self.link(fields)
+        fields = self._completed(fields)
         keys = self._keys_of(tuple(fields))
         if keys.unreported:
             row.left_over("column", {key: fields[key] for key in keys.unreported})
@@ -104,6 +109,29 @@ class Format:
         if not self.keep_empty_prompts:
             screening.screen_prompt(record, row)
         return record
+
+    def content_hash(self, fields: Mapping[str, Any], feature_id: str | None) -> int:
+        """64 bits that follow from the cells that are used, and not from their names, order or file type."""
+        completed = self._completed(fields)
+        keys = self._keys_of(tuple(completed))
+        used = {key: completed[key] for key in (*keys.required, *(key for _, key in keys.optional))}
+        for template in self.templates:
+            used.pop(template.written, None)
+            used.update(template.cells(fields))
+        texts = sorted(_canonical_text(value) for value in (*used.values(), feature_id) if not is_empty(value))
+        return xxhash.xxh3_64_intdigest("\0".join(texts).encode(errors="replace"))
+
+    def _completed(self, fields: Mapping[str, Any]) -> Mapping[str, Any]:
+        if self.templates:
+            fields = {**fields, **{template.written: self._filled(template, fields) for template in self.templates}}
+        return self.link(fields) if self.link else fields
+
+    def _filled(self, template: ColumnTemplate, fields: Mapping[str, Any]) -> str:
+        """A prompt or an answer whose cells are all blank is blank, so that its row is dropped and counted."""
+        must_hold_text = self.required[1:] if self.keep_empty_prompts else self.required
+        if template.written in must_hold_text and all(is_blank(cell.value) for cell in template.cells(fields)):
+            return ""
+        return template.fill(fields)
 
     @cached_property
     def _roles(self) -> Roles:
@@ -158,6 +186,10 @@ def _cell(fields: Mapping[str, Any], key: str, row: RowContext) -> Cell:
     if type(value) is float:
         row.require_finite(value, f'"{key}"')
     return Cell(key, value)
+
+
+def _canonical_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
 
 
 def _chosen(record: Record) -> Record:

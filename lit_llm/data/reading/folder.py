@@ -1,14 +1,15 @@
 """The data files of a folder, by split. Every file is reported, with its split or as left out."""
 
+import glob
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from lit_llm.data.reading.file import type_suffix
 from lit_llm.data.reading.file_table import READERS, FileTable, files_to_read
-from lit_llm.data.reading.split_names import ALIASES, SPLITS, find_split, splits_in
+from lit_llm.data.reading.split_names import ALIASES, SPLITS, assign_splits, find_split, splits_in
 from lit_llm.data.reading.table import Table
-from lit_llm.data.source import Source
+from lit_llm.data.source import Source, patterns_by_split
 from lit_llm.errors import UserError
 from lit_llm.terminal import listing
 
@@ -37,6 +38,35 @@ def open_folder(name: str, folder: Path, source: Source) -> dict[str, Table]:
         split: FileTable(name, [files[folder / path] for path in group], [f"{split} is {listing(group)}", *notes])
         for split, group in groups.items()
     }
+
+
+def open_data_files(name: str, folder: Path, source: Source) -> dict[str, Table]:
+    """The files of the folder that `data_files` names."""
+    patterns = patterns_by_split(source["data_files"])
+    splits = (
+        {"train": find_split(name, source["split"], patterns)} if "split" in source else assign_splits(name, patterns)
+    )
+    unused = [split for split in patterns if split not in splits.values() and "split" not in source]
+    notes = [f"left out these splits: {listing(unused)}; set `split` to read one"] if unused else []
+    options = source.copy()
+    del options["data_files"]
+    tables: dict[str, Table] = {}
+    for ours, theirs in splits.items():
+        paths = [path for pattern in patterns[theirs] for path in _matches(name, folder, pattern)]
+        files = files_to_read(name, {folder / path: str(Path(name, path)) for path in paths}, options)
+        tables[ours] = FileTable(name, list(files.values()), [f"{ours} is {listing(paths)}", *notes])
+    return tables
+
+
+def _matches(name: str, folder: Path, pattern: str) -> list[str]:
+    if (folder / pattern).is_file():
+        return [pattern]
+    matches = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207 (it may be absolute)
+    paths = sorted(path for path in matches if (folder / path).is_file() and is_visible(Path(path).name))
+    if not paths:
+        present = listing(sorted(path.relative_to(folder) for path in visible_files(folder))) or "no files"
+        raise UserError(f'{name}: data_files names "{pattern}", which no file matches; the folder has {present}')
+    return paths
 
 
 def visible_files(folder: Path) -> Iterator[Path]:

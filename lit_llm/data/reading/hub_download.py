@@ -61,12 +61,14 @@ class HubDataset:
         self._token = source.get("token")
         self.options = {
             "name": source.get("subset"),
+            "data_files": source.get("data_files"),
             "revision": source.get("revision"),
             "token": self._token,
             "cache_dir": cache_dir,
         }
         downloads = Path(cache_dir or datasets.config.HF_DATASETS_CACHE).expanduser()
-        self._folder = downloads / "lit-llm" / _key(self.path, source.get("subset"), source.get("revision"))
+        selection = [source.get(option) for option in ("subset", "revision", "data_files")]
+        self._folder = downloads / "lit-llm" / _key(self.path, *selection)
         self._lock = FileLock(self._folder.with_suffix(".lock"))
 
     @cached_property
@@ -207,7 +209,7 @@ class HubDataset:
             what = "no such file or folder, and it did not load from the hub"
             if self._is_clone:
                 what = "the data set cannot be loaded"
-            advice = "Check `path`, `subset`, `split`, `revision` and `token`."
+            advice = "Check `path`, `subset`, `split`, `data_files`, `revision` and `token`."
             # The original is dropped, because its traceback may show the token.
             raise UserError(f"{self.name}: {what}: {cause}\n{advice}") from None
 

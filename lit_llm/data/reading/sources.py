@@ -10,7 +10,7 @@ from datasets import Dataset, DatasetDict
 
 from lit_llm.data.reading.file import type_suffix
 from lit_llm.data.reading.file_table import READERS, UNREADABLE, FileTable, files_to_read
-from lit_llm.data.reading.folder import is_visible, open_folder
+from lit_llm.data.reading.folder import is_visible, open_data_files, open_folder
 from lit_llm.data.reading.hub import is_hub_clone, is_saved_dataset, open_hub, open_saved, split_tables
 from lit_llm.data.reading.table import READING_OPTIONS, Table, refuse_options
 from lit_llm.data.source import Source
@@ -52,11 +52,15 @@ def open_path(name: str, path: Path, source: Source, cache_dir: str | None) -> d
             return open_saved(name, path.absolute(), source)
         if is_hub_clone(path):
             return open_hub(name, source, cache_dir, clone=path.absolute())
+        if "data_files" in source:
+            return open_data_files(name, path.absolute(), source)
         return open_folder(name, path.absolute(), source)
     if path.exists():
         raise UserError(f"{name}: is a pipe or a device, but rows are read more than once; save them to a file")
     if re.search(r"[*?\[]", name):
         return open_files(name, matching_files(name, path), source)
+    if "data_files" in source and name in ("json", "csv", "parquet", "text"):
+        raise UserError(f"{name}: a file's type is detected, so give the file as `path`, without `data_files`")
     if is_hub_name(name):
         return open_hub(name, source, cache_dir)
     raise missing(name, path)

@@ -17,7 +17,7 @@ TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARS:,} characters"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels"
 
 # The options of a source that only some kinds of source can use.
-READING_OPTIONS = ("subset", "revision", "token", "encoding", "delimiter")
+READING_OPTIONS = ("subset", "data_files", "revision", "token", "encoding", "delimiter")
 
 
 class Row(NamedTuple):

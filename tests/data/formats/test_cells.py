@@ -1,6 +1,6 @@
 import pytest
 
-from lit_llm.data.formats import choose_format, has_column, is_excluded
+from lit_llm.data.formats import choose_format, has_column, is_true
 from lit_llm.errors import RowError
 
 
@@ -33,18 +33,18 @@ def test_a_lone_surrogate_is_refused():
 
 @pytest.mark.parametrize("value", [True, 1, 1.0, "1", "TRUE", " Yes "])
 def test_true_values_exclude_a_row(value):
-    assert is_excluded({" Is Spam": value}, "is_spam")
+    assert is_true({" Is Spam": value}, "is_spam", "exclude_if")
 
 
 @pytest.mark.parametrize("row", [{}, *({"spam": value} for value in [False, 0, "0", "False", "NO", "", " ", None])])
 def test_false_and_missing_values_keep_a_row(row):
-    assert not is_excluded(row, "spam")
+    assert not is_true(row, "spam", "exclude_if")
 
 
 @pytest.mark.parametrize("value", ["maybe", 2, -1, ["yes"]])
 def test_other_values_of_exclude_if_are_refused(value):
     with pytest.raises(RowError, match="exclude_if needs true"):
-        is_excluded({"spam": value}, "spam")
+        is_true({"spam": value}, "spam", "exclude_if")
 
 
 def test_a_column_is_found_in_any_case_even_when_null():

@@ -125,12 +125,20 @@ def test_a_cloned_data_set_has_subsets_and_slices(write):
 
 def test_the_hub_gets_the_sources_options(hub):
     requests = hub("train_sft", "test_sft")
-    assert texts("me/Set-2.5", subset="en", revision="v1", token="hf_x") == {
+    assert texts("me/Set-2.5", subset="en", revision="v1", token="hf_x", data_files="a.csv") == {
         "train": ["train_sft"],
         "test": ["test_sft"],
     }
     assert requests == [
-        {"path": "me/Set-2.5", "name": "en", "split": None, "revision": "v1", "token": "hf_x", "cache_dir": "downloads"}
+        {
+            "path": "me/Set-2.5",
+            "name": "en",
+            "split": None,
+            "revision": "v1",
+            "token": "hf_x",
+            "cache_dir": "downloads",
+            "data_files": "a.csv",
+        }
     ]
 
 
