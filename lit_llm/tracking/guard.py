@@ -56,7 +56,10 @@ class _GuardedStream:
     has_failed: bool = field(default=False, init=False)
 
     def write(self, text: str) -> int:
-        self._attempt(lambda: self.stream.write(text))
+        try:
+            self._attempt(lambda: self.stream.write(text))
+        except UnicodeEncodeError:  # on Windows, a pipe has a legacy code page
+            self.write(text.encode("ascii", "backslashreplace").decode())
         return len(text)
 
     def flush(self) -> None:

@@ -1,6 +1,8 @@
 """Nothing that only watches a run can cost it."""
 
+import io
 import os
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +11,7 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from lit_llm import DPOModule, PreferenceData, Run, SFTData, SFTModule
-from tests import ranks
+from tests import ranks, tiny
 from tests.running import Curves, board, command
 
 pytestmark = pytest.mark.usefixtures("rows")
@@ -77,6 +79,26 @@ def test_a_logger_of_the_user_s_that_fails(llama, capsys):
 
     assert_finished()
     assert capsys.readouterr().err.count("the server is away") == 1
+
+
+def test_an_output_whose_code_page_lacks_a_character(line):
+    """As a pipe has on Windows."""
+    output = io.TextIOWrapper(io.BytesIO(), encoding="cp1252", write_through=True)
+
+    with redirect_stdout(output):
+        assert command(f"{line} --data.holdout 1 --validation.prompts [空] --validation.max_new_tokens 1") == 0
+
+    assert_finished()
+    assert rb"> \u7a7a" in output.buffer.getvalue()
+
+
+def test_a_prompt_that_cannot_be_answered(line, capsys):
+    asking = f"--data.holdout 1 --validation.every_n_steps 1 --validation.prompts [{'x' * 600}]"
+
+    assert command(f"{line} --model.pretrained {tiny.saved('gpt2', 'gpt2')} {asking}") == 0
+
+    assert_finished()
+    assert capsys.readouterr().err.count("validation.prompts cannot be answered") == 1
 
 
 def test_a_reference_cache_that_cannot_be_written(llama, pairs, capsys):
