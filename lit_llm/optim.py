@@ -43,6 +43,8 @@ class OptimizerOptions:
     def __post_init__(self) -> None:
         require(self.lr is None or 0 <= self.lr < math.inf, f"optimizer.lr must be 0 or more, not {self.lr}")
         require(self.weight_decay >= 0, f"optimizer.weight_decay must be 0 or more, not {self.weight_decay}")
+        has_idle_decay = (self.args or {}).get("weight_decay", self.weight_decay) != self.weight_decay
+        require(not has_idle_decay, "optimizer.args.weight_decay has no effect; set optimizer.weight_decay")
         require(
             self.name.lower() != "lbfgs",
             "optimizer.name: LBFGS repeats a step's forward passes, which is not supported",

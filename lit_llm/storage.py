@@ -12,7 +12,7 @@ from lit_llm.errors import require
 
 def require_local(path: str | Path | None, setting: str) -> None:
     """`Path` would make `s3://bucket` a local folder `s3:`. A Windows drive has only one letter."""
-    is_url = re.match(r"[A-Za-z][\w+.-]+:[/\\]", str(path or ""))
+    is_url = re.match(r"(\w+::)*[A-Za-z][\w+.-]+:[/\\]", str(path or ""))
     require(not is_url, f"{setting} must be a folder on a disk, not a URL; mount the bucket, or copy the folder later")
 
 

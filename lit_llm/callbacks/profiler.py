@@ -46,6 +46,16 @@ class ProfileOptions:
             "profile has settings but no steps to record: set profile.steps, as in [5, 6]",
         )
 
+    def require_fit(self, ranks: int, has_other_profiler: bool) -> None:
+        """For a run of so many `ranks`, whose Trainer may start PyTorch's profiler too."""
+        highest = max(_as_set(self.ranks))
+        has = terminal.counted(ranks, "rank")
+        require(highest < ranks, f"profile.ranks has {highest}, but the run has {has}, counted from 0")
+        require(
+            not (self.steps and has_other_profiler),
+            "profile.steps and trainer.profiler both start PyTorch's profiler, which runs once at a time; drop one",
+        )
+
 
 class Profiler(L.Callback):
     """Writes a Chrome trace and a table of the costliest operators in `folder`, for each range of chosen steps."""
@@ -58,15 +68,7 @@ class Profiler(L.Callback):
         self._recording: profile | None = None
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
-        require(
-            max(self._ranks) < trainer.world_size,
-            f"profile.ranks has {max(self._ranks)}, but the run has {terminal.counted(trainer.world_size, 'rank')}, "
-            "counted from 0",
-        )
-        require(
-            not (self._steps and isinstance(trainer.profiler, PyTorchProfiler)),  # type: ignore[attr-defined]
-            "profile.steps and trainer.profiler both start PyTorch's profiler, which runs once at a time; drop one",
-        )
+        self.options.require_fit(trainer.world_size, isinstance(trainer.profiler, PyTorchProfiler))  # type: ignore[attr-defined]
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         last = getattr(pl_module, "total_steps", math.inf)

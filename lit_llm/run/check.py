@@ -14,7 +14,7 @@ from lit_llm.model.self_check import require_as_asked
 from lit_llm.run import report
 from lit_llm.run.config import RunConfig
 from lit_llm.run.dry_run import DryRun
-from lit_llm.run.problems import Problems, cheap_problems
+from lit_llm.run.problems import Problems, cheap_problems, check_callbacks
 from lit_llm.run.remedies import Search, too_large_message
 from lit_llm.training import preflight
 
@@ -64,6 +64,7 @@ class Findings:
             preflight.check_strategy(config.model, dry_run.trainer_settings, dry_run.backend)
             can_launch = True
             preflight.warn_of_rounding(dry_run.trainer_settings.precision)
+            check_callbacks(dry_run)
         if "Rows" in self.lines:
             with noted():
                 self._steps(dry_run)

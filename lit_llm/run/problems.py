@@ -5,7 +5,10 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from lightning.pytorch.profilers import PyTorchProfiler
+
 from lit_llm import terminal
+from lit_llm.callbacks.samples import require_no_pipeline
 from lit_llm.data.chat import ChatTemplate
 from lit_llm.data.reading import open_source
 from lit_llm.errors import UserError, require
@@ -47,7 +50,18 @@ def require_no_cheap_problem(config: RunConfig, ckpt_path: str | Path | None) ->
         dry_run.require_devices()
     if not problems:
         preflight.check_strategy(config.model, dry_run.trainer_settings, dry_run.backend)
+        check_callbacks(dry_run)
     require(not problems, str(problems))
+
+
+def check_callbacks(dry_run: DryRun) -> None:
+    """The refusals that our callbacks make when a Trainer sets them up."""
+    config = dry_run.config
+    if config.validation.prompts:
+        require_no_pipeline(dry_run.backend)
+    profiler = config.trainer["profiler"]
+    has_other_profiler = profiler == "pytorch" or isinstance(profiler, PyTorchProfiler)
+    config.profile.require_fit(dry_run.trainer_settings.ranks, has_other_profiler)
 
 
 def _note_missing_weights(source: ModelSource) -> None:

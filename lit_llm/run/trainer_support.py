@@ -1,6 +1,5 @@
 """What becomes of each argument of Lightning's Trainer. A test walks its signature against these tables."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -51,7 +50,7 @@ def check_arguments(arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -
     """Refuse values that Lightning would take and then ignore, or fail on later."""
     for name, least in _LEAST.items():
         value = arguments[name]
-        require(value is None or least <= value < math.inf, f"trainer.{name} must be {least} or more, not {value}")
+        require(value is None or value >= least, f"trainer.{name} must be {least} or more, not {value}")
     require(arguments["val_check_interval"] != 0, "trainer.val_check_interval must be above 0")
     require_local(arguments["default_root_dir"], "trainer.default_root_dir")
     _check_max_time(arguments["max_time"])

@@ -60,6 +60,10 @@ def test_an_argument_of_a_newer_lightning_is_refused_once_it_is_set():
         ("--seed_everything=-1", "seed_everything is a whole number"),
         ("--data.holdout 2 --trainer.limit_val_batches 0 --export.checkpoint best", "best needs validation"),
         ("--data.holdout 2 --validation.every_n_steps 2 --trainer.val_check_interval 0.5", "set only the first"),
+        ("--trainer.default_root_dir simplecache::s3://bucket/run", "not a URL"),
+        ("--profile.steps 1 --profile.ranks 1", "profile.ranks has 1"),
+        ("--profile.steps 1 --trainer.profiler pytorch", "both start PyTorch's profiler"),
+        ("--model.optimizer.args '{weight_decay: 0.1}'", "set optimizer.weight_decay"),
         ("--model.router_aux_loss 0.1", "shows no routers"),
         ("--model.pretrained bloom --model.attention sdpa", "attention: sdpa is not supported"),
     ],
@@ -75,6 +79,14 @@ def test_fit_and_check_refuse_alike_and_leave_nothing(arguments, named, line, ch
     assert not Path("run").exists() and not Path("s3:").exists()
 
 
+def test_check_refuses_prompts_for_a_pipeline(line, check):
+    pipeline = "--trainer.devices 2 --trainer.strategy lit_llm.ModelParallel --trainer.strategy.pipeline 2"
+
+    found = check(f"{line} {pipeline} --data.holdout 2 --validation.prompts [why] --data.sources gone.jsonl")
+
+    assert "cannot be answered by a pipeline" in " ".join(found["problems"])
+
+
 def test_a_stock_trainer_s_negative_clipping_is_refused(llama):
     with pytest.raises(UserError, match="gradient_clip_val"):
         fit(SFTModule(llama), SFTData("chats.jsonl"), gradient_clip_val=-1)
@@ -82,6 +94,7 @@ def test_a_stock_trainer_s_negative_clipping_is_refused(llama):
 
 def test_harmless_values_still_run_and_the_last_step_is_validated(line, capsys):
     harmless = "--trainer.min_epochs 1 --trainer.inference_mode false --trainer.check_val_every_n_epoch 2"
+    harmless += " --trainer.gradient_clip_val .inf"
 
     assert command(f"fit {line} --data.val_sources chats.jsonl --trainer.limit_val_batches 0.1 {harmless}") == 0
 
