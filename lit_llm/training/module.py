@@ -377,7 +377,12 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         preflight.warn_of_rounding(self.backend.precision)
         if not self.follows_schedule:
             preflight.check_own_optimizer(self.trainer.optimizers, self.policy, self.backend)
-        self._learning_rate = LearningRate(self.trainer.optimizers[0], self.settings, self.follows_schedule)
+        self._learning_rate = LearningRate(
+            self.trainer.optimizers[0],
+            self.settings,
+            follows_schedule=self.follows_schedule,
+            has_scheduler=bool(self.trainer.lr_scheduler_configs),
+        )
 
     def on_train_start(self) -> None:
         self.train()  # Lightning leaves the mode as it finds it
