@@ -58,16 +58,22 @@ class CheckpointSaver(L.pytorch.callbacks.Checkpoint):
         return asdict(self.best)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """best.ckpt itself knows the loss to beat: after a kill, it may be from a later step than `state`."""
+        """After a step back, or a start with `checkpoint.best` off, best.ckpt is not the one that `state` means."""
+        self.best = BestValidation(**state)
+        if not self.best.best_step:
+            return
+        self._keeps_best = self._best_in_folder() == self.best
+        if self.options.best and not self._keeps_best:
+            lost = f"the best checkpoint so far, of step {self.best.best_step:,}, is not in {self.folder.path}"
+            terminal.warn(f"{lost}; the best is now chosen from the validations to come")
+            self.best = BestValidation()
+
+    def _best_in_folder(self) -> BestValidation | None:
         try:
-            self.best = Checkpoint.read(self.folder.best).best_validation if self.folder.best.exists() else self.best
+            return Checkpoint.read(self.folder.best).best_validation if self.folder.best.exists() else None
         except DamagedCheckpoint:
             terminal.warn(f"{self.folder.best} is damaged")
-        self._keeps_best = bool(self.best.best_step)
-        lost_step = BestValidation(**state).best_step
-        if lost_step and not self._keeps_best and self.options.best:
-            lost = f"the best checkpoint so far, of step {lost_step:,}, is not in {self.folder.path}"
-            terminal.warn(f"{lost}; the best is now chosen from the validations to come")
+            return None
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._saved_at = trainer.global_step
@@ -86,16 +92,19 @@ class CheckpointSaver(L.pytorch.callbacks.Checkpoint):
         if trainer.sanity_checking or not self._has_stepped:
             return
         loss = float(trainer.callback_metrics["val/loss"])
-        is_best = self.options.best and loss < self.best.best_loss
+        is_best = loss < self.best.best_loss
         if is_unscheduled(trainer):
             # An unbroken run has no such validation. This step stands in only until a scheduled one has a best.
             is_best = is_best and not self.best.best_step
         elif is_best:
             self.best = BestValidation(loss, trainer.global_step)
+        writes_best = is_best and self.options.best
         if self._is_due or is_stopping(trainer):
-            self.save(trainer, is_best)
-        elif is_best:
+            self.save(trainer, writes_best)
+        elif writes_best:
             self._write(trainer, self.folder.best)
+            if trainer.is_global_zero:  # so that after a kill, the best is never from steps that the run has lost
+                link(self.folder.best, self.folder.last)
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self.save(trainer)

@@ -75,6 +75,18 @@ class ValidationAtEnds(L.Callback):
                 logger.log_metrics(results(trainer, "val"), step=trainer.global_step)
 
 
+class ResumedPatience(L.Callback):
+    """A run that has stopped early stays so when it is resumed, unless it is given more patience."""
+
+    def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        self._configured = [(stopping, stopping.patience) for stopping in trainer.early_stopping_callbacks]
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        for stopping, patience in self._configured:
+            stopping.patience = patience  # Lightning has restored the checkpoint's
+            trainer.should_stop |= stopping.wait_count >= max(patience, 1)
+
+
 class _Patience(EarlyStopping):
     def __init__(self, patience: int, min_delta: float) -> None:
         super().__init__("val/loss", min_delta, patience, check_on_train_epoch_end=False)
@@ -82,14 +94,6 @@ class _Patience(EarlyStopping):
     @property
     def state_key(self) -> str:
         return PATIENCE_KEY
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        configured = self.patience
-        super().load_state_dict(state)
-        self.patience = configured
-
-    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        trainer.should_stop = self.wait_count >= self.patience  # a run that has stopped stays so when it is resumed
 
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         # Once patience has run out, the count stands, although `min_steps` may keep the run going.

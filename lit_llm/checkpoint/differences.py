@@ -31,7 +31,6 @@ class RunDescription:
 
     settings: ModuleSettings
     objective_settings: dict[str, Any]
-    data_class: type
     data: DataState
     loop: LoopSettings
     policy: Policy | None = None
@@ -56,6 +55,9 @@ def of_identity(checkpoint: Checkpoint, now: RunDescription) -> list[str]:
         "config_overrides": (saved.origin["config_overrides"], settings.source.config_overrides),
         "random_init": (saved.origin["random_init"], settings.source.random_init),
     }
+    if saved.origin.get("projector"):
+        is_alone = (settings.source.projector or {}).get("alone", False)
+        comparison["projector.alone"] = saved.origin["projector"].get("alone", False), is_alone
     policy = now.policy
     if policy and saved.start and policy.start and saved.start != policy.start:
         comparison["the model"] = f"{saved.name} (weights {saved.start})", f"{settings.source.name} ({policy.start})"
@@ -64,7 +66,7 @@ def of_identity(checkpoint: Checkpoint, now: RunDescription) -> list[str]:
     reference = checkpoint.reference
     if reference and settings.has_reference:
         comparison["the reference"] = reference.name or "step 0", settings.reference or "step 0"
-    saved_data = checkpoint.data_state(now.data_class)
+    saved_data = checkpoint.data_state
     of_steps = _of_steps(saved_data, now.data) if saved_data else []
     return of_tuning(checkpoint, settings) + _named(comparison) + of_steps
 
@@ -94,6 +96,7 @@ def of_course(checkpoint: Checkpoint, now: RunDescription) -> list[str]:
     settings = now.settings
     saved_loop = checkpoint.loop_settings
     comparison: Comparison = {
+        "the module's class": (checkpoint.module_name, settings.module_name),
         "optimizer": (checkpoint.optimizer_settings, asdict(settings.optimizer) | {"lr": settings.lr}),
         "schedule": (checkpoint.schedule_settings, asdict(settings.schedule)),
     }
@@ -139,7 +142,7 @@ def of_validation_loss(checkpoint: Checkpoint, now: RunDescription) -> list[str]
         f"model.{name}": (was, now.objective_settings.get(name)) for name, was in checkpoint.objective_settings.items()
     }
     comparison["model.router_aux_loss"] = checkpoint.router_aux_loss, now.settings.router_aux_loss
-    saved = checkpoint.data_state(now.data_class)
+    saved = checkpoint.data_state
     if saved and saved.validation_rows not in (None, now.data.validation_rows):
         comparison["the number of validation rows"] = saved.validation_rows, now.data.validation_rows
     elif saved and saved.validation_digest:

@@ -27,6 +27,7 @@ SAVER_KEY = "Checkpoints"
 PATIENCE_KEY = "_Patience{'monitor': 'val/loss', 'mode': 'min'}"
 
 _TIMER_KEY = "Timer"
+_EARLY_STOPPING_PREFIX = "EarlyStopping"
 _WEIGHT_PREFIX = "model."
 _DATA_KEYS = {
     "seed": "seed_everything",
@@ -93,6 +94,10 @@ class Checkpoint:
         return SavedPolicy(**self.stored[KEY]["policy"])
 
     @property
+    def module_name(self) -> str:
+        return self.stored[KEY]["module"]
+
+    @property
     def objective(self) -> str:
         return self.stored[KEY]["objective_name"]
 
@@ -146,8 +151,11 @@ class Checkpoint:
         stored = self.stored[KEY].get("reference")
         return ReferenceState.from_stored(stored) if stored else None
 
-    def data_state(self, data_class: type) -> DataState | None:
-        stored = self.stored.get(data_class.__qualname__)
+    @property
+    def data_state(self) -> DataState | None:
+        """It is stored under the name of the data's class, which need not be the class that resumes."""
+        entries = (entry for entry in self.stored.values() if isinstance(entry, dict))
+        stored = next((entry for entry in entries if {"template_date", "steps"} <= entry.keys()), None)
         if not stored:
             return None
         steps = {name: stored["steps"][key] for name, key in _DATA_KEYS.items()}
@@ -226,8 +234,10 @@ class Checkpoint:
 
     def forget_validations(self) -> None:
         """The best loss and the count of early stopping."""
-        for key in (SAVER_KEY, PATIENCE_KEY):
-            self.stored.get("callbacks", {}).pop(key, None)
+        states = self.stored.get("callbacks", {})
+        for key in list(states):
+            if key in (SAVER_KEY, PATIENCE_KEY) or key.startswith(_EARLY_STOPPING_PREFIX):
+                del states[key]
 
     def forget_elapsed_time(self) -> None:
         self.stored.get("callbacks", {}).pop(_TIMER_KEY, None)

@@ -13,7 +13,6 @@ from lit_llm.errors import UserError
 
 # jsonargparse's choice: the other refuses some files that it takes.
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_NEEDED = {"model": "pretrained", "data": "sources"}
 
 
 def require_nothing_lost(arguments: list[str]) -> None:
@@ -43,14 +42,15 @@ def syntax_fault(arguments: list[str]) -> str | None:
     return None
 
 
-def names_model_and_data(arguments: list[str]) -> bool:
+def names_model_and_data(arguments: list[str], trains: bool) -> bool:
     """Whether the flags and configs give both. A pipe can be read only once, so it is trusted to."""
     if any(Path(name).is_fifo() for name in _configs(arguments) if os.path.exists(name)):  # noqa: PTH110
         return True
     text = "\n".join([*arguments, *(path.read_text("utf-8", errors="replace") for path in _files(arguments))])
     # A group may also be a file of its own, as in `--data data.yaml`.
     in_file = r"[ =:\n]+\S+\.(?:ya?ml|json)\b"
-    return all(re.search(rf"{key}\b|(?:^|--){group}{in_file}", text, re.MULTILINE) for group, key in _NEEDED.items())
+    needed = {"model": "pretrained", "data": r"\bsources" if trains else "sources"}  # to score, val_sources will do
+    return all(re.search(rf"{key}\b|(?:^|--){group}{in_file}", text, re.MULTILINE) for group, key in needed.items())
 
 
 def _configs(arguments: list[str]) -> Iterator[str]:

@@ -57,7 +57,7 @@ class CommandLine(LightningCLI):
                 "exit_on_error": False,
                 "allow_abbrev": False,
             },
-            args=[*_DEFAULT_CLASSES, *_saved_config(arguments), *_with_text_kept(arguments)],
+            args=[*_DEFAULT_CLASSES, *_saved_config(command, arguments), *_with_text_kept(arguments)],
             run=False,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
@@ -120,13 +120,13 @@ def _with_text_kept(arguments: list[str]) -> list[str]:
     return kept
 
 
-def _saved_config(arguments: list[str]) -> list[str]:
+def _saved_config(command: str, arguments: list[str]) -> list[str]:
     """A checkpoint brings its run's config, unless the command stands by itself."""
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     finder.add_argument("--ckpt_path", nargs="?")
     finder.add_argument("--trainer.default_root_dir", nargs="?", dest="root")
     found, _ = finder.parse_known_args(arguments)
-    if not found.ckpt_path or names_model_and_data(arguments):
+    if not found.ckpt_path or names_model_and_data(arguments, trains=command in ("fit", "check")):
         return []
     folder = (
         RunFolder(Path(found.root or ".").expanduser())

@@ -52,7 +52,7 @@ class RunConfig:
         step = 0
         if path is not None:
             checkpoint = Checkpoint.read(path)
-            self.data.keep_date(checkpoint.data_state(type(self.data)))
+            self.data.keep_date(checkpoint.data_state)
             step = checkpoint.step
         self.data.prepare(self.model.source.tokenizer, self.model.max_positions)
         self.data.require_rows(stage)

@@ -108,7 +108,7 @@ class DryRun:
         if path is None:
             return None
         data = config.data.state(self.plan)
-        now = RunDescription(config.model, objective_settings, type(config.data), data, self.loop)
+        now = RunDescription(config.model, objective_settings, data, self.loop)
         return resume.decide(Checkpoint.read(path), now)
 
     @cached_property

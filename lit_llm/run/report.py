@@ -73,12 +73,16 @@ def print_results(subject: str, figures: dict[str, float]) -> None:
         terminal.out.print(f"{name:<{width}}  {value:.6f}")
 
 
-def print_ending(folder: RunFolder, has_validation: bool) -> None:
+def print_ending(folder: RunFolder, has_model: bool, has_validation: bool) -> None:
     def quoted(path: object) -> str:
         return shlex.quote(str(path))
 
-    lines = {name: str(path) for name, path in (("Model", folder.model), ("Adapter", folder.adapter)) if path.exists()}
-    if folder.model.exists():
+    if folder.model.exists() and not has_model:
+        terminal.warn(f"{folder.model} is from an earlier start, and was not written again, as export.model is false")
+    lines = {"Model": str(folder.model)} if has_model else {}
+    if folder.adapter.exists():
+        lines["Adapter"] = str(folder.adapter)
+    if has_model:
         lines["Try it"] = f"lit-llm generate {quoted(folder.model)} 'Why is the sky blue?'"
     elif folder.last.exists():
         lines["Export"] = f"lit-llm export {quoted(folder.last)} my-model"

@@ -18,7 +18,7 @@ from lit_llm.callbacks.interruption import Interruption
 from lit_llm.callbacks.profiler import ProfileOptions, Profiler
 from lit_llm.callbacks.teardown import TeardownInPlace
 from lit_llm.callbacks.throughput import Throughput
-from lit_llm.callbacks.validation import ValidationAtEnds, ValidationOptions
+from lit_llm.callbacks.validation import ResumedPatience, ValidationAtEnds, ValidationOptions
 from lit_llm.checkpoint.resume import chosen
 from lit_llm.data.module import PostTrainingData
 from lit_llm.errors import Interrupted, require
@@ -109,6 +109,8 @@ class Run:
             try:
                 with self.folder.claimed():
                     path = self.config.checkpoint_to_resume(ckpt_path, self.folder)
+                    if path is None and self.module.is_trained:
+                        self._tell_of_trained_module()
                     if self.config.ray.num_workers:
                         ray_driver.fit(self.config, self.folder, path, self._for_worker())
                     else:
@@ -117,6 +119,11 @@ class Run:
                 if terminal.is_first_rank():
                     self._tell_of(stop)
                 raise
+
+    def _tell_of_trained_module(self) -> None:
+        problem = "the module has been trained already"
+        require(not self.config.ray.num_workers, f"{problem}, and Ray's workers load `pretrained`; export it first")
+        terminal.warn(f"{problem}, and this run starts from those weights; for the pretrained ones, make a new module")
 
     def _tell_of(self, stop: Interrupted) -> None:
         message = f"Stopped after step {stop.step:,}. {self.folder.how_to_resume()}"
@@ -235,6 +242,7 @@ class Run:
             TeardownInPlace(),
             *config.validation.answering(),
             *config.validation.stopping(),
+            ResumedPatience(),
             saver,
             interruption,
             Profiler(folder.path / "profile", config.profile) if config.profile.steps else None,
@@ -260,7 +268,8 @@ class Run:
                         trackers.log_artifacts([folder.config, folder.adapter, folder.model])
                         trackers.close()
             if trainer.is_global_zero:
-                report.print_ending(folder, has_validation=bool(len(config.data.prepared.splits["validation"])))
+                has_validation = bool(len(config.data.prepared.splits["validation"]))
+                report.print_ending(folder, has_model=config.export.model, has_validation=has_validation)
 
     def _write_results(self, last: Policy | None, device: torch.device) -> None:
         """`last` is the trained policy, where it is in memory in one piece."""

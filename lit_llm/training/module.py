@@ -222,6 +222,11 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         return self._policy
 
     @property
+    def is_trained(self) -> bool:
+        """Whether its weights have taken a step, or come from a checkpoint."""
+        return self._policy is not None and not self._policy.is_untouched
+
+    @property
     def data(self) -> PostTrainingData:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         require(data is not None, f"{type(self).__name__} needs `datamodule={self.data_class.__name__}(...)`")
@@ -456,7 +461,7 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = Checkpoint.of(checkpoint)
         if attached_trainer(self):
-            self.data.keep_date(saved.data_state(type(self.data)))
+            self.data.keep_date(saved.data_state)
             self.data.attach(self.trainer.state.fn or "validate", self.tokenizer, self.settings.max_positions)
         if self.is_fitting:
             self._resume(saved)
@@ -470,7 +475,7 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         assert self._loop is not None
         plan = self.data.plan
         data = self.data.state(plan)
-        now = RunDescription(self.settings, self.objective_settings, type(self.data), data, self._loop, self.policy)
+        now = RunDescription(self.settings, self.objective_settings, data, self._loop, self.policy)
         resumption = resume.decide(saved, now)
         resumption.announce()
         self.history.coming_changes = resumption.dated_changes

@@ -9,11 +9,11 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from transformers import AutoModelForCausalLM
 
-from lit_llm import SFTData, SFTModule, UserError
-from tests import plain, tiny
+from lit_llm import Run, SFTData, SFTModule, UserError
+from tests import plain, tiny, video
 from tests.running import board, command, contents, fit, weights
 
 pytestmark = pytest.mark.usefixtures("rows")
@@ -29,6 +29,16 @@ class Signal(L.Callback):
     def on_train_batch_start(self, trainer, *_):
         if trainer.global_step + 1 == self.step:
             os.kill(os.getpid(), signal.SIGTERM)
+
+
+class Killed(BaseException):
+    pass
+
+
+class Kill(Signal):
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step + 1 == self.step:
+            raise Killed
 
 
 def signal_in(step):
@@ -163,6 +173,98 @@ def test_the_best_is_judged_on_one_set_of_rows(line, capsys):
     assert torch.load("run/checkpoints/earlier-best.ckpt")["global_step"] <= 3
 
 
+def test_the_best_of_a_killed_start_with_another_rate_is_not_exported_in_silence(line, capsys):
+    slow = f"{line} --data.val_sources chats.jsonl --validation.every_n_steps 1 --export.checkpoint best"
+    slow += " --model.optimizer.lr 1e-5"
+    assert command(f"{slow} {signal_in(1)}") == 143
+    with pytest.raises(Killed):
+        command(f"{slow} --model.optimizer.lr 0.01 --trainer.callbacks+={__name__}.Kill --trainer.callbacks.step 3")
+    capsys.readouterr()
+
+    assert command(slow) == 0
+
+    assert "from step 2, optimizer.lr was 1e-05 and is 0.01" in capsys.readouterr().err
+
+
+def test_a_run_that_goes_back_to_an_earlier_step_leaves_the_later_best_behind(line, capsys):
+    best = f"{line} --data.val_sources chats.jsonl --validation.every_n_steps 1 --export.checkpoint best"
+    assert command(f"{best} --checkpoint.every_n_steps 1 --checkpoint.keep 3") == 0
+    first = torch.load("run/checkpoints/step-000001.ckpt")["state_dict"]
+
+    assert command(f"{best} --model.optimizer.lr 0 --ckpt_path run/checkpoints/step-000001.ckpt") == 0
+
+    assert "the best checkpoint so far, of step 1, is not in" in capsys.readouterr().err
+    assert all(weight.equal(first[f"model.{name}"]) for name, weight in weights("run").items())
+
+
+def test_a_best_that_was_not_kept_is_named_when_it_is_wanted(line, capsys):
+    validated = f"{line} --data.val_sources chats.jsonl --validation.every_n_steps 1"
+    assert command(f"{validated} --checkpoint.best false {signal_in(1)}") == 143
+
+    assert command(f"{validated} --export.checkpoint best") == 0
+
+    assert "the best checkpoint so far, of step 1, is not in" in capsys.readouterr().err
+
+
+def test_an_earlier_start_s_model_is_not_passed_off_as_the_result(line, capsys):
+    assert command(line) == 0
+    capsys.readouterr()
+
+    assert command(f"{line} --trainer.max_epochs 2 --export.model false") == 0
+
+    said = capsys.readouterr()
+    assert "run/model is from an earlier start" in said.err and "run/model" not in said.out
+
+
+def run_of(module, data=None, **trainer):
+    data = data or SFTData("chats.jsonl", val_sources="chats.jsonl", global_batch_size=4)
+    return Run(module, data, "run", trainer=trainer, export={"model": False})
+
+
+def test_a_module_that_a_trial_has_trained_is_not_taken_for_the_pretrained_one(llama, capsys):
+    module = SFTModule(llama)
+    run_of(module, fast_dev_run=True).fit()
+    assert "has been trained already" not in capsys.readouterr().err
+
+    run_of(module).fit("last")
+
+    assert "has been trained already" in capsys.readouterr().err
+
+
+def test_another_class_of_data_is_compared_too_and_another_class_of_module_is_named(llama, capsys):
+    class OwnData(SFTData):
+        pass
+
+    class OwnModule(SFTModule):
+        pass
+
+    run_of(SFTModule(llama), max_steps=1).fit()
+
+    with pytest.raises(UserError, match="global_batch_size was 4 and is 2"):
+        run_of(SFTModule(llama), OwnData("chats.jsonl", global_batch_size=2)).fit("last")
+    run_of(OwnModule(llama)).fit("last")
+
+    assert "the module's class was SFTModule and is OwnModule" in capsys.readouterr().err
+
+
+def test_a_projector_that_trained_alone_cannot_go_on_with_the_model(line, capsys):
+    video.write_files()
+    assert command(f"{line} --data.features clips.pth --model.projector.alone true --export.model false") == 0
+
+    assert command(f"{line} --data.features clips.pth --trainer.max_epochs 9") == 1
+
+    assert "projector.alone was True and is False" in capsys.readouterr().err
+
+
+def test_a_run_that_lightning_s_early_stopping_ended_goes_on_only_with_more_patience(llama):
+    def last_step(patience):
+        stopping = EarlyStopping("val/loss", patience=patience)
+        run_of(SFTModule(llama, optimizer={"lr": 0}), max_epochs=9, callbacks=[stopping]).fit("last")
+        return max(board("run")["train/loss"])
+
+    assert [last_step(1), last_step(1), last_step(2)] == [6, 6, 9]
+
+
 def test_a_folder_s_config_is_used_when_only_the_model_has_moved(line, llama):
     assert command(f"{line} --model.pretrained {shutil.copytree(llama, 'base')} {signal_in(1)}") == 143
     shutil.move("base", "moved")
@@ -170,6 +272,12 @@ def test_a_folder_s_config_is_used_when_only_the_model_has_moved(line, llama):
     assert command(f"{BY_FOLDER} --model.pretrained moved") == 0
 
     assert_unbroken(line)
+
+
+def test_validation_rows_are_not_taken_for_the_data_that_a_fit_needs(line, llama):
+    assert command(f"{line} {signal_in(1)}") == 143
+
+    assert command(f"{BY_FOLDER} --model.pretrained {llama} --data.val_sources chats.jsonl") == 0
 
 
 def test_a_run_that_max_epochs_ends_before_max_steps_says_so(line, capsys):
