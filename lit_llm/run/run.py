@@ -148,6 +148,9 @@ class Run:
         self._begin()
         findings = Findings(self.module.objective_settings)
         findings.examine(self.config, ckpt_path, gpu, device_memory)
+        if self.module.is_trained and "Resume" not in findings.lines:
+            with findings.problems.noted():
+                self._tell_of_trained_module()
         return findings
 
     def check(

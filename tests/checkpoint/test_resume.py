@@ -231,6 +231,17 @@ def test_a_module_that_a_trial_has_trained_is_not_taken_for_the_pretrained_one(l
     assert "has been trained already" in capsys.readouterr().err
 
 
+def test_a_trained_module_is_refused_for_ray_whose_workers_would_lack_its_weights(llama):
+    pytest.importorskip("ray")
+    module = SFTModule(llama)
+    fit(module, SFTData("chats.jsonl"))
+    run = Run(module, SFTData("chats.jsonl"), "run", ray={"num_workers": 1})
+
+    for start in (run.check, run.fit):
+        with pytest.raises(UserError, match="Ray's workers load `pretrained`"):
+            start()
+
+
 def test_another_class_of_data_is_compared_too_and_another_class_of_module_is_named(llama, capsys):
     class OwnData(SFTData):
         pass
