@@ -9,6 +9,7 @@ from lit_llm.checkpoint.format import Checkpoint, as_plain_data
 from lit_llm.data.module import DataState
 from lit_llm.module_settings import ModuleSettings
 from lit_llm.policy import Policy
+from lit_llm.terminal import counted
 from lit_llm.trainer_settings import LoopSettings, total_steps
 
 # By the name that a message gives it, each setting's value in the checkpoint and its value now.
@@ -91,6 +92,16 @@ def _of_steps(saved: DataState, now: DataState) -> list[str]:
     return _named({name: (saved.steps_per_epoch, now.steps_per_epoch)})
 
 
+def of_corrections(checkpoint: Checkpoint, now: RunDescription, split: str) -> list[str]:
+    """The corrections that are made to a split's rows, if the checkpoint's run made none, as the first release's."""
+    saved = checkpoint.data_state(now.data_class)
+    if not saved or not saved.settings.get("legacy_rows", True):
+        return []
+    if split == "train" and saved.digest == now.data.digest:
+        return []
+    return [f"now {name} ({counted(rows, 'row')})" for name, rows in now.data.corrections.get(split, {}).items()]
+
+
 def of_course(checkpoint: Checkpoint, now: RunDescription) -> list[str]:
     """Those that change the steps still to come, or where the run ends."""
     settings = now.settings
@@ -151,7 +162,8 @@ def of_validation_loss(checkpoint: Checkpoint, now: RunDescription) -> list[str]
         # As text, since one batch is 1 and all batches are 1.0.
         was = checkpoint.loop_settings["limit_val_batches"]
         comparison["trainer.limit_val_batches"] = str(was), str(now.loop.limit_val_batches)
-    return _named(comparison)
+    corrections = of_corrections(checkpoint, now, "validation")
+    return _named(comparison) + [f"in the validation rows' sources, {correction}" for correction in corrections]
 
 
 def _named(comparison: Comparison) -> list[str]:

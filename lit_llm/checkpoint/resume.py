@@ -13,6 +13,11 @@ from lit_llm.errors import UserError, require
 from lit_llm.module_settings import ModuleSettings
 from lit_llm.run_folder import CheckpointFolder, RunFolder
 
+_AFTER_CORRECTIONS = (
+    "To go on with the rows as this run has read them, set --data.legacy_rows true. "
+    "To train on the corrected rows, start anew in another trainer.default_root_dir"
+)
+
 
 @dataclass(frozen=True)
 class Resumption:
@@ -50,7 +55,8 @@ class Resumption:
 def decide(checkpoint: Checkpoint, now: RunDescription) -> Resumption:
     """The one rule for resuming. A difference that makes it another run is refused, and any other is named."""
     require(checkpoint.has_optimizer, "the checkpoint has only weights; to train them further, export it first")
-    _refuse(differences.of_identity(checkpoint, now))
+    corrections = differences.of_corrections(checkpoint, now, "train")
+    _refuse(corrections + differences.of_identity(checkpoint, now), _AFTER_CORRECTIONS if corrections else "")
     of_validation = differences.of_validation_loss(checkpoint, now)
     return Resumption(
         step=checkpoint.step,

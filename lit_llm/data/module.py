@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -41,6 +41,7 @@ class DataState:
     Attributes:
         digest: Of the training tokens and their loss masks.
         settings: By name, those that shape the tokens. They explain a digest that differs.
+        corrections: By split, those made since the first release, with their numbers of rows.
     """
 
     template_date: str
@@ -55,6 +56,7 @@ class DataState:
     steps_per_epoch: int | None
     validation_rows: int | None
     validation_digest: str | None
+    corrections: dict[str, dict[str, int]] = field(default_factory=dict)
 
 
 class PostTrainingData(L.LightningDataModule, RecordsArguments):
@@ -314,10 +316,12 @@ class PostTrainingData(L.LightningDataModule, RecordsArguments):
                 "chat_template": template.name if template else None,
                 "chat_template_kwargs": self.chat_template_kwargs,
                 "template_date": self.date.isoformat(),
+                "legacy_rows": self.legacy_rows,
             },
             steps_per_epoch=plan.steps_per_epoch if plan else None,
             validation_rows=validation.rows,
             validation_digest=validation.fingerprint[:8] + sample,
+            corrections={split: dict(self.prepared.corrections(split)) for split in ("train", "validation")},
         )
 
     def keep_date(self, saved: DataState | None) -> None:

@@ -9,6 +9,7 @@ from typing import NoReturn
 from lit_llm.errors import RowError
 from lit_llm.terminal import counted
 
+LEGACY_ADVICE = "a run from the first release goes on with data.legacy_rows: true"
 _UNUSED = "not using "
 _MOST_UNUSED = 40
 
@@ -77,7 +78,7 @@ class RowNotes:
         """An error's message, which names `legacy_rows` if a correction may have led to it."""
         if _CORRECTIONS.isdisjoint(self.said):
             return str(error)
-        return f"{error} (a run from the first release goes on with data.legacy_rows: true)"
+        return f"{error} ({LEGACY_ADVICE})"
 
     def read_new_shape(self) -> None:
         """For a row that the first release refused. Its runs with `skip_bad_rows` went on without the row."""

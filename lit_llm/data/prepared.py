@@ -11,7 +11,7 @@ from lit_llm.data.chat import ChatTemplate
 from lit_llm.data.dataset import Part, Split
 from lit_llm.data.formats.open_assistant import NOT_BEST, PROMPT_ROW
 from lit_llm.data.holdout import Holdouts, overlaps
-from lit_llm.data.notes import corrections_among, warnings_among
+from lit_llm.data.notes import LEGACY_ADVICE, corrections_among, warnings_among
 from lit_llm.data.placeholder import NO_FEATURES
 from lit_llm.data.preprocess import EXCLUDED, NOT_SAMPLED, TOO_CLOSE, tokenised
 from lit_llm.data.reading import open_source
@@ -69,9 +69,9 @@ class Prepared:
     def feature_width(self) -> int | None:
         return self.encoder.placeholder.features.width if self.encoder.placeholder else None
 
-    def corrections(self) -> Counter[str]:
-        """The corrections since the first release that were made to training sources, with their numbers of rows."""
-        return sum((corrections_among(part.corpus.summary.notes) for part in self.splits["train"].parts), Counter())
+    def corrections(self, split: str = "train") -> Counter[str]:
+        """The corrections since the first release that were made to a split's sources, with their numbers of rows."""
+        return sum((corrections_among(part.corpus.summary.notes) for part in self.splits[split].parts), Counter())
 
     def first_features(self) -> str | None:
         """Names the first row that has features, and their id."""
@@ -110,6 +110,8 @@ class Prepared:
             self._require_features(self.encoder.placeholder.features.name)
         for corpus in self.corpora:
             advice = "`lit-llm preview --dropped` shows them"
+            if corrections_among(corpus.summary.notes):
+                advice += f" ({LEGACY_ADVICE})"
             require(len(corpus.kept), f"{corpus.name} has nothing to score: {RowCounts.of([corpus])}; {advice}")
 
     def _require_features(self, name: str) -> None:

@@ -12,6 +12,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from tests import tiny
 from tests.ranks import on_ranks
 from tests.running import board, command
 
@@ -145,3 +146,17 @@ def test_a_finished_run_answers_a_prompt_and_trains_further(capsys):
     losses = board("finished/lora")["train/loss"]
     assert losses.pop(7) < losses[1]
     assert losses == recorded_curves("lora")["train/loss"]
+
+
+def test_a_correction_that_changes_a_stopped_run_is_named_with_the_setting_that_lets_it_go_on(capsys):
+    rows = [json.loads(line) for line in Path("chats.jsonl").read_text().splitlines()]
+    for row in rows:
+        row["messages"][-1]["loss"] = len(row["messages"]) < 4  # which 0.1.0 ignored
+    tiny.write("chats.jsonl", rows)
+
+    assert command(resume("full")) == 1
+    said = " ".join(capsys.readouterr().err.split())
+    assert "now loss marks on turns are obeyed" in said and "--data.legacy_rows true" in said
+
+    assert command(f"{resume('full')} --data.legacy_rows true") == 0
+    assert_ended_as_the_unbroken_run("full")
