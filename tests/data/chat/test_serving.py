@@ -291,7 +291,7 @@ NUMBERED = (
 )
 
 
-@pytest.mark.parametrize(("seed", "name"), enumerate(["qwen3", "gptoss", "llama3_1", None]))
+@pytest.mark.parametrize(("seed", "name"), [(0, "qwen3"), (1, "gptoss"), (2, "llama3_1"), (3, None)])
 def test_a_long_chat_gives_what_each_of_its_answers_gives_alone(seed, name):
     tokenizer = with_published_template(load(BASE), name or "qwen3")
     record = long_chat(seed)
