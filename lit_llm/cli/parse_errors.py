@@ -83,7 +83,7 @@ def _unknown_setting(message: str, found: re.Match[str]) -> str:
         return f"model.tuning.{name} needs a tuning first, as in --model.tuning LoRA"
     if classes:
         name, known = name.partition(".")[0], _settings_of(pkgutil.resolve_name(classes[-1]))
-        return f"there is no setting {_place(message, found, name)}{_hint(name, known) or '; --help lists them'}"
+        return f"there is no setting {_place(message, found, name)}{_hint(name, known) or '; --help-all lists them'}"
     if group := re.search(r"Group '(.*?)'", message):
         name = f"{group[1]}.{name}"
     first, _, rest = name.partition(".")
@@ -93,7 +93,7 @@ def _unknown_setting(message: str, found: re.Match[str]) -> str:
         known = ["model", "data", "seed_everything", "ckpt_path", *GROUPS]
         hint = "" if first in known else _hint(first, known)
         name = first if hint else name
-    return f"there is no setting {name}{hint or '; --help lists them'}"
+    return f"there is no setting {name}{hint or '; --help-all lists them'}"
 
 
 def _wrong_type(message: str, found: re.Match[str]) -> str:

@@ -12,6 +12,7 @@ import yaml
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 import lit_llm
+from lit_llm.cli import help_text
 from lit_llm.cli.config_files import names_model_and_data, require_nothing_lost
 from lit_llm.cli.groups import GROUPS, OWN_GROUPS, not_a_group
 from lit_llm.cli.main import COMMANDS
@@ -71,6 +72,10 @@ class CommandLine(LightningCLI):
             self._add_own(parser)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        if {"-h", "--help", "--help-all"} & set(args):
+            parser.formatter_class = help_text.formatter(parser.description or "", lists_all="--help-all" in args)
+            parser.print_help()
+            parser.exit()
         require_nothing_lost(args)
         try:
             self.config = parser.parse_args(args)
