@@ -17,7 +17,7 @@ PACKAGE = Path(lit_llm.__file__).parent
 LAYERS = [
     {"compat"},
     {"top level"},
-    {"data", "model"},
+    {"axolotl", "data", "model"},
     {"tuning"},
     {"module_settings", "policy"},
     {"forecast"},
@@ -127,7 +127,7 @@ def test_no_two_classes_share_a_name(trees):
     assert [name for name, count in counts.items() if count > 1] == []
 
 
-@pytest.mark.parametrize("arguments", [[], ["--help"], ["--version"], ["recipes"]], ids=str)
+@pytest.mark.parametrize("arguments", [[], ["--help"], ["--version"], ["recipes"], ["convert", "missing.yml"]], ids=str)
 def test_help_version_and_recipes_import_no_torch(arguments):
     code = f"import sys; from lit_llm.cli.main import main; main({arguments!r}); sys.exit('torch' in sys.modules)"
 

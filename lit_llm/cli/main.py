@@ -22,6 +22,7 @@ COMMANDS = {
     "export": ("export", "Write a checkpoint as a model that plain transformers loads."),
     "push": ("export", "Upload an exported model or adapter to the hub."),
     "generate": ("generate", "Answer a prompt with a trained model, or chat with it."),
+    "convert": ("convert", "Print the lit-llm config for an Axolotl config."),
     "recipes": ("recipes", "List the shipped configs, or print one."),
 }
 
