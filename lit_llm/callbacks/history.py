@@ -100,6 +100,7 @@ def _settings(trainer: L.Trainer, module: ModuleView) -> dict[str, Any]:
         "score": data.prepared.encoder.score,
         "chat_template": template.name if template else None,
         "chat_template_kwargs": data.chat_template_kwargs,
+        **({"system_prompt": data.system_prompt} if data.system_prompt else {}),
         "gradient_clip_val": trainer.gradient_clip_val,
         "precision": trainer.precision,
         "devices": trainer.world_size,

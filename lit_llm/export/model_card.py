@@ -14,6 +14,7 @@ from lit_llm.export.options import ExportOptions, is_hub_id
 from lit_llm.export.plot import loss_plot
 from lit_llm.export.verification import Verification
 from lit_llm.policy import Policy
+from lit_llm.secrets import scrub_text
 from lit_llm.terminal import counted
 
 PLOT = "loss.svg"
@@ -31,7 +32,7 @@ tokenizer = AutoTokenizer.from_pretrained(name{trust})
 output = model.generate(**inputs.to(model.device), max_new_tokens=64{stops})
 print(tokenizer.decode(output[0]))"""
 _CHAT_PROMPT = """\
-messages = [{"role": "user", "content": "Why is the sky blue?"}]
+messages = [{system}{{"role": "user", "content": "Why is the sky blue?"}}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")"""
 _TEXT_PROMPT = """\
 # Trained on bare text, with no chat template.
@@ -109,12 +110,14 @@ class ModelCard:
         chat = self.policy.chat
         trust = ", trust_remote_code=True" if self.policy.source.trust_remote_code else ""
         loading = f"model = AutoModelForCausalLM.from_pretrained(name{trust})"
+        system_prompt = self.history.settings.get("system_prompt")
+        system = f'{{"role": "system", "content": {scrub_text(system_prompt)!r}}}, ' if system_prompt else ""
         return _USAGE.format(
             peft="" if self.dtype else "from peft import PeftModel\n",
             name=repr(self.options.hub_repo) if self.options.hub_repo else '"."  # this folder',
             trust=trust,
             loading=loading if self.dtype else self._adapter_loading(trust),
-            prompt=_CHAT_PROMPT if chat else _TEXT_PROMPT,
+            prompt=_CHAT_PROMPT.format(system=system) if chat else _TEXT_PROMPT,
             # An adapter has no generation config of its own.
             stops=f", eos_token_id={chat.stop_token_ids}" if chat and not self.dtype else "",
         )

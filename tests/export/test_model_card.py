@@ -168,6 +168,20 @@ def test_the_code_in_the_card_loads_the_trained_model(export, llama):
     torch.testing.assert_close(plain.logits(names["model"]), plain.logits(run.module.model), rtol=0, atol=1e-5)
 
 
+def test_the_code_in_the_card_sends_the_system_prompt(llama, monkeypatch):
+    text = "Say 'yes' or {no}.\n```"
+    rows = tiny.write("rows.jsonl", [{"prompt": "q", "completion": "a"}])
+    run = train(llama, rows, data={"system_prompt": text})
+    export_model(run.policy, "out", UNCHECKED, run.history)
+    usage = code(parsed(), "python")
+    monkeypatch.chdir("out")
+    names = {}
+
+    exec(usage.replace("max_new_tokens=64", "max_new_tokens=1"), names)
+
+    assert names["messages"][0] == {"role": "system", "content": text}
+
+
 @pytest.mark.parametrize("means", [[2.5], [0.0, 0.0], [3.0, 3.0, 3.0], [11.2, 0.4, 1e-7], [0.69314, 0.69311]])
 def test_each_point_of_the_plot_lies_where_the_axis_labels_say(means):
     steps = [1000 * number + 1 for number in range(len(means))]
