@@ -15,9 +15,11 @@ from lit_llm.model.loading import ModelSource
 from lit_llm.model.projector import NAME as PROJECTOR
 from lit_llm.model.projector import Projector, ProjectorOptions, without_projector
 from lit_llm.model.spilling import spill, spilling
+from lit_llm.model.towers import is_within, put_back, set_aside, weights_aside
 from lit_llm.optim import by_decay
 from lit_llm.seeds import seeded
 from lit_llm.tuning import Tuning
+from lit_llm.tuning.base import tuned
 from lit_llm.tuning.parameter_counts import ParameterCounts
 from lit_llm.tuning.quantized import cpu_copy, full_precision
 
@@ -61,6 +63,7 @@ class Policy:
         base: The source's model, if it is built already.
 
     Attributes:
+        towers: The names of the parts that text never reaches. While training they are set aside.
         groups: The names of the weights that train: those that decay, and those that do not.
         shapes: The shapes of all that a checkpoint restores, whatever sharding does to them later.
         aliases: Each weight's names, of which a tied one has several.
@@ -97,7 +100,8 @@ class Policy:
         self.digest = _whole_digest(base, *filter(None, [self.projector])) if with_digest else None
         self.start = _sample_digest(list(base.parameters()))[:8] if source.can_be_reloaded else None
         with seeded(build.seed, "tuning"):
-            self.model: PreTrainedModel = tuning.apply(base, sorted({*new_tokens, *build.chat_tokens}))
+            self.model, self.towers = tuned(base, tuning, sorted({*new_tokens, *build.chat_tokens}), source.as_in_0_1)
+        self.summary = tuning.summary(self.model)
         if self.projector:
             if (source.projector or {}).get("alone"):
                 self.model.requires_grad_(False)
@@ -107,7 +111,6 @@ class Policy:
         self._trained = set(self.active.trainable.values())
         self.groups = by_decay(self.active.trainable)
         self.shapes = {name: tensor.shape for name, tensor in self.model.state_dict().items()}
-        self._loaded_buffers = self._present_buffers()
         self.counts = ParameterCounts.of(self.model, self.active)
 
         weights = dict(self.model.named_parameters(remove_duplicate=False))
@@ -115,11 +118,16 @@ class Policy:
         for name, weight in weights.items():
             names.setdefault(weight, []).append(name)
         self.aliases = list(names.values())
+        state = self.model.state_dict(keep_vars=True)
+        in_towers = {name: one for name, one in state.items() if is_within(name, self.towers)}
+        weights |= {name: one for name, one in in_towers.items() if isinstance(one, nn.Parameter)}
         reloadable = tuning.freezes_base and (source.can_be_reloaded or tuning.quantizes)
         require(not reloadable or isinstance(source.pretrained, str), "quantize needs a model's name or folder")
         frozen = {name for name, weight in weights.items() if not weight.requires_grad}
         self.unsaved = {name for name in frozen if reloadable and not name.startswith(PROJECTOR)}
         self.unsaved_digest = _sample_digest([weights[name] for name in sorted(self.unsaved)]) if reloadable else None
+        self._loaded_buffers = self._present_buffers()
+        self._loaded_buffers |= {name: one for name, one in in_towers.items() if name not in self.unsaved}
 
     def _projector_for(self, base: PreTrainedModel) -> Projector:
         options = ProjectorOptions(**self.source.projector or {})
@@ -146,13 +154,23 @@ class Policy:
     def place(self, device: torch.device) -> None:
         self.active.place(device, self.settle)
 
+    def set_towers_aside(self) -> None:
+        set_aside(self.model, self.towers)
+
+    def put_towers_back(self) -> None:
+        """Make the model an ordinary one again, if it is on the CPU as its towers are."""
+        if self.model.device.type == "cpu":
+            for weight in weights_aside(self.model):
+                self.settle(weight, torch.device("cpu"))
+            put_back(self.model)
+
     def release(self) -> None:
         """Forget the weights that were loaded, once a strategy has put its shards in their place."""
         self.active.trainable.clear()
         self._trained.clear()
 
     def buffers(self) -> dict[str, Tensor]:
-        """Those that a checkpoint holds, even of layers that are in another stage of a pipeline."""
+        """The tensors of a checkpoint that no strategy shards: buffers, of any stage of a pipeline, and towers."""
         return self._loaded_buffers | self._present_buffers()
 
     def _present_buffers(self) -> dict[str, Tensor]:

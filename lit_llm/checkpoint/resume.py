@@ -11,6 +11,7 @@ from lit_llm.checkpoint.format import Checkpoint
 from lit_llm.checkpoint.io import DamagedCheckpoint
 from lit_llm.errors import UserError, require
 from lit_llm.module_settings import ModuleSettings
+from lit_llm.policy import Policy
 from lit_llm.run_folder import CheckpointFolder, RunFolder
 
 _AFTER_CORRECTIONS = (
@@ -65,6 +66,16 @@ def decide(checkpoint: Checkpoint, now: RunDescription) -> Resumption:
         earlier_changes=checkpoint.history.changes,
         restarts_validation=bool(of_validation) and bool(now.data.validation_rows),
     )
+
+
+def has_other_layout(checkpoint: Checkpoint, settings: ModuleSettings, policy: Policy) -> bool:
+    """Whether the same settings gave the checkpoint's release another class, or other weights to train."""
+    saved = checkpoint.policy
+    if saved.as_in_0_1 == policy.source.as_in_0_1 or saved.tuning != settings.tuning.describe():
+        return False
+    has_other_weights = checkpoint.weights.keys() != policy.shapes.keys() - policy.unsaved
+    trains_fewer = not policy.tuning.freezes_base and policy.counts.trained < policy.counts.total
+    return has_other_weights or trains_fewer or bool(policy.towers)
 
 
 def require_same_tuning(checkpoint: Checkpoint, settings: ModuleSettings) -> None:

@@ -71,6 +71,11 @@ class SavedPolicy:
             spare_files=policy.spare_files,
         )
 
+    @property
+    def as_in_0_1(self) -> bool:
+        """Whether the run began under 0.1.0, which stored no such field."""
+        return self.origin.get("as_in_0_1", True)
+
     def untrained(self, **changes: Any) -> Policy:
         """The policy on the CPU, before the checkpoint's weights are loaded. `changes` are to its source."""
         saved = self._loadable(changes)
@@ -152,7 +157,7 @@ class SavedPolicy:
     def _source(self, changes: dict[str, Any]) -> Iterator[ModelSource]:
         """The model source. The files that the checkpoint carries exist for as long as this context."""
         # Only the caller can trust remote code.
-        settings: dict[str, Any] = self.origin | {"trust_remote_code": False} | changes
+        settings: dict[str, Any] = self.origin | {"as_in_0_1": self.as_in_0_1, "trust_remote_code": False} | changes
         with tempfile.TemporaryDirectory() as scratch:
             for key in self.files.keys() - changes.keys():
                 settings[key] = _from_files(self.files[key], Path(scratch) / key)

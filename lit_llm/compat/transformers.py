@@ -16,6 +16,11 @@ def fp32_module_patterns(model: PreTrainedModel) -> Collection[str]:
     return model._keep_in_fp32_modules_strict or ()
 
 
+def skipped_tensor_patterns(model: PreTrainedModel) -> Collection[str]:
+    """Patterns of the tensors that transformers neither loads nor reports, if a checkpoint has them."""
+    return model._keys_to_ignore_on_load_unexpected or ()
+
+
 def gemma_norm_method(norm_class: type) -> Callable:
     """Gemma's `forward` leaves the formula to this method, so a comparison of two norms' code must include it."""
     return norm_class._norm  # type: ignore[attr-defined]
@@ -26,8 +31,7 @@ def mark_as_edited(generation_config: GenerationConfig) -> None:
     generation_config._from_model_config = False
 
 
-def optional_file(model: str, name: str) -> str | None:
+def optional_file(model: str, name: str, **options: str | None) -> str | None:
     """A file of a folder or hub repository. Only private arguments tell a missing file from other errors."""
-    return cached_file(
-        model, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-    )
+    quietly = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    return cached_file(model, name, **quietly, **options)

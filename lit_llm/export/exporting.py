@@ -8,6 +8,7 @@ import torch
 from lit_llm import terminal
 from lit_llm.checkpoint.history import RunHistory
 from lit_llm.errors import first_line, require
+from lit_llm.export.from_base import copy_processors, copy_unloaded_tensors
 from lit_llm.export.hub import check_access
 from lit_llm.export.model_card import ModelCard
 from lit_llm.export.options import ExportOptions
@@ -64,6 +65,8 @@ def export_model(
                 except Exception as error:  # the unquantised weights are worth keeping, whatever went wrong
                     failure = first_line(error)
                     options = replace(options, quantize=None)
+            copy_unloaded_tensors(policy.source, staging)
+            copy_processors(policy.source, staging)
             card = ModelCard(policy, history, options, name)
             _write_side_files(policy, card, staging)
         require(not failure, f"quantising failed, so {folder} holds the model in {name}: {failure}")

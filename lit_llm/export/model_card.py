@@ -22,7 +22,7 @@ METRICS = "metrics.csv"
 
 _QUANTIZATIONS = {"int8": "int8 (LLM.int8)", "int4": "4 bits (NF4)"}
 _USAGE = """\
-{peft}from transformers import AutoModelForCausalLM, AutoTokenizer
+{peft}from transformers import {auto_class}, AutoTokenizer
 
 name = {name}
 tokenizer = AutoTokenizer.from_pretrained(name{trust})
@@ -109,10 +109,12 @@ class ModelCard:
     def _usage(self) -> str:
         chat = self.policy.chat
         trust = ", trust_remote_code=True" if self.policy.source.trust_remote_code else ""
-        loading = f"model = AutoModelForCausalLM.from_pretrained(name{trust})"
         system_prompt = self.history.settings.get("system_prompt")
         system = f'{{"role": "system", "content": {scrub_text(system_prompt)!r}}}, ' if system_prompt else ""
+        auto_class = self.policy.source.auto_class.__name__
+        loading = f"model = {auto_class}.from_pretrained(name{trust})"
         return _USAGE.format(
+            auto_class=auto_class,
             peft="" if self.dtype else "from peft import PeftModel\n",
             name=repr(self.options.hub_repo) if self.options.hub_repo else '"."  # this folder',
             trust=trust,
@@ -126,7 +128,7 @@ class ModelCard:
         source = self.policy.source
         revision = f", revision={source.revision!r}" if source.revision else ""
         base = self._base if self._base_is_on_hub else Path(self._base).name  # `run/model` would be sought on the hub
-        lines = [f"model = AutoModelForCausalLM.from_pretrained({base!r}{revision}{trust})"]
+        lines = [f"model = {source.auto_class.__name__}.from_pretrained({base!r}{revision}{trust})"]
         if Path(source.name).is_dir():
             lines[0] += "  # put the base's folder here"
         if source.config_overrides:

@@ -4,11 +4,12 @@ import tempfile
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
+from transformers import AutoConfig, BitsAndBytesConfig, PreTrainedModel
 
 from lit_llm import terminal
 from lit_llm.export.options import Quantization
 from lit_llm.inference.loading import device_with_room, weight_files
+from lit_llm.model.architecture import auto_class
 
 
 def quantize(folder: Path, kind: Quantization, dtype: torch.dtype, device: torch.device, trust_code: bool) -> None:
@@ -18,7 +19,7 @@ def quantize(folder: Path, kind: Quantization, dtype: torch.dtype, device: torch
     else:
         settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
     unquantized = weight_files(folder)
-    model = AutoModelForCausalLM.from_pretrained(
+    model = auto_class(AutoConfig.from_pretrained(folder, trust_remote_code=trust_code)).from_pretrained(
         folder,
         quantization_config=settings,
         dtype=dtype,

@@ -14,6 +14,7 @@ from lit_llm.compat.transformers import fp32_module_patterns, mark_as_edited
 from lit_llm.errors import UserError, first_line, require
 from lit_llm.model.config import listed_ids
 from lit_llm.model.spilling import spill, spill_saved_weights
+from lit_llm.model.towers import with_towers
 from lit_llm.policy import Chat
 from lit_llm.storage import atomically, require_local
 
@@ -64,6 +65,7 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerBase, chat: Chat | None, folder
 
 def cast(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
     """A copy to save, since saving changes a model's config. It shares the weights that have `dtype` already."""
+    model = with_towers(model)
     in_fp32 = fp32_module_patterns(model)
     weights = {}
     for name, weight in model.named_parameters():

@@ -93,7 +93,7 @@ class MemoryEstimate:
         return tokens
 
     def checkpoint_bytes(self) -> float:
-        saved = self.counts.trained if self.tuning.freezes_base else self.counts.total
+        saved = self.counts.trained if self.tuning.freezes_base else self.counts.total + self.counts.towers
         return saved * self._trained_bytes + self.counts.active * self._moment_bytes
 
     def update_bytes(self) -> float:

@@ -23,9 +23,11 @@ from lit_llm.model.layers import checkpoint_layers, excerpt, weights_outside
 from lit_llm.model.loading import ModelSource
 from lit_llm.model.scoring import CHUNK_LOGITS, LogitMap
 from lit_llm.model.self_check import Attention, expected_forward, on_plain_path
+from lit_llm.model.towers import put_back, set_aside
 from lit_llm.model.working_weights import working_weights
 from lit_llm.trainer_settings import DTYPES, TrainerSettings
 from lit_llm.tuning import Rotation, Tuning
+from lit_llm.tuning.base import tuned
 from lit_llm.tuning.quantized import ParameterSlots
 
 _CPU = torch.device("cpu")
@@ -84,13 +86,16 @@ class Tracer:
     @cached_property
     def model(self) -> PreTrainedModel:
         """With the weights that train at the first step. A rotation's embeddings and head train too: the worst case."""
+        meta_model = self.source.meta_model(self._dtype(trains=not self.tuning.freezes_base))
         with torch.random.fork_rng([]):
-            model = self.tuning.apply(self.source.meta_model(self._dtype(trains=not self.tuning.freezes_base)), [])
+            model, towers = tuned(meta_model, self.tuning, [], self.source.as_in_0_1)
+        put_back(model)  # some models call a tower even on text
         slots = ParameterSlots(model)
         for weight in list(model.parameters()):
             dtype = self._dtype(trains=True) if weight.requires_grad else weight.dtype
             with self._fake_mode:
                 slots.swap(weight, nn.Parameter(torch.empty(weight.shape, dtype=dtype), weight.requires_grad))
+        set_aside(model, towers)
         tuning = replace(self.tuning, masters_folder=None) if isinstance(self.tuning, Rotation) else self.tuning
         active = tuning.active_set(model, seed=0)
         for weight in set(weights_outside(model)) & set(active.trainable.values()):
@@ -177,6 +182,7 @@ class Tracer:
         return Forward(
             model,
             with_dropout=self.with_dropout,
+            scans="traced" if forward.scans == "fused" else forward.scans,
             kernel="blocks" if forward.kernel == "sdpa" and not on_cpu else forward.kernel,
             logit_map=forward.logit_map and replace(forward.logit_map, chunk_logits=chunk),
             fusing=forward.fusing and _TRACED_AS.get(forward.fusing, forward.fusing),

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Literal
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, PreTrainedModel
 
 from lit_llm.compat.bitsandbytes import silence_int8_cast_warning
 from lit_llm.compat.transformers import optional_file
 from lit_llm.errors import UserError, first_line, require
 from lit_llm.extras import require_package
+from lit_llm.model.architecture import auto_class
 from lit_llm.model.spilling import spill_loaded_weights
 
 # A model that was trained on bare text still has its base's chat template, so the tokenizer cannot tell the format.
@@ -28,7 +29,7 @@ def load_model(
         silence_int8_cast_warning()
     try:
         with spill_loaded_weights():
-            model, loading_info = AutoModelForCausalLM.from_pretrained(
+            model, loading_info = auto_class(config).from_pretrained(
                 source,
                 dtype=dtype or "auto",
                 device_map={"": device},

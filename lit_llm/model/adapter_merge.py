@@ -9,12 +9,13 @@ from pickle import UnpicklingError
 
 import torch
 import xxhash
-from peft import PeftModel
+from peft import PeftModel, load_peft_weights
 from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
 from transformers import PreTrainedModel
 
 from lit_llm.errors import UserError, first_line, require
+from lit_llm.model.architecture import text_only_view
 from lit_llm.model.projector import BESIDE_AN_ADAPTER, read_tensors
 from lit_llm.model.projector import NAME as PROJECTOR
 from lit_llm.model.spilling import is_spilling, spill
@@ -30,12 +31,39 @@ def merge_earlier_adapters(model: PreTrainedModel, folders: Sequence[str]) -> Pr
         if (Path(folder) / BESIDE_AN_ADAPTER).is_file():
             _load_full_weights(model, Path(folder) / BESIDE_AN_ADAPTER)
         try:
-            model = merge_lora(PeftModel.from_pretrained(model, folder, torch_device="cpu"))
+            model = _merge_saved(model, folder)
         except (RuntimeError, ValueError, KeyError, UnpicklingError, SafetensorError) as error:
             base = json.loads((Path(folder) / _CONFIG).read_bytes()).get("base_model_name_or_path")
             raise UserError(f"adapters: {folder}, made for {base}, does not fit: {first_line(error)}") from error
         model.requires_grad_()
     return model
+
+
+def _merge_saved(model: PreTrainedModel, folder: str) -> PreTrainedModel:
+    view = text_only_view(model)
+    if view is None or not _is_for_view(folder, model, view):
+        return merge_lora(_with_adapter(model, folder))
+    merged = merge_lora(_with_adapter(view, folder))
+    model.set_output_embeddings(merged.get_output_embeddings())
+    _retie(model)
+    return model
+
+
+def _is_for_view(folder: str, model: PreTrainedModel, view: PreTrainedModel) -> bool:
+    """Whether the adapter was made for the class that has the text model alone, whose keys are shorter."""
+    prefix = next(name for name, part in model.named_modules() if part is view.base_model)
+    return not any(f".{prefix}." in key for key in load_peft_weights(folder, device="cpu"))
+
+
+def _with_adapter(model: PreTrainedModel, folder: str) -> PeftModel:
+    """peft only warns of weights that fit no layer, and would leave them out."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "(?s).*unexpected adapter keys")
+        try:
+            return PeftModel.from_pretrained(model, folder, torch_device="cpu")
+        except UserWarning as warning:
+            key = str(warning).partition("unexpected adapter keys: ['")[2].partition("'")[0]
+            raise ValueError(f"it has weights for layers that the model lacks, such as {key}") from None
 
 
 def _load_full_weights(model: PreTrainedModel, file: Path) -> None:
@@ -57,6 +85,12 @@ def merge_lora(adapted: PeftModel) -> PreTrainedModel:
         head = getattr(head, "base_layer", head)
         head.weight = type(head.weight)(head.weight.detach().clone())
     model = _merge_and_spill(adapted) if is_spilling() else adapted.merge_and_unload()
+    _retie(model)
+    return model
+
+
+def _retie(model: PreTrainedModel) -> None:
+    """Tie the head to the embeddings again if the merge has left them equal, and otherwise tell the config."""
     embeddings = model.get_input_embeddings()
     head = model.get_output_embeddings()
     if head is not None and getattr(model.config, "tie_word_embeddings", False):
@@ -64,7 +98,7 @@ def merge_lora(adapted: PeftModel) -> PreTrainedModel:
             head.weight = embeddings.weight
         else:
             model.config.tie_word_embeddings = False
-    return model
+            model.config.get_text_config().tie_word_embeddings = False
 
 
 def _merge_and_spill(adapted: PeftModel) -> PreTrainedModel:

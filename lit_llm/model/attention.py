@@ -5,7 +5,7 @@ inputs, its output and one number for each token and head, so memory is linear i
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +31,12 @@ class _LocalMask:
 
     size: int
     slides: bool
+
+    def __getitem__(self, index: tuple[slice, ...]) -> Self:
+        """Layers that share an earlier layer's keys and values cut the mask to the queries whose logits are wanted."""
+        if any(part.start or part.stop is not None for part in index):
+            raise Unsupported("it cuts its attention mask")
+        return self
 
 
 def _describe_mask(config: PreTrainedConfig, local_size: int | None = None, **_: Any) -> _LocalMask | None:

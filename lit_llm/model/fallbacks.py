@@ -1,18 +1,29 @@
 """What keeps a model off the fastest path, as far as its config and modules tell, and the lines that say so."""
 
 import torch
-from torch import nn
 from transformers import PreTrainedModel
 
+from lit_llm.extras import install_command
+from lit_llm.model.kernels.recurrence import Scan
+from lit_llm.model.layers import layers_of
+from lit_llm.model.mixers import is_mixer, mixers_of, takes_trees
 from lit_llm.model.tree import AttentionSpec
+
+# The values of a config's `layer_types` that a prefix tree can pass through.
+_WITHOUT_MIXERS = {"full_attention", "sliding_attention", "mlp", "moe"}
+_WITH_MIXERS = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
 
 
 def why_no_tree_attention(model: PreTrainedModel, longest: int) -> str | None:
     """What rules out tree attention for sequences of up to `longest` tokens. The weights may be on the meta device."""
     config = model.config.get_text_config()
-    if any(isinstance(module, nn.Conv1d) for module in model.modules()):
-        return "it has recurrent or convolutional layers"
-    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    unknown = [mixer for mixer in mixers_of(model) if not takes_trees(mixer)]
+    if unknown:
+        return f"its recurrent layers ({type(unknown[0]).__name__}) are of a kind that takes no prefix tree"
+    types = getattr(config, "layer_types", None) or ()
+    layers = zip(types, layers_of(model), strict=False)
+    kinds = {kind for kind, layer in layers if not (kind in _WITH_MIXERS and any(map(is_mixer, layer.modules())))}
+    kinds -= _WITHOUT_MIXERS
     if kinds:
         return f"it has layers of type {', '.join(sorted(kinds))}"
     if getattr(config, "attn_temperature_tuning", False):
@@ -55,6 +66,14 @@ def plain_path_line(reason: str) -> str:
 
 def blockwise_line(reason: str) -> str:
     return f"Attention runs block by block, which is slower than the flash kernel: {reason}"
+
+
+def slow_scan_line(scan: Scan, is_assumed: bool = False) -> str:
+    """With `is_assumed`, the line is for a forecast that counts on the kernels all the same."""
+    install = install_command(scan.package)
+    if is_assumed:
+        return f"The forecast counts on fused kernels for the recurrent layers. Where the run is, {install}"
+    return f"The recurrent layers run in plain torch, which is much slower than their fused kernels. Run {install}"
 
 
 def unfused_line(reason: str, is_partly_fused: bool = False) -> str:

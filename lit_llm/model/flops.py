@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from lit_llm.batch import Batch, Segment
 from lit_llm.model.config import expert_count
 from lit_llm.model.projector import NAME as PROJECTOR
+from lit_llm.model.towers import SetAside
 from lit_llm.model.tree import Tree
 
 
@@ -35,7 +36,7 @@ def training_flops(model: PreTrainedModel, batches: Iterable[Batch], runs_head: 
     gradient_flows = any(map(_trains, projector))
 
     for path, module in _post_order(model):
-        if module not in lookups and not isinstance(module, nn.Embedding):
+        if module not in lookups and not isinstance(module, nn.Embedding | SetAside):
             rows = targets if module in head else tokens * (active_share if "experts" in path else 1)
             matmuls = 2 if gradient_flows else 1
             total += sum(2 * rows * size * (matmuls + 1 if trains else matmuls) for size, trains in _matrices(module))

@@ -11,9 +11,12 @@ from transformers import PreTrainedModel
 
 from lit_llm.batch import Batch
 from lit_llm.compat.transformers import attention_implementation
+from lit_llm.model.architecture import text_model
 from lit_llm.model.attention import TREE_ATTENTION, Unsupported
 from lit_llm.model.dropout import without_dropout
 from lit_llm.model.kernels.fusing import Fusing, fused
+from lit_llm.model.kernels.recurrence import ScanKernel
+from lit_llm.model.mixers import is_purely_recurrent, mixing_trees
 from lit_llm.model.moe import Routers, members_of
 from lit_llm.model.projector import Projector
 from lit_llm.model.scoring import LogitMap, Scores, from_hidden, from_logits
@@ -30,6 +33,7 @@ class Forward:
         reason: Why there is no `kernel`.
         fusing: The kernels for the norms, MLPs and RoPE. With None, the model's own code runs.
         fallbacks: For each slower path that is taken, one line for the user that gives the reason.
+        scans: The kernel that recurrent layers run on, in a prefix tree.
     """
 
     model: PreTrainedModel = field(repr=False, compare=False)
@@ -41,6 +45,7 @@ class Forward:
     fusing: Fusing | None = None
     fallbacks: tuple[str, ...] = ()
     with_dropout: bool = True
+    scans: ScanKernel = "torch"
 
     @property
     def supports_trees(self) -> bool:
@@ -53,14 +58,17 @@ class Forward:
         Outside it the model is an ordinary one, and can generate.
         """
         model = self.model
-        own_attention = attention_implementation(model)
+        text = text_model(model)
+        own_attention = attention_implementation(text)
         with ExitStack() as stack:
             stack.enter_context(fused(model, self.fusing))
-            if self.kernel and own_attention != TREE_ATTENTION:
-                stack.callback(model.set_attn_implementation, own_attention)
-                model.set_attn_implementation(TREE_ATTENTION)
-                if attention_implementation(model) != TREE_ATTENTION:
+            if self.kernel and own_attention != TREE_ATTENTION and not is_purely_recurrent(text):
+                stack.callback(text.set_attn_implementation, {"": own_attention})
+                text.set_attn_implementation({"": TREE_ATTENTION})
+                if attention_implementation(text) != TREE_ATTENTION:
                     raise Unsupported("its attention cannot be replaced")
+            if self.kernel:
+                stack.enter_context(mixing_trees(model, self.scans))
             if not self.with_dropout:
                 stack.enter_context(without_dropout(model))
             yield

@@ -10,13 +10,14 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from lit_llm.errors import require
+from lit_llm.model.architecture import text_model
 
 Settle = Callable[[nn.Parameter, torch.device], None]  # moves a weight to a device, in the dtype that it computes in
 
 
 def layers_of(model: nn.Module) -> nn.ModuleList:
-    """The list of modules that holds the most weights, which is the stack whatever a model calls it."""
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    """The list of modules that holds most of the text model's weights, which is the stack whatever its name."""
+    lists = [module for module in text_model(model).modules() if isinstance(module, nn.ModuleList)]
     return max(lists, key=lambda stack: sum(weight.numel() for weight in stack.parameters()), default=nn.ModuleList())
 
 
@@ -70,9 +71,11 @@ def streamed(model: nn.Module, device: torch.device, settle: Settle) -> Iterator
 
 def excerpt(model: PreTrainedModel) -> PreTrainedModel:
     """A model of the same weights, with only as many of the first layers as it takes to have one of each kind."""
-    kinds = list(getattr(model.config.get_text_config(), "layer_types", None) or [None])
+    layers = layers_of(model)
+    types = getattr(model.config.get_text_config(), "layer_types", None) or [None] * len(layers)
+    kinds = [(kind, list(layer.state_dict())) for kind, layer in zip(types, layers, strict=False)]
     shared = {id(weight): weight for weight in model.parameters()}
     shorter = copy.deepcopy(model, shared)
-    kept = max(2, *(kinds.index(kind) + 1 for kind in kinds))
+    kept = max([2, *(kinds.index(kind) + 1 for kind in kinds)])
     del layers_of(shorter)[kept:]
     return shorter

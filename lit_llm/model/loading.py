@@ -13,7 +13,6 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor
 from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
     AddedToken,
     AutoConfig,
     AutoModelForCausalLM,
@@ -25,11 +24,21 @@ from transformers import (
 )
 
 from lit_llm import terminal
+from lit_llm.compat.transformers import optional_file
 from lit_llm.errors import UserError, first_line, require
 from lit_llm.model.adapter_merge import check_adapter, merge_earlier_adapters
+from lit_llm.model.architecture import auto_class, require_causal
 from lit_llm.model.config import overridden
 from lit_llm.model.projector import Projector, ProjectorOptions, projector_file, read_projector
 from lit_llm.model.spilling import spill, spill_loaded_weights
+from lit_llm.model.weight_files import (
+    dequantized_format,
+    drop_quantization,
+    local_folder,
+    quantization_of,
+    require_trainable_weights,
+    skipped_tensors,
+)
 from lit_llm.seeds import seeded
 
 
@@ -53,6 +62,7 @@ class ModelSource:
     added_tokens: list[str] = field(default_factory=list)
     resize_embeddings: bool = True
     projector: dict[str, Any] | None = None  # the fields of `ProjectorOptions`
+    as_in_0_1: bool = False  # for a checkpoint of 0.1.0: the class that it loaded, and the weights that it trained
 
     def __post_init__(self) -> None:
         if not isinstance(self.pretrained, str):
@@ -80,12 +90,29 @@ class ModelSource:
             return self.pretrained.config
         with _explained("model", self.pretrained):
             config = AutoConfig.from_pretrained(self.pretrained, **self._hub_options)
-        is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
-        require(is_causal, f"{self.name} is a {config.model_type} model, which is not a causal language model")
+        auto_class(config)
         if not self.config_overrides:
             return config
         written, _ = PreTrainedConfig.get_config_dict(self.pretrained, revision=self.revision, cache_dir=self.cache_dir)
         return overridden(config, written, self.config_overrides)
+
+    @property
+    def auto_class(self) -> Any:
+        return AutoModelForCausalLM if self.as_in_0_1 else auto_class(self.config)
+
+    @property
+    def folder(self) -> Path | None:
+        """Where the weights' files are on this machine, once they have been loaded."""
+        return local_folder(self.name, self.revision, self.cache_dir) if self.can_be_reloaded else None
+
+    def side_file(self, name: str) -> str | None:
+        """A file that comes with the model, if the model can still be found and has it."""
+        if not isinstance(self.pretrained, str):
+            return None
+        try:
+            return optional_file(self.pretrained, name, revision=self.revision, cache_dir=self.cache_dir)
+        except (OSError, ValueError):
+            return None
 
     @cached_property
     def generation_config(self) -> GenerationConfig:
@@ -164,6 +191,18 @@ class ModelSource:
         width = getattr(config, "word_embed_proj_dim", None) or config.hidden_size
         return read_projector(self.projector_file, width) if self.projector_file else None
 
+    def require_trainable(self) -> None:
+        """Refuse, before any weight is loaded, a class or a quantised format that cannot be trained."""
+        if self.can_be_reloaded:
+            require_trainable_weights(self.config)
+        require_causal(self.meta_model() if isinstance(self.pretrained, str) else self.pretrained)
+
+    def unloaded_tensors(self) -> list[str]:
+        """The names of the tensors that the model's files have, and its class does not."""
+        if not hasattr(self, "_unloaded"):
+            self._pretrained(torch.float32, device_map="meta")
+        return self._unloaded
+
     def require_weights(self) -> None:
         """Check that the model exists, without downloading its weights."""
         is_local = self.config and isinstance(self.pretrained, str) and Path(self.pretrained).is_dir()
@@ -213,20 +252,30 @@ class ModelSource:
             model = self._from_config(dtype)
             model.generation_config = self.generation_config
             return model
-        model = self._pretrained("auto" if lazily else dtype)
+        quantized_format = dequantized_format(self.config)
+        model = self._pretrained("auto" if lazily and not quantized_format else dtype)
+        if quantized_format:
+            terminal.note(f"{self.name} is in {quantized_format}, and is dequantised for training and for the export")
+        if self._unloaded:
+            count = terminal.counted(len(self._unloaded), "tensor")
+            terminal.note(f"{self.name}: {count} not used, such as {self._unloaded[0]}")
         if model.dtype != dtype and lazily:
             _copy_constants(model, self.meta_model(dtype))
         return model
 
     def _from_config(self, dtype: torch.dtype) -> PreTrainedModel:
         config = copy.deepcopy(self.config)
-        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
+        drop_quantization(config)
+        return self.auto_class.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
 
     def _pretrained(self, dtype: torch.dtype | str, **options: Any) -> PreTrainedModel:
         config = copy.deepcopy(self.config)
         config.dtype = None  # so that "auto" asks the weights themselves
+        quantized_format = dequantized_format(config)
+        if quantized_format:
+            config.quantization_config = (quantization_of(config) or {}) | {"dequantize": True}
         with _explained("model", self.name), spill_loaded_weights():
-            model, found = AutoModelForCausalLM.from_pretrained(
+            model, found = self.auto_class.from_pretrained(
                 self.pretrained,
                 config=config,
                 dtype=dtype,
@@ -241,9 +290,9 @@ class ModelSource:
                 f"{self.name} has no weights of the right shape for {terminal.counted(len(missing), 'tensor')}, "
                 f"such as {missing[0]}. Check config_overrides, or set random_init to start from random weights."
             )
-        unused = sorted(found["unexpected_keys"])
-        if unused:
-            terminal.note(f"{self.name}: {terminal.counted(len(unused), 'tensor')} not used, such as {unused[0]}")
+        if quantized_format:
+            drop_quantization(model.config)
+        self._unloaded = sorted({*found["unexpected_keys"], *skipped_tensors(model, self.folder)})
         return model
 
 

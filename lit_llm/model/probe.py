@@ -11,7 +11,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from transformers import PreTrainedModel
 
 from lit_llm.batch import Batch, Segment
-from lit_llm.errors import first_line, raise_if_out_of_memory, require
+from lit_llm.errors import UserError, first_line, raise_if_out_of_memory, require
+from lit_llm.model.architecture import untrainable
 from lit_llm.model.attention import Unsupported
 from lit_llm.model.forward import Forward, tree_states
 from lit_llm.model.kernel_check import attention_mismatch
@@ -69,7 +70,13 @@ class Probe:
         in_fp32 = all(weight.dtype == torch.float32 for weight in weights_outside(model))
         self.in_half = autocasts or not in_fp32
         precisions: list[Precision] = [nullcontext, precision] if autocasts and in_fp32 else [precision]
-        self.expected = [self._own_results(context) for context in precisions]
+        try:
+            self.expected = [self._own_results(context) for context in precisions]
+        except UserError:
+            raise
+        except Exception as error:
+            raise_if_out_of_memory(error)
+            raise untrainable(model.config, f"its own code fails on a row of text ({first_line(error)})") from error
 
     def logit_map(self) -> LogitMap | None:
         """Find the scale and soft cap from what the model makes of a tiny and a huge output of its head."""

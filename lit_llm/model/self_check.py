@@ -15,6 +15,7 @@ from lit_llm.model.fallbacks import (
     blockwise_line,
     configured_spec,
     plain_path_line,
+    slow_scan_line,
     unfused_line,
     why_no_tree_attention,
 )
@@ -22,6 +23,7 @@ from lit_llm.model.forward import Forward
 from lit_llm.model.kernel_check import compiler_error
 from lit_llm.model.kernels import fusing
 from lit_llm.model.kernels.fusing import FusingChoice, Kernels
+from lit_llm.model.mixers import missing_kernels
 from lit_llm.model.probe import Precision, Probe
 from lit_llm.model.tree import AttentionSpec, Kernel
 
@@ -94,6 +96,7 @@ def expected_forward(
         forward = on_plain_path(forward, reason)
     else:
         forward = _noting(replace(forward, kernel=candidates[0]), *lines)
+        forward = _with_scans(forward, device_type, is_elsewhere=not torch.cuda.is_available())
         forward = _noting_blockwise_layers(forward, [configured_spec(model, dtype)], device_type)
     return _noting(forward, *_unfused_lines(choice))
 
@@ -105,7 +108,8 @@ def _fastest(probe: Probe, longest: int, attention: Attention, choice: FusingCho
     reason = _why_plain(probe.model, longest, attention, candidates)
     if forward.logit_map and not reason:
         for kernel in candidates:
-            found = _checked(probe, _noting(replace(forward, kernel=kernel), *lines), choice)
+            on_trees = _with_scans(_noting(replace(forward, kernel=kernel), *lines), probe.device.type)
+            found = _checked(probe, on_trees, choice)
             if isinstance(found, Forward):
                 return found
             reason = found
@@ -128,6 +132,15 @@ def _checked(probe: Probe, forward: Forward, choice: FusingChoice) -> Forward | 
             return _noting(fused, *_unfused_lines(choice))
         choice = FusingChoice(reason=f"with them, {mismatch}")
     return probe.mismatch(forward) or _noting(forward, *_unfused_lines(choice))
+
+
+def _with_scans(forward: Forward, device_type: str, is_elsewhere: bool = False) -> Forward:
+    """On CUDA, recurrent layers take fused kernels. A plan for a GPU that `is_elsewhere` counts on having them."""
+    if device_type != "cuda":
+        return forward
+    missing = missing_kernels(forward.model)
+    forward = _noting(forward, *(slow_scan_line(scan, is_assumed=is_elsewhere) for scan in missing))
+    return forward if missing and not is_elsewhere else replace(forward, scans="fused")
 
 
 def _compiled(forward: Forward, device: torch.device) -> Forward:

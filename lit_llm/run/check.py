@@ -55,6 +55,8 @@ class Findings:
             path = config.checkpoint_to_resume(ckpt_path, folder)
         with noted():
             self.lines["Model"] = report.model_line(config.model, config.model.counts)
+            model = config.model.active_set.model
+            self.lines |= report.tuning_lines(config.model.tuning.summary(model), model)
         with noted():
             self._data(config, path)
         with noted():

@@ -220,7 +220,8 @@ class DryRun:
         if options.checkpoint.best and options.validation.every_n_steps:
             count += 1
         checkpoints = count * self.memory_estimate.checkpoint_bytes() if self.given.saves_checkpoints else 0
-        export = 4 * self.memory_estimate.counts.total if options.export.model else 0
+        counts = self.memory_estimate.counts
+        export = 4 * (counts.total + counts.towers) if options.export.model else 0
         return checkpoints + export
 
     def disk_free(self, folder: Path) -> float:

@@ -7,6 +7,7 @@ import shutil
 import lightning as L
 import torch
 from rich.text import Text
+from torch import nn
 
 from lit_llm import terminal
 from lit_llm.callbacks.module_view import ModuleView, view_of
@@ -14,6 +15,7 @@ from lit_llm.callbacks.validation import results
 from lit_llm.data.plan import Plan
 from lit_llm.data.prepared import Prepared
 from lit_llm.forecast.memory import gigabytes
+from lit_llm.model.towers import SetAside, weights_aside
 from lit_llm.module_settings import ModuleSettings
 from lit_llm.run_folder import RunFolder
 from lit_llm.strategies.names import backend_of
@@ -38,6 +40,7 @@ class Report(L.Callback):
         resumed = f", resuming after step {self.resumed_at:,}" if self.resumed_at else ""
         print_table(
             Model=model_line(module.settings, module.policy.counts),
+            **tuning_lines(module.policy.summary, module.policy.model),
             Rows=rows_line(module.data.prepared),
             Tokens=tokens_line(module.data.prepared, module.data.plan) + _sharing(module),
             Steps=steps_line(module.settings, module.data.plan, module.total_steps, module.follows_schedule),
@@ -114,6 +117,17 @@ def model_line(settings: ModuleSettings, counts: ParameterCounts) -> str:
     method = f"{settings.objective}, {type(settings.tuning).__name__}"
     name = " + ".join([settings.source.name, *settings.source.adapters])
     return f"{name}: {abridged(total)} parameters, {share} trainable{at_once} ({method})"
+
+
+def tuning_lines(summary: str | None, model: nn.Module) -> dict[str, str]:
+    """What the tuning has chosen to train, and the parts that text never reaches."""
+    lines = {"Adapted": summary} if summary else {}
+    towers = [name.rpartition(".")[2] for name, part in model.named_modules() if isinstance(part, SetAside)]
+    if towers:
+        names = ", ".join(dict.fromkeys("cross-attention layers" if name.isdecimal() else name for name in towers))
+        size = abridged(sum(weight.numel() for weight in weights_aside(model)))
+        lines["Frozen"] = f"{names}: {size} more parameters that text never reaches, kept on the CPU for the export"
+    return lines
 
 
 def rows_line(prepared: Prepared) -> str:

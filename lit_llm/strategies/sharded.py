@@ -74,6 +74,7 @@ class Sharded(DDPStrategy, RecordsArguments):
     def __init__(self, timeout_minutes: float) -> None:
         super().__init__(timeout=timedelta(minutes=timeout_minutes))
         self.backend = ShardedBackend(self)
+        self._checkpoint_to_load: Mapping[str, Any] | None = None
 
     @abstractmethod
     def shard(self, trainer: L.Trainer) -> None:
@@ -106,6 +107,9 @@ class Sharded(DDPStrategy, RecordsArguments):
         set_device(trainer.lightning_module, self.root_device)
         self.shard(trainer)
         self.setup_precision_plugin()
+        if self._checkpoint_to_load is not None:
+            super().load_model_state_dict(self._checkpoint_to_load)
+            self._checkpoint_to_load = None
 
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
@@ -124,9 +128,9 @@ class Sharded(DDPStrategy, RecordsArguments):
             if part is not None:
                 part.teardown()
 
-    @property
-    def restore_checkpoint_after_setup(self) -> bool:
-        return True
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        """Lightning calls this before `setup`, so that the checkpoint can decide how the model is built."""
+        self._checkpoint_to_load = checkpoint
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         return as_module_state(self.gather_weights(self._dealer()))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -45,7 +45,14 @@ from lit_llm.training import memory, preflight
 from lit_llm.training.frozen_model import FrozenModel
 from lit_llm.training.learning_rate import LearningRate
 from lit_llm.training.loss_normalization import Sums
-from lit_llm.training.setup import PlacedPolicy, allow_tf32, checked_forward, load_policy, trained_chat
+from lit_llm.training.setup import (
+    PlacedPolicy,
+    allow_tf32,
+    checked_forward,
+    load_policy,
+    source_to_rebuild,
+    trained_chat,
+)
 from lit_llm.training.step_runner import StepRunner
 from lit_llm.tuning import Tuning
 from lit_llm.tuning.given import as_tuning
@@ -272,6 +279,7 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         module = cls(policy.source.pretrained, tuning=policy.tuning, **arguments)
         module._adopt(policy)
         module._load(checkpoint)
+        policy.put_towers_back()
         return module.eval()
 
     # Lightning's hooks: setting up.
@@ -321,6 +329,7 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         if self.is_fitting:
             self.policy.chat = trained_chat(prepared) or self.policy.chat
             self.train()
+        self.policy.set_towers_aside()
         backend.materialize(self.policy)
         backend.rewrap()
 
@@ -350,6 +359,8 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
     def teardown(self, stage: str) -> None:
         for frozen in self._frozen_models:
             frozen.unload()
+        if self._policy and not self.backend.shards:
+            self._policy.put_towers_back()
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """As ever, except that fp32 buffers stay fp32: `bf16-true` would round rotary frequencies, and so positions."""
@@ -463,6 +474,8 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         if attached_trainer(self):
             self.data.keep_date(saved.data_state)
             self.data.attach(self.trainer.state.fn or "validate", self.tokenizer, self.settings.max_positions)
+            if resume.has_other_layout(saved, self.settings, self.policy):
+                self._build_again(saved.policy.as_in_0_1)
         if self.is_fitting:
             self._resume(saved)
         else:
@@ -483,6 +496,15 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         if resumption.restarts_validation:
             saved.forget_validations()
 
+    def _build_again(self, as_in_0_1: bool) -> None:
+        """Lightning builds the model before it opens the checkpoint."""
+        self.settings.source = source_to_rebuild(self.policy, as_in_0_1)
+        self._policy = None
+        self._checked_for = None
+        del self.model, self.policy_forward, self.runner
+        with self.trainer.strategy.tensor_init_context():
+            self.configure_model()
+
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """As ever, except on a forked or spawned rank whose fit has ended. Its parent gets a whole checkpoint."""
         state = super().state_dict(*args, **kwargs)
@@ -497,8 +519,10 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         if checkpoint := Checkpoint.from_child(state):
             if self._policy is None:
                 build = Build(**checkpoint.policy.build)
-                self._adopt(Policy(self.source, self.tuning, build, with_digest=self.settings.needs_digest))
+                source = replace(self.source, as_in_0_1=checkpoint.policy.as_in_0_1)
+                self._adopt(Policy(source, self.tuning, build, with_digest=self.settings.needs_digest))
                 self.policy.place(torch.device("cpu"))
+                self.policy.put_towers_back()
             return self._load(checkpoint)
         if attached_trainer(self) and self.backend.shards:
             return self.backend.load_weights(self.policy, weights_in(state))

@@ -24,6 +24,7 @@ def check_strategy(settings: ModuleSettings, trainer_settings: TrainerSettings, 
     """See that the strategy, the device and the precision support the module's settings."""
     clip = trainer_settings.clip
     require(clip >= 0, f"trainer.gradient_clip_val must be above 0, or 0 for no clipping, not {clip}")
+    settings.source.require_trainable()
     precision = trainer_settings.precision
     require(precision in DTYPES, f"precision {precision} is not supported; use {', '.join(DTYPES)}")
     reason = obstacle(backend, settings.tuning, settings.optimizer.name, precision, settings.compile)

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 
 import torch
+from peft import PeftModel
 from transformers import PreTrainedModel
 
 from lit_llm import terminal
@@ -15,6 +16,7 @@ from lit_llm.model.forward import Forward
 from lit_llm.model.loading import ModelSource
 from lit_llm.model.moe import Routers
 from lit_llm.model.self_check import choose_forward
+from lit_llm.model.towers import put_back
 from lit_llm.module_settings import ModuleSettings
 from lit_llm.policy import Build, Chat, Policy
 from lit_llm.seeds import run_seed
@@ -68,6 +70,18 @@ def load_policy(settings: ModuleSettings, prepared: Prepared, backend: Backend) 
     chat_tokens = _untrained_chat_tokens(settings.source, prepared)
     build = Build(run_seed(), dtypes.weights, dtypes.frozen, chat_tokens, prepared.feature_width)
     return Policy(settings.source, settings.tuning, build, lazily=backend.shards, with_digest=settings.needs_digest)
+
+
+def source_to_rebuild(policy: Policy, as_in_0_1: bool) -> ModelSource:
+    """The source of a policy that is given up for one with a checkpoint's layout."""
+    if as_in_0_1:
+        terminal.note("The checkpoint is from lit-llm 0.1.0, so the run keeps the weights and LoRA targets that it had")
+    if isinstance(policy.model, PeftModel) and not isinstance(policy.source.pretrained, str):
+        policy.model.unload()  # a model that was passed in built cannot be loaded again
+    put_back(policy.model)
+    for name in policy.towers:
+        policy.model.get_submodule(name).requires_grad_()
+    return replace(policy.source, as_in_0_1=as_in_0_1)
 
 
 def checked_forward(policy: Policy, settings: ModuleSettings, backend: Backend, longest: int) -> Forward:

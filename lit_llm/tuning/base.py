@@ -3,11 +3,12 @@
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from transformers import PreTrainedModel
 
 from lit_llm.errors import UserError
+from lit_llm.model.towers import freeze_unreached, put_back, set_aside, tower_names
 from lit_llm.tuning.active import ActiveSet
 
 
@@ -49,6 +50,14 @@ class Tuning:
         """Make `model` ready to train. The embeddings of `new_tokens` are untrained, so they must be trainable."""
         return model
 
+    def as_in_0_1(self) -> Self:
+        """The tuning whose `apply` chooses the weights that it chose in 0.1.0, for a checkpoint of that release."""
+        return self
+
+    def summary(self, model: PreTrainedModel) -> str | None:
+        """For the plan before training: the parts that `apply` has chosen, where that is not plain from its name."""
+        return None
+
     def merged(self, model: PreTrainedModel) -> PreTrainedModel:
         """A plain transformers model that computes the same as `model`. `model` is not changed."""
         return model
@@ -73,6 +82,21 @@ class Tuning:
                 return subclass(**description.get("init_args", {}))
             subclasses += subclass.__subclasses__()
         raise UserError(f"the tuning {name} is unknown; import its class first, or give `lit-llm export` its --tuning")
+
+
+def tuned(
+    model: PreTrainedModel, tuning: Tuning, new_tokens: list[int], as_in_0_1: bool = False
+) -> tuple[PreTrainedModel, list[str]]:
+    """`model` with `tuning` applied, and the names of its towers, which are frozen and set aside."""
+    if as_in_0_1:
+        return tuning.as_in_0_1().apply(model, new_tokens), []
+    put_back(model)  # a model that was passed in built may have been in training before
+    towers = {model.get_submodule(name) for name in tower_names(model)}
+    model = tuning.apply(model, new_tokens)
+    names = [name for name, part in model.named_modules() if part in towers]
+    freeze_unreached(model, names)
+    set_aside(model, names)
+    return model, names
 
 
 @dataclass

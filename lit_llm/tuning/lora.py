@@ -1,9 +1,10 @@
 """Low-rank adapters, by peft."""
 
+import copy
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -18,7 +19,9 @@ from lit_llm.model.adapter_merge import merge_lora
 from lit_llm.model.layers import Settle, layers_of
 from lit_llm.tuning.active import ActiveSet
 from lit_llm.tuning.base import Tuning
+from lit_llm.tuning.lora_config import EXPERTS, choose_targets, describe_targets
 from lit_llm.tuning.lora_layer import accumulate_in_place
+from lit_llm.tuning.lora_targets import text_names
 from lit_llm.tuning.quantized import Bits, ParameterSlots, QuantizedTensor, cpu_copy, quantizable, quantized_parameter
 
 _BITS: dict[str, Bits] = {"int4": 4, "int8": 8}
@@ -32,7 +35,8 @@ class LoRA(Tuning):
         r: The rank.
         alpha: An adapter's output is scaled by alpha / r.
         dropout: The dropout rate on an adapter's input.
-        target_modules: The endings of the layers' names, or one regular expression. By default, all linear layers.
+        target_modules: The endings of the layers' names, or one regular expression. By default, the text model's
+            linear layers and routed experts, without routers and weights that a fused kernel reads.
         exclude_modules: Layers to leave out of `target_modules`.
         modules_to_save: Modules to train in full, without an adapter.
         use_rslora: Scale by alpha / sqrt(r) instead.
@@ -56,6 +60,8 @@ class LoRA(Tuning):
 
     lr_factor: ClassVar[float] = 10.0
     freezes_base: ClassVar[bool] = True
+
+    _leaves_targets_to_peft = False
 
     def __post_init__(self) -> None:
         require(self.r >= 1, f"LoRA's r must be at least 1, not {self.r}")
@@ -101,6 +107,11 @@ class LoRA(Tuning):
     def active_set(self, model: PreTrainedModel, seed: int) -> ActiveSet:
         return _OnQuantizedBase(model, _BITS[self.quantize]) if self.quantize else ActiveSet(model)
 
+    def as_in_0_1(self) -> Self:
+        released = copy.copy(self)
+        released._leaves_targets_to_peft = True
+        return released
+
     def apply(self, model: PreTrainedModel, new_tokens: list[int]) -> PreTrainedModel:
         self._require_modules(model)
         settings = {
@@ -116,12 +127,24 @@ class LoRA(Tuning):
             "fan_in_fan_out": any(isinstance(module, Conv1D) for module in model.modules()),
             "trainable_token_indices": self._token_rows(model, new_tokens),
         }
+        left_out: dict[str, str] = {}
         try:
-            model = get_peft_model(model, LoraConfig(**settings | (self.peft_options or {}), task_type="CAUSAL_LM"))
+            config = LoraConfig(**settings | (self.peft_options or {}), task_type="CAUSAL_LM")
+            if not self._leaves_targets_to_peft:
+                left_out = choose_targets(config, model)
+            chosen = config.target_modules
+            model = get_peft_model(model, config)
         except (TypeError, ValueError) as error:
             raise UserError(f"LoRA: {first_line(error)}") from error
+        if EXPERTS in left_out:
+            # peft shortens the names, and when it loads the adapter it would take the short ones for the experts' too.
+            model.active_peft_config.target_modules = chosen
+        model.left_out_of_lora = left_out
         accumulate_in_place(model)
         return model
+
+    def summary(self, model: PreTrainedModel) -> str:
+        return describe_targets(model, getattr(model, "left_out_of_lora", {}))
 
     def merged(self, model: PreTrainedModel) -> PreTrainedModel:
         return merge_lora(cpu_copy(model))  # in fp32, which does not round the adapter's changes away
@@ -133,6 +156,7 @@ class LoRA(Tuning):
     def _require_modules(self, model: PreTrainedModel) -> None:
         """peft ignores a name that matches nothing, as long as another name matches."""
         names = [name for name, _ in model.named_modules()]
+        names += [alias for aliases in text_names(model).values() for alias in aliases]
         layers = {name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "weight")}
         for setting in ("target_modules", "modules_to_save"):
             for wanted in _listed(getattr(self, setting)):
@@ -150,7 +174,8 @@ class LoRA(Tuning):
         is_tied = embeddings.weight is head.weight
         names = [name for name, module in model.named_modules() if module in (embeddings, head)]
         asked = [*(self.modules_to_save or []), *_listed(self.target_modules)]
-        frozen = [name for name in names if not any(_matches(name, wanted) for wanted in asked)]
+        aliases = text_names(model)
+        frozen = [name for name in names if not any(_matches(one, wanted) for one in aliases[name] for wanted in asked)]
         if not frozen:
             return None
         if is_tied and frozen != names:

@@ -7,7 +7,7 @@ compiled code is compared.
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import CellType, FunctionType
+from types import FunctionType
 from typing import Any, Literal
 
 from torch import nn
@@ -16,6 +16,7 @@ from transformers.models.llama import modeling_llama as llama
 from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 
 from lit_llm.compat.transformers import gemma_norm_method
+from lit_llm.model.code import rebound
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -66,31 +67,14 @@ def has_llama_rope(part: nn.Module) -> bool:
     forward = inspect.unwrap(type(part).forward)
     if not isinstance(forward, FunctionType) or _ROPE not in forward.__code__.co_names:
         return False
-    if not _is_copy(_unwrapped(forward.__globals__.get(_ROPE)), _unwrapped(llama.apply_rotary_pos_emb)):
+    if not _is_copy(unwrapped(forward.__globals__.get(_ROPE)), unwrapped(llama.apply_rotary_pos_emb)):
         return False
     return _is_copy(forward.__globals__.get("rotate_half"), llama.rotate_half)
 
 
 def with_rope(forward: Any, rope: Callable) -> Callable:
     """A copy of an attention's `forward`, decorators included, that calls `rope` as its rotary function."""
-    names = forward.__globals__
-    cells = forward.__closure__
-    wrapped = getattr(forward, "__wrapped__", None)
-    if wrapped is None:
-        names = names | {_ROPE: rope}
-    else:
-        inner = CellType(with_rope(wrapped, rope))
-        cells = tuple(inner if cell.cell_contents is wrapped else cell for cell in cells)
-    copy = FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, cells)
-    copy.__kwdefaults__ = forward.__kwdefaults__
-    return copy
-
-
-def _unwrapped(rope: Any) -> Any:
-    """Where the `kernels` package is installed, transformers wraps each rotary function in a module."""
-    if isinstance(rope, nn.Module):
-        return inspect.getclosurevars(type(rope).forward).nonlocals.get("func")
-    return rope
+    return rebound(forward, {_ROPE: rope})
 
 
 def _is_copy(function: Any, original: Any) -> bool:
