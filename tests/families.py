@@ -16,7 +16,7 @@ SMALL = {
     1: """n_group topk_group first_k_dense_replace n_shared_experts num_shared_experts n_groups mamba_n_groups
         num_dense_layers""",
     2: """num_key_value_heads num_experts_per_tok moe_k moe_topk top_k_experts linear_num_key_heads index_n_heads
-        o_groups""",
+        o_groups num_experts_per_token""",
     4: """num_experts num_local_experts n_routed_experts moe_num_experts num_attention_heads linear_num_value_heads
         linear_num_heads mamba_n_heads mamba_num_heads num_heads""",
     8: """head_dim v_head_dim qk_rope_head_dim qk_nope_head_dim linear_key_head_dim linear_value_head_dim
@@ -38,7 +38,7 @@ SMALL_TOWER = {
     16: "hidden_size intermediate_size embed_dim output_proj_dims",
     32: "out_hidden_size",
 }
-SPECIAL_IDS = {"bos_token_id": None, "eos_token_id": 256, "pad_token_id": 263}
+SPECIAL_IDS = {"bos_token_id": 262, "eos_token_id": 256, "pad_token_id": 263}
 LINEAR = {"layer_types": ["linear_attention", "full_attention"]}
 ROPE = {"rope_type": "default", "rope_theta": 1e4}
 MROPE = {"rope_parameters": ROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}}

@@ -29,12 +29,7 @@ _MAPPINGS = {
 
 def auto_class(config: PreTrainedConfig) -> Any:
     """The Auto class that loads the whole checkpoint. `AutoModelForCausalLM` may load only the text model of one."""
-    for auto in _MAPPINGS:
-        if (
-            auto.__name__ in getattr(config, "auto_map", ())
-            and type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        ):
-            return auto
+    with_own_code = [auto for auto in _MAPPINGS if auto.__name__ in getattr(config, "auto_map", ())]
     classes = {auto: mapping[type(config)] for auto, mapping in _MAPPINGS.items() if type(config) in mapping}
     named = [auto for auto, kind in classes.items() if kind.__name__ in (config.architectures or ())]
     whole = [auto for auto, kind in classes.items() if kind.config_class is type(config)]

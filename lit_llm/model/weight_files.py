@@ -43,11 +43,10 @@ def drop_quantization(config: PreTrainedConfig) -> None:
 def local_folder(name: str, revision: str | None, cache_dir: str | None) -> Path | None:
     """The folder of a model that has been loaded, or None if it is no longer on this machine."""
     try:
-        return Path(
-            cached_file(name, CONFIG_NAME, revision=revision, cache_dir=cache_dir, local_files_only=True)
-        ).parent
+        config = cached_file(name, CONFIG_NAME, revision=revision, cache_dir=cache_dir, local_files_only=True)
     except (OSError, ValueError):
         return None
+    return Path(config).parent if config else None
 
 
 def tensor_files(folder: Path) -> dict[str, Path]:

@@ -16,7 +16,7 @@ from transformers.models.llama import modeling_llama as llama
 from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 
 from lit_llm.compat.transformers import gemma_norm_method
-from lit_llm.model.code import rebound
+from lit_llm.model.code import rebound, unwrapped
 
 Activation = Literal["silu", "gelu_tanh"]
 
