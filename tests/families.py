@@ -59,7 +59,7 @@ FAMILIES = {
         {"num_hidden_layers": 3, "cross_attention_layers": [1]},
     ),
     "Mistral": ("mistral", "MistralForCausalLM", {}),
-    "Ministral 3": ("mistral3", "Mistral3ForConditionalGeneration", {}),
+    "Ministral 3": ("mistral3", "Mistral3ForConditionalGeneration", {"model_type": "ministral3"}),
     "Mixtral": ("mixtral", "MixtralForCausalLM", {}),
     "Qwen2.5": ("qwen2", "Qwen2ForCausalLM", {}),
     "Qwen2.5-VL": ("qwen2_5_vl", "Qwen2_5_VLForConditionalGeneration", MROPE),
@@ -161,7 +161,7 @@ def config(family, **changes):
         text.pop("layer_types", None)
     settings = text
     if default.get_text_config() is not default:
-        settings = {"text_config": text | {"model_type": default.text_config.model_type}}
+        settings = {"text_config": {"model_type": default.text_config.model_type} | text}
     for key in default.sub_configs.keys() - {"text_config"}:
         tower = getattr(default, key).to_dict()
         settings[key] = _shrunk(tower, SMALL_TOWER) | TOWERS.get(model_type, {}).get(key, {})

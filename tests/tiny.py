@@ -43,10 +43,11 @@ FAST_FAMILIES = {
     "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.2, "embedding_multiplier": 2.0},
     "qwen3_moe": GROUPED | EXPERTS | {"moe_intermediate_size": 16},
     "gpt_oss": WINDOWED | EXPERTS | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},  # sinks
-}
-PLAIN_FAMILIES = {
     "bamba": MAMBA | {"num_key_value_heads": 2},  # a recurrent hybrid
     "lfm2": {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
+}
+PLAIN_FAMILIES = {
+    "jamba": {"num_key_value_heads": 2, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},  # Mamba-1
     "bloom": {},  # attention of its own, with ALiBi
 }
 FAMILIES = FAST_FAMILIES | PLAIN_FAMILIES

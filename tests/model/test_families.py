@@ -32,6 +32,10 @@ def tensors(folder):
     return load_file(f"{folder}/model.safetensors")
 
 
+def kinds_of(names):
+    return {re.sub(r"experts\.\d+", "experts", name) for name in names}
+
+
 @pytest.mark.parametrize("family", [case(family) for family in families.FAMILIES])
 def test_default_lora_trains_and_exports_the_shipped_class(family, rows):
     shipped = families.shipped_class(family)
@@ -51,15 +55,16 @@ def test_default_lora_trains_and_exports_the_shipped_class(family, rows):
     assert json.loads(Path("merged/config.json").read_text())["architectures"] == [shipped.__name__]
     changed = [name for name in before if not after[name].equal(before[name])]
     assert not [name for name in changed if TOWER.search(name) or re.search(r"router|\.gate\.w", name)]
-    experts = [name for name, one in before.items() if ".experts." in name and "bias" not in name and one.ndim > 1]
-    assert set(experts) <= set(changed)
+    experts = {name for name, one in before.items() if ".experts." in name and "bias" not in name and one.ndim > 1}
+    assert kinds_of(experts) == kinds_of(experts & set(changed))  # no token may have been routed to some one expert
 
     adapted = PeftModel.from_pretrained(shipped.from_pretrained(base), "adapter", strict_adapter_check="error")
     torch.testing.assert_close(plain.logits(adapted), plain.logits(shipped.from_pretrained("merged")), rtol=0, atol=1e-4)
     assert all(one.any() for one in load_file("adapter/adapter_model.safetensors").values())
 
     path = "tree" if module.supports_trees else f"plain: {module.policy_forward.reason}"
-    towers = ", ".join(dict.fromkeys(re.sub(r".*\.(?=\D)", "", name) for name in module.policy.towers))
+    towers = ", ".join(dict.fromkeys(re.sub(r".*\.", "", name) for name in module.policy.towers))
+    towers = re.sub(r"\d+", "cross-attention layers", towers)
     export = f"whole, with {towers}" if towers else "whole"
     assert_documented(family, f"| {family} | `{shipped.__name__}` | {path} | {module.policy.summary} | {export} |")
 
