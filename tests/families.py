@@ -118,6 +118,7 @@ FAMILIES = {
     "SmolVLM": ("smolvlm", "SmolVLMForConditionalGeneration", {}),
     "LLaVA-NeXT": ("llava_next", "LlavaNextForConditionalGeneration", {}),
     "Voxtral": ("voxtral", "VoxtralForConditionalGeneration", {}),
+    "Laguna": ("laguna", "LagunaForCausalLM", {}),
     "Apertus": ("apertus", "ApertusForCausalLM", {}),
     "Seed-OSS": ("seed_oss", "SeedOssForCausalLM", {}),
 }

@@ -53,7 +53,7 @@ def assert_equal_runs(curves, module, expected, steps):
     torch.testing.assert_close(module.model.state_dict(), expected.state_dict(), rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize(("family", "tokens"), [("llama", 1), ("llama", 1000), ("gemma2", 1000), ("lfm2", 1000)])
+@pytest.mark.parametrize(("family", "tokens"), [("llama", 1), ("llama", 1000), ("gemma2", 1000), ("bloom", 1000)])
 def test_sft_equals_a_plain_loop_over_inputs_embeds(family, tokens, clips):
     def loss_of(model, rows):
         scores = [log_prob(model, model.mm_projector, clips[row["video"]], row["messages"]) for row in rows]

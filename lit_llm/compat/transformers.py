@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection
 
 from transformers import GenerationConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
 from transformers.utils import cached_file
 
 
@@ -19,6 +21,15 @@ def fp32_module_patterns(model: PreTrainedModel) -> Collection[str]:
 def skipped_tensor_patterns(model: PreTrainedModel) -> Collection[str]:
     """Patterns of the tensors that transformers neither loads nor reports, if a checkpoint has them."""
     return model._keys_to_ignore_on_load_unexpected or ()
+
+
+def misnamed_on_loading(model: PreTrainedModel, modules: list[str]) -> list[str]:
+    """The modules whose adapters peft cannot load, because it applies a faulty renaming of transformers to their keys.
+
+    Laguna's `shared_expert.` has an unescaped dot, so it turns `shared_experts.up_proj` into `shared_experts..up_proj`.
+    """
+    renamings = [one for one in get_model_conversion_mapping(model) if isinstance(one, WeightRenaming)]
+    return [name for name in modules if any(".." in one.rename_source_key(name)[0] for one in renamings)]
 
 
 def gemma_norm_method(norm_class: type) -> Callable:

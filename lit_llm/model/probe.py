@@ -11,7 +11,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from transformers import PreTrainedModel
 
 from lit_llm.batch import Batch, Segment
-from lit_llm.errors import UserError, first_line, raise_if_out_of_memory, require
+from lit_llm.errors import UserError, first_line, raise_if_out_of_memory
 from lit_llm.model.architecture import untrainable
 from lit_llm.model.attention import Unsupported
 from lit_llm.model.forward import Forward, tree_states
@@ -137,7 +137,10 @@ class Probe:
         rounds = autocasts or self.model.dtype != torch.float32 or torch.get_float32_matmul_precision() != "highest"
         tolerance = (_HALF_ERROR if rounds else _FP32_ERROR) * max(torch.cat(rows).abs().max().item(), 1.0)
         sees_ahead = (rows[1][:5] - rows[2][:5]).abs().mean() > tolerance  # both begin with the same five tokens
-        require(not sees_ahead, "the model attends to later tokens, and would see its targets; try is_decoder: true")
+        if sees_ahead:
+            raise untrainable(
+                self.model.config, "it attends to later tokens, and would see its targets; try is_decoder: true"
+            )
 
         unpadded = [row[: len(sequence)] for row, sequence in zip(by_row, _SEQUENCES, strict=True)]
         gradient_tolerance = tolerance + (_HALF_GRADIENT_ERROR if rounds else _FP32_GRADIENT_ERROR)

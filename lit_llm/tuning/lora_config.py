@@ -102,7 +102,9 @@ def _matching(wanted: Iterable[str] | str | None, names: dict[str, list[str]]) -
 def describe_targets(model: nn.Module, left_out: dict[str, str]) -> str:
     """Such as "q_proj, v_proj and the routed experts; not the routers"."""
     layers = {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
-    stacked = {module for module in layers.values() if isinstance(module, ParamWrapper) and module.num_experts > 1}
+    stacked = {
+        module for module in layers.values() if isinstance(module, ParamWrapper) and module.get_param().ndim == 3
+    }
     adapted = _short_names(name for name, module in layers.items() if module not in stacked)
     clauses = [_listed([*adapted, EXPERTS] if stacked else adapted)]
     for reason in dict.fromkeys(left_out.values()):

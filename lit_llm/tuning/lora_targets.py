@@ -10,13 +10,16 @@ from torch.func import functional_call
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from lit_llm.compat.transformers import misnamed_on_loading
 from lit_llm.model.architecture import text_only_view
 from lit_llm.model.code import is_only_read, weights_read
+from lit_llm.model.mixers import is_mixer
 from lit_llm.model.towers import is_indexer, is_within, tower_names
 
 ROUTERS = "routers"
-READ_DIRECTLY = "the model's code reads the weight directly"
+READ_DIRECTLY = "a kernel reads the weight directly"
 NOT_A_MATMUL = "not one matmul"
+NOT_LOADABLE = "peft could not load the adapter again"
 NO_GRADIENT = "no gradient reaches it"
 
 
@@ -50,6 +53,8 @@ class DefaultTargets:
             elif "expert" in f"{name} {type(module).__name__}".lower():
                 stacked = (own for own, weight in module.named_parameters(recurse=False) if weight.ndim == 3)
                 targets.experts += [f"{name}.{own}" for own in stacked if "bias" not in own]
+        targets.left_out |= dict.fromkeys(misnamed_on_loading(model, targets.linears), NOT_LOADABLE)
+        targets.linears = [name for name in targets.linears if name not in targets.left_out]
         return targets
 
 
@@ -73,8 +78,10 @@ def _why_left_out(name: str, module: nn.Module, parent: nn.Module) -> str | None
     if not isinstance(module, nn.Linear):
         return None
     # A recurrent mixer may call the layer on a CPU, and hand its weight to a fused kernel on a GPU.
-    is_in_mixer = any(isinstance(sibling, nn.Conv1d) for sibling in parent.children())
-    if is_only_read(type(parent), name) or (is_in_mixer and name in weights_read(type(parent))):
+    ends_state_space = name == "out_proj" and hasattr(parent, "D")  # Mamba's kernels can, so peft refuses this layer
+    if is_only_read(type(parent), name) or (
+        is_mixer(parent) and (ends_state_space or name in weights_read(type(parent)))
+    ):
         return READ_DIRECTLY
     return None if _is_one_matmul(module) else NOT_A_MATMUL
 

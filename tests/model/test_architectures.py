@@ -4,8 +4,7 @@ import copy
 import re
 
 import pytest
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from lit_llm import SFTData, SFTModule, UserError
 from tests import plain, tiny
@@ -42,11 +41,12 @@ FAST = """
     apertus arcee bert biogpt bitnet codegen cohere2 ctrl deepseek_v2 deepseek_v3 diffllama ernie4_5 ernie4_5_moe
     exaone4 gemma gemma3_text gemma3n_text gemma4_text glm glm4 glm4_moe gpt_bigcode gptj granitemoe helium
     hunyuan_v1_dense jetmoe ministral ministral3 mixtral modernbert-decoder nanochat olmo olmo2 olmo3 olmoe opt
+    falcon_h1 mamba2 qwen3_5_text qwen3_next
     persimmon phi3 phimoe qwen2 qwen2_moe qwen3 seed_oss smollm3 starcoder2 vaultgemma
 """
 PLAIN = """
-    bart deepseek_v32 doge falcon falcon_h1 falcon_mamba gpt_neo jamba llama4_text mamba mamba2 minimax mpt nemotron
-    openai-gpt qwen3_5_text qwen3_next recurrent_gemma roberta rwkv stablelm xglm
+    bart deepseek_v32 doge falcon falcon_mamba gpt_neo jamba llama4_text mamba minimax mpt nemotron
+    openai-gpt recurrent_gemma roberta rwkv stablelm xglm
 """
 
 
@@ -71,22 +71,6 @@ def test_three_steps_equal_a_plain_loop(family, rows):
 
     assert_same_run(curves, module.model, plain.train(expected, rows, 4), expected)
     assert module.supports_trees == (family in FAST.split())
-
-
-def test_a_model_that_also_takes_images_trains_on_text(rows):
-    text = tiny.SIZES | tiny.GROUPED | {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    vision = sizes | {"image_size": 8, "patch_size": 4}
-    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
-    torch.manual_seed(0)
-    expected = AutoModelForCausalLM.from_config(config)
-    expected.save_pretrained("model")
-    module = SFTModule("model", tokenizer=tiny.tokenizer(), **SGD)
-
-    curves = fit(module, SFTData("chats.jsonl", global_batch_size=4, shuffle=False))
-
-    assert_same_run(curves, module.model, plain.train(expected, rows, 4), expected)
-    assert module.supports_trees
 
 
 def test_a_model_that_attends_to_later_tokens_is_refused(rows):

@@ -59,7 +59,9 @@ def test_default_lora_trains_and_exports_the_shipped_class(family, rows):
     assert kinds_of(experts) == kinds_of(experts & set(changed))  # no token may have been routed to some one expert
 
     adapted = PeftModel.from_pretrained(shipped.from_pretrained(base), "adapter", strict_adapter_check="error")
-    torch.testing.assert_close(plain.logits(adapted), plain.logits(shipped.from_pretrained("merged")), rtol=0, atol=1e-4)
+    torch.testing.assert_close(
+        plain.logits(adapted), plain.logits(shipped.from_pretrained("merged")), rtol=0, atol=1e-4
+    )
     assert all(one.any() for one in load_file("adapter/adapter_model.safetensors").values())
 
     path = "tree" if module.supports_trees else f"plain: {module.policy_forward.reason}"

@@ -229,7 +229,7 @@ def test_fused_kernels_with_a_wrong_gradient_give_way_with_one_line(monkeypatch)
         ("gemma2", {}, torch.bfloat16, "no soft cap"),
         ("llama", {"attention_dropout": 0.1}, torch.bfloat16, "attention dropout"),
         ("llama", {}, torch.float32, "16-bit precision"),
-        ("bamba", {}, torch.bfloat16, "recurrent"),
+        ("jamba", {}, torch.bfloat16, "recurrent"),
     ],
 )
 def test_a_slower_path_on_a_gpu_is_foreseen_with_its_reason(family, settings, dtype, reason):

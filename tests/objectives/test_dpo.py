@@ -38,7 +38,7 @@ def test_each_loss_equals_a_plain_loop(settings, llama, pairs):
     assert_same_run(curves, module.model, steps, expected)
 
 
-@pytest.mark.parametrize(("family", "share"), [("llama", False), ("gemma2", True), ("phi", True), ("lfm2", True)])
+@pytest.mark.parametrize(("family", "share"), [("llama", False), ("gemma2", True), ("phi", True), ("bloom", True)])
 @pytest.mark.slow
 def test_other_models_and_no_sharing_give_that_too(family, share, pairs):
     folder = tiny.saved("model", family)

@@ -41,7 +41,7 @@ def test_how_a_step_is_split_changes_nothing(share, tokens, accumulate, llama, r
     assert list(curves.points["train/loss"]) == [1, 2, 3]
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "bamba"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "jamba"])
 def test_gradient_checkpointing_runs_layers_twice_for_the_same_result(family, rows):
     expected = tiny.model(family)
     module = SFTModule(copy.deepcopy(expected), tokenizer=tiny.tokenizer(), gradient_checkpointing=True, **SGD)
@@ -52,7 +52,7 @@ def test_gradient_checkpointing_runs_layers_twice_for_the_same_result(family, ro
     curves = fit(module, in_order())
 
     assert_same_run(curves, module.model, plain.train(expected, rows, 4), expected)
-    assert sum(with_gradient) == 2 * (len(rows) if family == "bamba" else 3)
+    assert sum(with_gradient) == 2 * (len(rows) if family == "jamba" else 3)
 
 
 def test_a_built_model_and_a_dataset_train_like_a_folder_and_a_file(llama, rows):

@@ -76,7 +76,8 @@ def test_the_hours_of_dpo_include_the_reference_pass(check, llama, pairs):
 
 def test_a_model_that_takes_the_plain_path_is_forecast_on_it_with_the_reason(capsys):
     assert (
-        command(f"check --gpu A100 --json --model.pretrained {tiny.saved('m', 'lfm2')} --data.sources chats.jsonl") == 0
+        command(f"check --gpu A100 --json --model.pretrained {tiny.saved('m', 'bloom')} --data.sources chats.jsonl")
+        == 0
     )
 
     printed = capsys.readouterr()

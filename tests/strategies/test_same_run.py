@@ -76,8 +76,8 @@ def test_so_do_hybrid_sharding_offload_and_a_json_file(ranks, strategy, llama):
     ("strategy", "family"),
     matrix(
         ["fsdp", "zero3"],
-        ["gemma2", "qwen3_moe", "lfm2"],
-        usual=lambda *case: case in [("fsdp", "lfm2"), ("zero3", "qwen3_moe")],
+        ["gemma2", "qwen3_moe", "bloom"],
+        usual=lambda *case: case in [("fsdp", "bloom"), ("zero3", "qwen3_moe")],
     ),
 )
 def test_so_do_bf16_files_experts_and_the_plain_path_with_another_reference(strategy, family):

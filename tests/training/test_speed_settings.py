@@ -30,7 +30,7 @@ def test_each_kind_of_attention_gives_a_plain_loop_s_run(attention, llama, rows)
 
 @pytest.mark.parametrize(
     ("family", "attention", "reason"),
-    [("llama", "flash", "it needs a CUDA device"), ("lfm2", "sdpa", "it has recurrent")],
+    [("llama", "flash", "it needs a CUDA device"), ("jamba", "sdpa", "its recurrent layers")],
 )
 def test_a_kernel_that_is_named_and_cannot_serve_is_refused(family, attention, reason, rows):
     with pytest.raises(UserError, match=f"attention: {attention} is not supported: {reason}"):

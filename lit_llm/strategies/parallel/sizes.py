@@ -28,7 +28,7 @@ class Sizes:
         return self.tensor * self.expert * self.context * self.pipeline
 
     def require_fit(self, config: PreTrainedConfig, ranks: int) -> None:
-        problems = list(self._problems(config.get_text_config(), ranks))
+        problems = dict.fromkeys(self._problems(config.get_text_config(), ranks))
         require(not problems, "; ".join(problems))
 
     def _problems(self, config: PreTrainedConfig, ranks: int) -> Iterator[str]:
@@ -40,16 +40,18 @@ class Sizes:
                 f"{product or 'data 1'} does not fit {ranks} devices: use {counts} devices, "
                 f"or sizes whose product is one of {_divisors(ranks)}"
             )
-        heads = config.num_attention_heads
+        heads = getattr(config, "num_attention_heads", 1)
         experts = expert_count(config)
         if self.tensor > 1:
             if reason := tensor_parallel.obstacle(config):
                 yield f"a {config.model_type} model cannot be tensor parallel: {reason}"
-            counts_of = {
-                "attention heads": heads,
-                "key-value heads": getattr(config, "num_key_value_heads", None) or heads,
-            }
-            yield from _dividing("tensor", self.tensor, counts_of | {"MLP columns": config.intermediate_size})
+            for layer in config.per_layer_config:
+                counts_of = {
+                    "attention heads": heads,
+                    "key-value heads": getattr(layer, "num_key_value_heads", None) or heads,
+                    "MLP columns": getattr(layer, "intermediate_size", None),
+                }
+                yield from _dividing("tensor", self.tensor, {what: one for what, one in counts_of.items() if one})
         if heads % self.tensor == 0:
             yield from _dividing("context", self.context, {"attention heads on a rank": heads // self.tensor})
         if self.expert > 1 and not experts:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from lit_llm.batch import Batch
-from lit_llm.compat.distributed import flattened, has_grouped_experts
+from lit_llm.compat.distributed import flattened
 from lit_llm.errors import require
 from lit_llm.model.forward import Forward
 from lit_llm.model.layers import layers_of
@@ -19,11 +19,12 @@ from lit_llm.module_settings import ModuleSettings
 from lit_llm.strategies.backend import Result
 from lit_llm.strategies.fsdp import FSDP, FSDPBackend
 from lit_llm.strategies.gathering import gather_shards
-from lit_llm.strategies.parallel import experts, tensor, vocabulary
+from lit_llm.strategies.parallel import experts, structure, tensor, vocabulary
 from lit_llm.strategies.parallel.forward import ParallelForward, ProcessGroups
 from lit_llm.strategies.parallel.pipeline import Stage
 from lit_llm.strategies.parallel.sizes import Sizes
 from lit_llm.trainer_settings import ShardingDegrees, TrainerSettings
+from lit_llm.tuning.base import Full, tuned
 
 
 class ParallelBackend(FSDPBackend):
@@ -53,9 +54,9 @@ class ParallelBackend(FSDPBackend):
         sizes.require_fit(settings.source.config, trainer_settings.ranks)
         method = settings.tuning.needs_whole_weights
         require(method is None or sizes.tensor * sizes.expert == 1, f"{method} needs whole weights; use fsdp")
-        if sizes.expert > 1:
-            is_grouped = any(map(has_grouped_experts, settings.source.meta_model().modules()))
-            require(is_grouped, f"the experts of {settings.source.name} have no grouped products to divide; use fsdp")
+        model, _ = tuned(settings.source.meta_model(), Full(), [])
+        reason = structure.obstacle(model, sizes)
+        require(reason is None, f"{type(model).__name__} cannot be divided in this way: {reason}; use fsdp")
 
     def degrees(self, trainer_settings: TrainerSettings) -> ShardingDegrees:
         sizes = self.strategy.sizes
