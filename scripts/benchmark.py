@@ -99,9 +99,8 @@ def race_training(
     if not rows:
         raise UserError(f"{name}: no row suits this workload ({workload.title})")
     task = "dpo" if workload.pairs else "sft"
-    job = Job(
-        task, args.model, write_rows(rows, folder), args.device, workload.step_size, workload.epochs, workload.lora
-    )
+    model = workload.write_model(args.model, folder) if workload.write_model else args.model
+    job = Job(task, model, write_rows(rows, folder), args.device, workload.step_size, workload.epochs, workload.lora)
     comparisons = []
     if earlier:
         runs = baseline.race(job, earlier, args.repeats, folder)

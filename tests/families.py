@@ -155,7 +155,7 @@ def _text_settings(default):
 
 def config(family, **changes):
     model_type, _, own = FAMILIES[family]
-    default = AutoConfig.for_model(model_type, **dict.fromkeys(TOWERS.get(model_type, ()), {}))
+    default = AutoConfig.for_model(model_type, **{key: {} for key in TOWERS.get(model_type, ())})
     text = _text_settings(default.get_text_config()) | own | changes
     if "layers_block_type" in text:
         del text["num_hidden_layers"]
@@ -176,7 +176,12 @@ def shipped_class(family):
 
 def model(family, **changes):
     torch.manual_seed(0)
-    return shipped_class(family)(config(family, **changes))
+    built = shipped_class(family)(config(family, **changes))
+    for part in built.modules():
+        # Gemma 4 learns the scale of its scores. At 1, its own fp32 gradients are off from fp64's by 1e-3.
+        if getattr(part, "scaling", None) == 1.0 and hasattr(part, "q_norm"):
+            part.q_norm.weight.data /= 8
+    return built
 
 
 def saved(folder, family, **changes):

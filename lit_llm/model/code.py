@@ -2,7 +2,7 @@
 
 import dis
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 from types import CellType, FunctionType
 from typing import Any
@@ -16,7 +16,7 @@ def unwrapped(function: Any) -> Any:
     """Without decorators. With the `kernels` package installed, transformers also wraps some functions in a module."""
     if isinstance(function, nn.Module):
         function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
-    return inspect.unwrap(function)
+    return inspect.unwrap(function) if callable(function) else function
 
 
 def functions_called(function: Any) -> dict[str, Any]:
@@ -28,10 +28,15 @@ def functions_called(function: Any) -> dict[str, Any]:
     return {name: found[name] for name in own}
 
 
+def code_of(module: nn.Module) -> list[FunctionType]:
+    """A module's `forward`, and all the methods and functions of its own file that this leads to."""
+    kind: type = type(module)
+    return _code_of_class(kind)
+
+
 @cache
-def code_of(kind: type) -> list[FunctionType]:
-    """A module class's `forward`, and all the methods and functions of its own file that this leads to."""
-    found = [unwrapped(kind.forward)]  # type: ignore[attr-defined]
+def _code_of_class(kind: Any) -> list[FunctionType]:
+    found = [unwrapped(kind.forward)]
     for function in found:
         methods = (getattr(kind, name, None) for name in function.__code__.co_names if not hasattr(nn.Module, name))
         called = [*functions_called(function).values(), *(one for one in methods if isinstance(one, FunctionType))]
@@ -39,31 +44,31 @@ def code_of(kind: type) -> list[FunctionType]:
     return found
 
 
-def weights_read(kind: type) -> set[str]:
-    """The children whose weight's values the class's code reads for itself."""
-    chains = _attribute_chains(kind)
+def weights_read(module: nn.Module) -> set[str]:
+    """The children whose weight's values the module's code reads for itself."""
+    chains = _attribute_chains(module)
     return {chain[0] for chain in chains if chain[1:2] == ["weight"] and not set(chain[2:3]) & set(_METADATA)}
 
 
-def is_only_read(kind: type, child: str) -> bool:
-    """Whether the class's code reads this child's weight, and never calls the child."""
-    return child in weights_read(kind) and [child] not in _attribute_chains(kind)
+def is_only_read(module: nn.Module, child: str) -> bool:
+    """Whether the module's code reads this child's weight, and never calls the child."""
+    return child in weights_read(module) and [child] not in _attribute_chains(module)
+
+
+def _attribute_chains(module: nn.Module) -> list[list[str]]:
+    """For `self.out_proj.weight`, the chain is out_proj and weight."""
+    return [chain for function in code_of(module) for chain in _chains_in(function)]
 
 
 @cache
-def _attribute_chains(kind: type) -> list[list[str]]:
-    """For `self.out_proj.weight`, the chain is out_proj and weight."""
-    return [chain for function in code_of(kind) for chain in _chains_in(function)]
-
-
-def _chains_in(function: FunctionType) -> Iterator[list[str]]:
-    chain: list[str] = []
+def _chains_in(function: FunctionType) -> list[list[str]]:
+    chains: list[list[str]] = [[]]
     for instruction in dis.get_instructions(function):
         if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            chain.append(instruction.argval)
-        elif chain and instruction.opname != "EXTENDED_ARG":
-            yield chain
-            chain = []
+            chains[-1].append(instruction.argval)
+        elif chains[-1] and instruction.opname != "EXTENDED_ARG":
+            chains.append([])
+    return chains
 
 
 def rebound(function: Any, replacements: dict[str, Callable]) -> Callable:

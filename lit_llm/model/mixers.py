@@ -40,7 +40,7 @@ def is_purely_recurrent(model: nn.Module) -> bool:
 
 def takes_trees(mixer: nn.Module) -> bool:
     """Whether its code looks back only through functions that have a version for trees. The self-check verifies it."""
-    code = code_of(type(mixer))
+    code = code_of(mixer)
     convolves = any(_parameters(function) >= _CONVOLUTION for function in code)
     has_state = any("get_recurrent_state" in function.__code__.co_names for function in code)
     return convolves and (scan_of(mixer) is not None or not has_state)
@@ -48,7 +48,7 @@ def takes_trees(mixer: nn.Module) -> bool:
 
 def scan_of(mixer: nn.Module) -> Scan | None:
     """None for a mixer that only convolves."""
-    return next(filter(None, map(_scan_in, code_of(type(mixer)))), None)
+    return next(filter(None, map(_scan_in, code_of(mixer))), None)
 
 
 def missing_kernels(model: nn.Module) -> list[Scan]:

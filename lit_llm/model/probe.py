@@ -138,9 +138,8 @@ class Probe:
         tolerance = (_HALF_ERROR if rounds else _FP32_ERROR) * max(torch.cat(rows).abs().max().item(), 1.0)
         sees_ahead = (rows[1][:5] - rows[2][:5]).abs().mean() > tolerance  # both begin with the same five tokens
         if sees_ahead:
-            raise untrainable(
-                self.model.config, "it attends to later tokens, and would see its targets; try is_decoder: true"
-            )
+            reason = "it attends to later tokens, and would see its targets; try is_decoder: true"
+            raise untrainable(self.model.config, reason)
 
         unpadded = [row[: len(sequence)] for row, sequence in zip(by_row, _SEQUENCES, strict=True)]
         gradient_tolerance = tolerance + (_HALF_GRADIENT_ERROR if rounds else _FP32_GRADIENT_ERROR)

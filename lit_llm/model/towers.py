@@ -50,7 +50,7 @@ def tower_names(model: nn.Module) -> list[str]:
     text = text_model(model)
     stack = layers_of(model)
     root = next(part for part in model.modules() if isinstance(part, PreTrainedModel))
-    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
+    ends = [root.get_input_embeddings(), root.get_output_embeddings()]
     for_text = {weight for part in (stack, *filter(None, ends)) for weight in part.parameters()}
     in_text = set(text.modules())
     # Layers that attend to an image are skipped when there is none.

@@ -13,6 +13,7 @@ from typing import Any, Literal
 import lightning as L
 import torch
 import torch.nn.functional as F
+from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -203,6 +204,8 @@ class ZeRO(Sharded):
         fresh = {name: self._weights_by_name[name] for name in self._trained()}
         unrounded = {name: one.data for name, one in fresh.items() if one.itemsize > dtype.itemsize}
         move_buffers(model, self.root_device)
+        if self.stage == 3:  # an adapter of stacked experts reads their weights before it calls them
+            deepspeed.utils.set_z3_leaf_modules(model, [ParamWrapper], raise_if_not_found=False)
         for part in [*layers_of(model), model]:
             for weight in part.parameters():
                 if not hasattr(weight, "ds_id"):

@@ -77,13 +77,17 @@ def _why_left_out(name: str, module: nn.Module, parent: nn.Module) -> str | None
         return NO_GRADIENT
     if not isinstance(module, nn.Linear):
         return None
-    # A recurrent mixer may call the layer on a CPU, and hand its weight to a fused kernel on a GPU.
-    ends_state_space = name == "out_proj" and hasattr(parent, "D")  # Mamba's kernels can, so peft refuses this layer
-    if is_only_read(type(parent), name) or (
-        is_mixer(parent) and (ends_state_space or name in weights_read(type(parent)))
-    ):
+    if _is_read_directly(name, parent):
         return READ_DIRECTLY
     return None if _is_one_matmul(module) else NOT_A_MATMUL
+
+
+def _is_read_directly(name: str, parent: nn.Module) -> bool:
+    if not is_mixer(parent):
+        return is_only_read(parent, name)
+    # A recurrent mixer may call the layer on a CPU, and hand its weight to a fused kernel on a GPU.
+    ends_mamba = name == "out_proj" and hasattr(parent, "D")  # peft refuses it even where no kernel does that
+    return ends_mamba or name in weights_read(parent)
 
 
 def _is_router(name: str, module: nn.Module, parent: nn.Module) -> bool:

@@ -74,7 +74,11 @@ class Job:
         """Equal for jobs whose figures can be compared."""
         with Path(self.rows).open("rb") as file:
             rows = hashlib.file_digest(file, "sha256").hexdigest()
-        return hashlib.sha256(repr({**asdict(self), "rows": rows, "cores": CORES}).encode()).hexdigest()[:16]
+        # A workload's own model lies beside its rows, in a folder that is new each time.
+        model = self.model.removeprefix(str(Path(self.rows).parent))
+        return hashlib.sha256(
+            repr({**asdict(self), "model": model, "rows": rows, "cores": CORES}).encode()
+        ).hexdigest()[:16]
 
 
 class Results:

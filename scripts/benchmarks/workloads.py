@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
 
+from benchmarks.hybrid import write_hybrid
 from lit_llm.data.formats import choose_format
 from lit_llm.data.reading import ReadingLog, open_source
 from lit_llm.data.records import Conversation, Message, Pair, Record
@@ -26,6 +27,7 @@ class Workload:
     lora: bool = True
     step_size: int = 16
     epochs: int = 1
+    write_model: Callable[[str, Path], str] | None = None  # makes the workload's own model, with --model's tokenizer
 
 
 def characters(*parts: list[Message]) -> int:
@@ -58,6 +60,11 @@ WORKLOADS = {
     "sft-system-prompt": Workload(
         "LoRA, rows under 400 characters behind one 280-word system prompt, in steps of 16",
         short_rows_behind_system_prompt,
+    ),
+    "sft-hybrid": Workload(
+        "as sft-system-prompt, on a random hybrid of Qwen3.5's kind",
+        short_rows_behind_system_prompt,
+        write_model=write_hybrid,
     ),
     "dpo": Workload(
         "LoRA, pairs under 2,600 characters a side, in steps of 8", moderate_pairs, pairs=True, step_size=8

@@ -15,10 +15,7 @@ def obstacle(model: PreTrainedModel, sizes: Sizes) -> str | None:
         return f"model parallelism needs the fast path, and {reason}"
     if sizes.context > 1 and mixers_of(model):
         return "its recurrent layers need all of a sequence's tokens on one rank, which context parallelism divides"
-    shares_keys = getattr(config, "num_kv_shared_layers", 0) or "reuse" in (
-        getattr(config, "kv_sharing_modes", 0) or ()
-    )
-    if sizes.pipeline > 1 and shares_keys:
+    if sizes.pipeline > 1 and "reuse" in (getattr(config, "kv_sharing_modes", None) or ()):
         return "its later layers use the keys and values of earlier ones, which a pipeline's stages do not pass on"
     if sizes.expert > 1 and not any(map(has_grouped_experts, model.modules())):
         return "its experts have no grouped products to divide"
