@@ -76,9 +76,8 @@ class Job:
             rows = hashlib.file_digest(file, "sha256").hexdigest()
         # A workload's own model lies beside its rows, in a folder that is new each time.
         model = self.model.removeprefix(str(Path(self.rows).parent))
-        return hashlib.sha256(
-            repr({**asdict(self), "model": model, "rows": rows, "cores": CORES}).encode()
-        ).hexdigest()[:16]
+        settings = {**asdict(self), "model": model, "rows": rows, "cores": CORES}
+        return hashlib.sha256(repr(settings).encode()).hexdigest()[:16]
 
 
 class Results:

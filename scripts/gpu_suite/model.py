@@ -29,11 +29,15 @@ MINIATURE = {
 }
 
 
-def write_model(folder: Path, kind: str) -> None:
+def write_tokenizer(folder: Path) -> None:
     tokens = ["<end>", "<unk>", "system", "user", "assistant", "latest", *WORDS]
     core = Tokenizer(models.WordLevel({token: number for number, token in enumerate(tokens)}, "<unk>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=TEMPLATE).save_pretrained(folder)
+
+
+def write_model(folder: Path, kind: str) -> None:
+    write_tokenizer(folder)
     sizes = MINIATURE if kind == "miniature" else {}
     config = SmolLM3Config(bos_token_id=None, pad_token_id=None, eos_token_id=0, dtype=torch.bfloat16, **sizes)
     config.save_pretrained(folder)
