@@ -2,7 +2,7 @@
 
     python scripts/shapes.py shapes
     lit-llm check --gpu H100 --config configs/qwen3.5-9b-h100.yaml --model.pretrained shapes/qwen3.5-9b \\
-        --data.sources shapes/rows.jsonl
+        --model.tokenizer shapes/tokenizer --data.sources shapes/rows.jsonl
 
 With access to the hub, `check` reads the real config, and this script is not needed.
 """
@@ -40,7 +40,7 @@ def configs() -> dict[str, PreTrainedConfig]:
 def write_shapes(folder: Path) -> None:
     for name, config in configs().items():
         config.save_pretrained(folder / name)
-        write_tokenizer(folder / name)
+    write_tokenizer(folder / "tokenizer")
     draw = random.Random(0)
     with (folder / "rows.jsonl").open("w") as file:
         for _ in range(ROWS):

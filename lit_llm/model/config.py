@@ -87,6 +87,18 @@ def expert_count(config: PreTrainedConfig) -> int:
     return next((count for count in counts if isinstance(count, int)), 0)
 
 
+def experts_per_token(config: PreTrainedConfig) -> int:
+    """The routed experts that a token passes through in a layer, or 0 if the config does not say."""
+    names = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk")
+    return next((count for count in (getattr(config, name, None) for name in names) if isinstance(count, int)), 0)
+
+
+def layer_configs(config: PreTrainedConfig) -> list[PreTrainedConfig]:
+    """The text config as each layer sees it, or once if all see the same. It refuses to give a size that varies."""
+    config = config.get_text_config()
+    return list(config.per_layer_config) if config.is_heterogeneous else [config]
+
+
 def listed_ids(ids: int | list[int | None] | None) -> list[int]:
     """Configs give a token as one id, several or none."""
     return [token for token in (ids if isinstance(ids, list) else [ids]) if token is not None]

@@ -1,9 +1,10 @@
 """What keeps a model off the fastest path, as far as its config and modules tell, and the lines that say so."""
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from lit_llm.extras import install_command
+from lit_llm.model.config import layer_configs
 from lit_llm.model.kernels.recurrence import Scan
 from lit_llm.model.layers import layers_of
 from lit_llm.model.mixers import is_mixer, mixers_of, takes_trees
@@ -37,9 +38,12 @@ def why_no_tree_attention(model: PreTrainedModel, longest: int) -> str | None:
     return None
 
 
-def configured_spec(model: PreTrainedModel, dtype: torch.dtype) -> AttentionSpec:
-    """The model's attention as its config describes it, for a caller that cannot run the model."""
-    config = model.config.get_text_config()
+def configured_specs(model: PreTrainedModel, dtype: torch.dtype) -> list[AttentionSpec]:
+    """Each kind of attention that the model's config describes, for a caller that cannot run the model."""
+    return list(dict.fromkeys(_spec_of(layer, dtype) for layer in layer_configs(model.config)))
+
+
+def _spec_of(config: PreTrainedConfig, dtype: torch.dtype) -> AttentionSpec:
     heads = getattr(config, "num_attention_heads", 1)
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     return AttentionSpec(

@@ -14,7 +14,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from lit_llm.batch import Batch, Segment
-from lit_llm.model.config import expert_count
+from lit_llm.model.config import expert_count, experts_per_token, layer_configs
 from lit_llm.model.projector import NAME as PROJECTOR
 from lit_llm.model.towers import SetAside
 from lit_llm.model.tree import Tree
@@ -30,7 +30,8 @@ def training_flops(model: PreTrainedModel, batches: Iterable[Batch], runs_head: 
     projector = _parts(getattr(model, PROJECTOR, None))
     lookups = _parts(model.get_input_embeddings()) | projector
     head = _parts(model.get_output_embeddings())
-    active_share = _active_share(config)
+    configs = layer_configs(config)
+    active_share = _active_share(configs[-1])
     pairs: dict[int | None, int] = {}
     total = 0.0
     gradient_flows = any(map(_trains, projector))
@@ -42,10 +43,11 @@ def training_flops(model: PreTrainedModel, batches: Iterable[Batch], runs_head: 
             total += sum(2 * rows * size * (matmuls + 1 if trains else matmuls) for size, trains in _matrices(module))
         gradient_flows = gradient_flows or _trains(module)
         if _attends(module, config):
-            window = _window(module, config)
+            own_config = configs[(getattr(module, "layer_idx", None) or 0) % len(configs)]
+            window = _window(module, own_config)
             if window not in pairs:
                 pairs[window] = sum(_attended_pairs(batch.segments, window) for batch in batches)
-            total += 2 * pairs[window] * _attention_width(config) * (3 if gradient_flows else 1)
+            total += 2 * pairs[window] * _attention_width(own_config) * (3 if gradient_flows else 1)
     return total
 
 
@@ -97,8 +99,8 @@ def _shape(weight: Any) -> tuple[int, ...]:
 def _active_share(config: Any) -> float:
     """The share of a layer's experts that one token passes through."""
     experts = expert_count(config)
-    top_k = getattr(config, "num_experts_per_tok", None)
-    return top_k / experts if isinstance(top_k, int) and experts else 1.0
+    top_k = experts_per_token(config)
+    return top_k / experts if top_k and experts else 1.0
 
 
 def _attends(module: nn.Module, config: Any) -> bool:

@@ -13,7 +13,7 @@ from lit_llm.model.dropout import in_eval_mode
 from lit_llm.model.fallbacks import (
     attention_dropout,
     blockwise_line,
-    configured_spec,
+    configured_specs,
     plain_path_line,
     slow_scan_line,
     unfused_line,
@@ -97,7 +97,7 @@ def expected_forward(
     else:
         forward = _noting(replace(forward, kernel=candidates[0]), *lines)
         forward = _with_scans(forward, device_type, is_elsewhere=not torch.cuda.is_available())
-        forward = _noting_blockwise_layers(forward, [configured_spec(model, dtype)], device_type)
+        forward = _noting_blockwise_layers(forward, configured_specs(model, dtype), device_type)
     return _noting(forward, *_unfused_lines(choice))
 
 

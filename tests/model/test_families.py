@@ -17,8 +17,8 @@ from tests import families, plain
 from tests.running import fit, rarely
 
 PAGE = Path(__file__).parents[2] / "docs/families.md"
-QUICK = ["Qwen3.5 MoE", "Gemma 4 E2B, E4B"]
-IN_CI = ["Ministral 3", "gpt-oss", "Nemotron-H", "LFM2", "Llama 4", "DeepSeek-V4"]
+QUICK = ["Qwen3.5 MoE"]
+IN_CI = ["Gemma 4 E2B, E4B", "Ministral 3", "gpt-oss", "Nemotron-H", "LFM2", "Llama 4", "DeepSeek-V4"]
 TOWER = re.compile("vis|audio|image|projector|connector|cross_attn")
 
 
@@ -69,6 +69,16 @@ def test_default_lora_trains_and_exports_the_shipped_class(family, rows):
     towers = re.sub(r"\d+", "cross-attention layers", towers)
     export = f"whole, with {towers}" if towers else "whole"
     assert_documented(family, f"| {family} | `{shipped.__name__}` | {path} | {module.policy.summary} | {export} |")
+
+
+@pytest.mark.parametrize("family", [case(family) for family in families.FAMILIES])
+def test_check_foresees_the_path_and_forecasts_each_tree(family, rows, check):
+    small = "--model.tuning LoRA --data.sources chats.jsonl --data.micro_batch_tokens 128 --trainer.max_steps 1"
+
+    found = check(f"--gpu H100 --model.pretrained {families.saved('base', family)} {small}")
+
+    assert found["ok"] and f"` | {found['path']}" in page()[1][family]
+    assert found["path"] == "plain" or 0 < found["mfu"] < 1
 
 
 def assert_documented(family, row):

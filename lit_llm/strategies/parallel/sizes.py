@@ -1,12 +1,13 @@
 """The sizes of a model-parallel layout, and what each of them must divide."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from transformers import PreTrainedConfig
 
 from lit_llm.errors import require
-from lit_llm.model.config import expert_count
+from lit_llm.model.config import expert_count, layer_configs
 from lit_llm.strategies.parallel import tensor as tensor_parallel
 
 
@@ -40,12 +41,12 @@ class Sizes:
                 f"{product or 'data 1'} does not fit {ranks} devices: use {counts} devices, "
                 f"or sizes whose product is one of {_divisors(ranks)}"
             )
-        heads = getattr(config, "num_attention_heads", 1)
+        heads = math.gcd(*(getattr(layer, "num_attention_heads", 1) for layer in layer_configs(config)))
         experts = expert_count(config)
         if self.tensor > 1:
             if reason := tensor_parallel.obstacle(config):
                 yield f"a {config.model_type} model cannot be tensor parallel: {reason}"
-            for layer in config.per_layer_config:
+            for layer in layer_configs(config):
                 counts_of = {
                     "attention heads": heads,
                     "key-value heads": getattr(layer, "num_key_value_heads", None) or heads,
