@@ -103,7 +103,11 @@ FAMILIES = {
     "OLMo Hybrid": ("olmo_hybrid", "OlmoHybridForCausalLM", LINEAR),
     "DeepSeek-V3": ("deepseek_v3", "DeepseekV3ForCausalLM", {}),
     "DeepSeek-V3.2": ("deepseek_v32", "DeepseekV32ForCausalLM", {}),
-    "DeepSeek-V4": ("deepseek_v4", "DeepseekV4ForCausalLM", {}),
+    "DeepSeek-V4": (
+        "deepseek_v4",
+        "DeepseekV4ForCausalLM",
+        {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8}},
+    ),
     "GLM-4.5": ("glm4_moe", "Glm4MoeForCausalLM", {"head_dim": 8}),
     "GLM-5": ("glm_moe_dsa", "GlmMoeDsaForCausalLM", {}),
     "MiniMax-M1": ("minimax", "MiniMaxForCausalLM", {}),

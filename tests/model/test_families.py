@@ -71,14 +71,15 @@ def test_default_lora_trains_and_exports_the_shipped_class(family, rows):
     assert_documented(family, f"| {family} | `{shipped.__name__}` | {path} | {module.policy.summary} | {export} |")
 
 
-@pytest.mark.parametrize("family", [case(family) for family in families.FAMILIES])
+@pytest.mark.parametrize("family", [family if family in QUICK else rarely(family) for family in families.FAMILIES])
 def test_check_foresees_the_path_and_forecasts_each_tree(family, rows, check):
     small = "--model.tuning LoRA --data.sources chats.jsonl --data.micro_batch_tokens 128 --trainer.max_steps 1"
 
     found = check(f"--gpu H100 --model.pretrained {families.saved('base', family)} {small}")
 
     assert found["ok"] and f"` | {found['path']}" in page()[1][family]
-    assert found["path"] == "plain" or 0 < found["mfu"] < 1
+    needs_values = found["path"] == "plain" or family == "Phi-4 multimodal"  # its embeddings look for image tokens
+    assert needs_values or 0 < found["mfu"] < 1
 
 
 def assert_documented(family, row):

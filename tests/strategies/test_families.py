@@ -29,7 +29,7 @@ def assert_as_alone(arguments, strategy):
         FAMILIES,
         ["ddp", "fsdp", "zero2", "zero3"],
         RUNS,
-        usual=lambda *case: case in [("Gemma 4 E2B, E4B", "ddp", "sft-full"), ("Qwen3.5 MoE", "fsdp", "dpo-lora")],
+        usual=lambda *case: case in [("Gemma 4 E2B, E4B", "ddp", "sft-full"), ("Qwen3.5 MoE", "zero3", "dpo-lora")],
     ),
 )
 def test_two_ranks_give_one_process_s_run(family, strategy, run):
