@@ -8,7 +8,7 @@ import torch
 from lit_llm import terminal
 from lit_llm.checkpoint.history import RunHistory
 from lit_llm.errors import first_line, require
-from lit_llm.export.from_base import copy_processors, copy_unloaded_tensors
+from lit_llm.export.from_base import copy_processors, copy_unloaded_tensors, restore_shipped_class
 from lit_llm.export.hub import check_access
 from lit_llm.export.model_card import ModelCard
 from lit_llm.export.options import ExportOptions
@@ -59,6 +59,7 @@ def export_model(
         dtype = getattr(torch, name)
         with staging_folder(folder, overwrite) as staging:
             save_model(cast(merged, dtype), policy.source.tokenizer, policy.chat, staging)
+            restore_shipped_class(policy.source, merged.config, staging)
             if options.quantize:
                 try:
                     quantize(staging, options.quantize, dtype, device, policy.source.trust_remote_code)

@@ -1,5 +1,6 @@
 """Adds to an export what its base has and training does not load: skipped tensors, and the processors' settings."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from lit_llm import terminal
 from lit_llm.model.loading import ModelSource
@@ -27,9 +29,25 @@ def copy_processors(source: ModelSource, folder: Path) -> None:
             shutil.copyfile(file, folder / name)
 
 
+def restore_shipped_class(source: ModelSource, trained: PreTrainedConfig, folder: Path) -> None:
+    """A run of 0.1.0 may have the text model alone. If that is saved under the base's names, the rest can join it."""
+    if type(trained) is type(source.config) or source.folder is None or source.config_overrides:
+        return
+    has_base_names = tensor_files(source.folder).keys() <= {*tensor_files(folder), *source.unloaded_tensors()}
+    if has_base_names and not dequantized_format(source.config):
+        whole = copy.deepcopy(source.config)
+        whole.text_config = AutoConfig.from_pretrained(folder)
+        whole.text_config.architectures = None
+        whole.tie_word_embeddings = whole.text_config.tie_word_embeddings
+        whole.dtype = whole.text_config.dtype
+        whole.save_pretrained(folder)
+        copy_unloaded_tensors(source, folder)
+
+
 def copy_unloaded_tensors(source: ModelSource, folder: Path) -> None:
     """With `config_overrides` they may be of layers that were cut on purpose, and so are left out."""
-    if source.folder is None or source.config_overrides:
+    is_same_class = json.loads((folder / CONFIG_NAME).read_bytes()).get("model_type") == source.config.model_type
+    if source.folder is None or source.config_overrides or not is_same_class:
         return
     files = tensor_files(source.folder)
     names = sorted((set(source.unloaded_tensors()) & files.keys()) - tensor_files(folder).keys())

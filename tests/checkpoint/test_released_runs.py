@@ -86,6 +86,22 @@ def test_a_stopped_run_exports_the_weights_that_it_did(name):
     torch.testing.assert_close(weights_in("exported"), recorded_weights(f"{name}.stopped"), rtol=0, atol=merge_rounding)
 
 
+def test_a_run_on_the_text_model_alone_exports_the_shipped_class():
+    assert command("export stopped/lora-qwen3_5 exported") == 0
+
+    assert load_file("exported/model.safetensors").keys() == load_file("qwen3_5/model.safetensors").keys()
+    assert json.loads(Path("exported/config.json").read_text())["architectures"] == ["Qwen3_5ForConditionalGeneration"]
+
+
+@pytest.mark.slow
+def test_a_run_keeps_its_lora_targets_when_it_is_sharded_and_when_it_resumes_again():
+    on_ranks(2, f"{resume('lora-moe')} --trainer.strategy fsdp")
+
+    assert_ended_as_the_unbroken_run("lora-moe")
+    assert command(f"{resume('lora-moe')} --trainer.strategy auto --trainer.devices 1 --trainer.max_steps 7") == 0
+    assert any("mlp.gate.lora_B" in name for name in load_file("stopped/lora-moe/adapter/adapter_model.safetensors"))
+
+
 def losses_of(curves):
     return {(tag, step): loss for tag in ("train/loss", "val/loss") for step, loss in curves[tag].items()}
 
