@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from lit_llm.errors import require
+from lit_llm.model.layers import move_buffers
 from lit_llm.model.loading import ModelSource
 from lit_llm.model.projector import NAME as PROJECTOR
 from lit_llm.model.projector import Projector, ProjectorOptions, without_projector
@@ -163,6 +164,7 @@ class Policy:
             for weight in weights_aside(self.model):
                 self.settle(weight, torch.device("cpu"))
             put_back(self.model)
+            move_buffers(self.model, torch.device("cpu"))
 
     def release(self) -> None:
         """Forget the weights that were loaded, once a strategy has put its shards in their place."""

@@ -33,9 +33,12 @@ def auto_class(config: PreTrainedConfig) -> Any:
     classes = {auto: mapping[type(config)] for auto, mapping in _MAPPINGS.items() if type(config) in mapping}
     named = [auto for auto, kind in classes.items() if kind.__name__ in (config.architectures or ())]
     whole = [auto for auto, kind in classes.items() if kind.config_class is type(config)]
-    if not classes and not with_own_code:
+    return [*named, *whole, *classes, *with_own_code, AutoModelForCausalLM][0]
+
+
+def require_language_model(config: PreTrainedConfig) -> None:
+    if not hasattr(config, "auto_map") and not any(type(config) in mapping for mapping in _MAPPINGS.values()):
         raise untrainable(config, "it is not a causal language model")
-    return [*named, *whole, *classes, *with_own_code][0]
 
 
 def untrainable(config: PreTrainedConfig, reason: str) -> UserError:

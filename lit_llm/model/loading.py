@@ -27,7 +27,7 @@ from lit_llm import terminal
 from lit_llm.compat.transformers import optional_file
 from lit_llm.errors import UserError, first_line, require
 from lit_llm.model.adapter_merge import check_adapter, merge_earlier_adapters
-from lit_llm.model.architecture import auto_class, require_causal
+from lit_llm.model.architecture import auto_class, require_causal, require_language_model
 from lit_llm.model.config import overridden
 from lit_llm.model.projector import Projector, ProjectorOptions, projector_file, read_projector
 from lit_llm.model.spilling import spill, spill_loaded_weights
@@ -90,7 +90,7 @@ class ModelSource:
             return self.pretrained.config
         with _explained("model", self.pretrained):
             config = AutoConfig.from_pretrained(self.pretrained, **self._hub_options)
-        auto_class(config)
+        require_language_model(config)
         if not self.config_overrides:
             return config
         written, _ = PreTrainedConfig.get_config_dict(self.pretrained, revision=self.revision, cache_dir=self.cache_dir)
