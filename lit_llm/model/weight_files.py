@@ -2,6 +2,7 @@
 
 import json
 import re
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,8 @@ from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHT
 from lit_llm.compat.transformers import skipped_tensor_patterns
 from lit_llm.model.architecture import untrainable
 
-# The methods that transformers undoes while it loads, on any device and with no other package.
-_DEQUANTIZED = {"fp8": "FP8", "mxfp8": "MXFP8", "mxfp4": "MXFP4"}
+# The methods that transformers undoes while it loads, on any device. The last needs the package of that name.
+_DEQUANTIZED = {"fp8": "FP8", "mxfp8": "MXFP8", "mxfp4": "MXFP4", "compressed-tensors": "compressed-tensors"}
 
 
 def quantization_of(config: PreTrainedConfig) -> dict[str, Any] | None:
@@ -29,10 +30,12 @@ def dequantized_format(config: PreTrainedConfig) -> str | None:
 
 def require_trainable_weights(config: PreTrainedConfig) -> None:
     settings = quantization_of(config)
+    if dequantized_format(config) == "compressed-tensors" and not find_spec("compressed_tensors"):
+        raise untrainable(config, "to dequantise its weights, run pip install compressed-tensors")
     if settings and not dequantized_format(config):
         method = settings.get("quant_method", "an unknown method")
         advice = "start from the unquantised model, with LoRA's quantize if memory is short"
-        raise untrainable(config, f"it is quantised by {method}, and only FP8 and MXFP4 are dequantised; {advice}")
+        raise untrainable(config, f"it is quantised by {method}, which is not dequantised for training; {advice}")
 
 
 def drop_quantization(config: PreTrainedConfig) -> None:

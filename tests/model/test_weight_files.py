@@ -25,6 +25,14 @@ def in_fp8(name, weight):
     return values.float() * by_element, {name: values, f"{name}_scale_inv": scales}
 
 
+def in_fp8_by_row(name, weight):
+    if not name.endswith("_proj.weight"):
+        return weight, {name: weight}
+    scales = 0.01 + 0.01 * torch.rand(len(weight), 1)
+    values = (weight / scales).to(torch.float8_e4m3fn)
+    return values.float() * scales, {name: values, f"{name}_scale": scales}
+
+
 def in_mxfp4(name, weight):
     if not name.endswith(("experts.gate_up_proj", "experts.down_proj")):
         return weight, {name: weight}
@@ -36,7 +44,10 @@ def in_mxfp4(name, weight):
     return values, {f"{name}_blocks": blocks, f"{name}_scales": (exponents + 127).byte()}
 
 
+BY_ROW = {"targets": ["Linear"], "weights": {"num_bits": 8, "type": "float", "strategy": "channel", "symmetric": True}}
+COMPRESSED = {"format": "float-quantized", "quantization_status": "compressed", "config_groups": {"all": BY_ROW}}
 FORMATS = {
+    "compressed": (in_fp8_by_row, {"quant_method": "compressed-tensors", "ignore": ["lm_head"], **COMPRESSED}),
     "fp8": (in_fp8, {"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK], "activation_scheme": "dynamic"}),
     "mxfp4": (in_mxfp4, {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}),
 }
@@ -49,9 +60,17 @@ def mark_as_quantised(folder, settings):
 
 @pytest.mark.parametrize(
     ("method", "family"),
-    [("fp8", "Qwen3 MoE"), rarely("fp8", "Qwen3.5"), rarely("fp8", "Ministral 3"), ("mxfp4", "gpt-oss")],
+    [
+        ("fp8", "Qwen3 MoE"),
+        rarely("fp8", "Qwen3.5"),
+        rarely("fp8", "Ministral 3"),
+        ("mxfp4", "gpt-oss"),
+        rarely("compressed", "Llama"),
+    ],
 )
 def test_a_quantised_checkpoint_trains_and_exports_as_the_weights_that_it_stands_for(method, family, rows, monkeypatch):
+    if method == "compressed":
+        pytest.importorskip("compressed_tensors")
     quantize, settings = FORMATS[method]
     for folder in ("quantised", "plain"):
         families.saved(folder, family, intermediate_size=32)
