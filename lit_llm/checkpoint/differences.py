@@ -94,7 +94,7 @@ def _of_steps(saved: DataState, now: DataState) -> list[str]:
 
 def of_corrections(checkpoint: Checkpoint, now: RunDescription, split: str) -> list[str]:
     """The corrections that are made to a split's rows, if the checkpoint's run made none, as the first release's."""
-    saved = checkpoint.data_state(now.data_class)
+    saved = checkpoint.data_state
     if not saved or not saved.settings.get("legacy_rows", True):
         return []
     if split == "train" and saved.digest == now.data.digest:
