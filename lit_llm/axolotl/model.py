@@ -65,7 +65,7 @@ def _model_class(config: Section, key: str) -> None:
     if name.endswith(("ForCausalLM", "LMHeadModel")):
         config.skip("the model's config names its class", key)
     elif name.endswith(("ForConditionalGeneration", "ForImageTextToText")):
-        config.differs(f"the model is loaded by AutoModelForCausalLM and not as {name}, and trains on text", key)
+        config.differs("the model is loaded as the class that its config names, and trains on text", key)
     else:
         config.refuse(REWARD_MODELS if name.endswith("Classification") else f"the model class {name}", key)
 
