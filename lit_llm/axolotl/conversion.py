@@ -127,8 +127,10 @@ def _as_kind(kind: type, value: Any) -> Any:
         if not math.isfinite(float(value)):
             raise ValueError
         return float(value)
-    if kind is int and type(value) is float and value.is_integer():
+    if kind is int and (type(value) is str or (type(value) is float and value.is_integer())):
         return int(value)
+    if kind is bool and type(value) is str and value.lower() in ("true", "false"):
+        return value.lower() == "true"
     if kind is str and type(value) is int:  # such as a commit of digits only
         return str(value)
     if kind is object or type(value) is kind:
