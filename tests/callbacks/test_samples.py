@@ -17,13 +17,16 @@ def texts(tag):
 @pytest.mark.slow
 def test_prompts_are_answered_at_each_validation_and_the_run_is_undisturbed(objective, tuning, rows, pairs, capsys):
     arguments = f"{line(tiny.saved('model', attention_dropout=0.2), objective, tuning)} --validation.every_n_steps 2"
+    arguments += " --data.system_prompt Brief."
     asking = """--validation.prompts '["<b>why</b> [red]"]' --validation.max_new_tokens 6"""
 
     assert command(f"{arguments} {asking} --trainer.default_root_dir run") == 0
 
     assert capsys.readouterr().out.count("> <b>why</b> [red]\n") == 2
     prompt = plain.TOKENIZER.apply_chat_template(
-        [{"role": "user", "content": "<b>why</b> [red]"}], add_generation_prompt=True, return_tensors="pt"
+        [{"role": "system", "content": "Brief."}, {"role": "user", "content": "<b>why</b> [red]"}],
+        add_generation_prompt=True,
+        return_tensors="pt",
     )
     new = AutoModelForCausalLM.from_pretrained("run/model").generate(**prompt, max_new_tokens=6)[
         0, prompt["input_ids"].shape[1] :

@@ -135,7 +135,14 @@ def test_include_if_does_not_hide_a_broken_row():
         prepare({"path": "rows.csv", "include_if": "ok"})
 
 
-@pytest.mark.parametrize("card", ["", "---\nconfigs:\n- {config_name: default, data_files: '*.jsonl'}\n---\n"])
+CARD = """---
+configs: [{config_name: default, data_files: "*.jsonl"}]
+dataset_info: {splits: [{name: train, num_examples: 3}]}
+---
+"""
+
+
+@pytest.mark.parametrize("card", ["", CARD], ids=["folder", "clone"])
 def test_data_files_choose_among_the_files_of_a_folder_or_a_hub_clone(card, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
     Path("set").mkdir()
