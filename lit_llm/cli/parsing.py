@@ -17,6 +17,7 @@ from lit_llm.cli.config_files import names_model_and_data, require_nothing_lost
 from lit_llm.cli.groups import GROUPS, OWN_GROUPS, not_a_group
 from lit_llm.cli.main import COMMANDS
 from lit_llm.cli.parse_errors import shortened
+from lit_llm.compat.jsonargparse import prefer_int
 from lit_llm.data.module import PostTrainingData
 from lit_llm.errors import UserError, require
 from lit_llm.quiet import quiet_libraries
@@ -68,6 +69,7 @@ class CommandLine(LightningCLI):
         parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint, or the run folder's `last` or `best`.")
         for name, options in OWN_GROUPS.items():
             parser.add_class_arguments(options, name)
+        prefer_int(parser)
         if self._add_own:
             self._add_own(parser)
 
