@@ -15,6 +15,7 @@ from lit_llm.trainer_settings import LoopSettings, total_steps
 # By the name that a message gives it, each setting's value in the checkpoint and its value now.
 Comparison = dict[str, tuple[Any, Any]]
 
+_FLAGS_WITH_MOMENTS = ("amsgrad", "centered")  # each gives the optimizer a further tensor for every weight
 _LOOP_NAMES = {
     "gradient_clip_val": "trainer.gradient_clip_val",
     "gradient_clip_algorithm": "trainer.gradient_clip_algorithm",
@@ -59,6 +60,12 @@ def of_identity(checkpoint: Checkpoint, now: RunDescription) -> list[str]:
     if saved.origin.get("projector"):
         is_alone = (settings.source.projector or {}).get("alone", False)
         comparison["projector.alone"] = saved.origin["projector"].get("alone", False), is_alone
+    saved_args = checkpoint.optimizer_settings.get("args") or {}
+    for flag in _FLAGS_WITH_MOMENTS:
+        comparison[f"optimizer.args.{flag}"] = (
+            saved_args.get(flag, False),
+            (settings.optimizer.args or {}).get(flag, False),
+        )
     policy = now.policy
     if policy and saved.start and policy.start and saved.start != policy.start:
         comparison["the model"] = f"{saved.name} (weights {saved.start})", f"{settings.source.name} ({policy.start})"

@@ -100,6 +100,7 @@ def test_a_fast_dev_run_leaves_nothing_for_the_real_run_to_resume(line):
     [
         ("--trainer.limit_train_batches 2", "", r"trainer.limit_train_batches.* was 2 and is 3"),
         ("", "--data.max_length 60", "data.max_length was 512 and is 60"),
+        ("", "--model.optimizer.args '{amsgrad: true}'", "optimizer.args.amsgrad was False and is True"),
         ("", "--seed_everything 1", "seed_everything was 42 and is 1"),
     ],
 )
