@@ -15,6 +15,8 @@ from lit_llm.errors import RowError
 
 PREAMBLE_ROLES = ("system", "developer")
 TEMPLATE_VARIABLES = ("enable_thinking", "reasoning_effort")  # which may be columns of their own
+# A "reasoning" column that holds one of these says how the answer was made, as in Nemotron's sets.
+_REASONING_MODES = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
 
 
 def read_prompt(prompt: Cell, optional: Cells, row: RowContext) -> list[Turn]:
@@ -129,7 +131,8 @@ def _add_reasoning(answer: Turn, reasoning: Cell, row: RowContext) -> None:
         return
     message = answer.message
     is_free = answer.role == "assistant" and "reasoning_content" not in message and "</think>" not in message["content"]
-    if is_free and isinstance(reasoning.value, str):
+    is_prose = isinstance(reasoning.value, str) and reasoning.value.strip().casefold() not in _REASONING_MODES
+    if is_free and is_prose:
         message["reasoning_content"] = reasoning.text
     else:
         row.unused("column", [reasoning.column])

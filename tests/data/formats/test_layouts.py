@@ -196,6 +196,15 @@ def test_each_layout_gives_the_same_reasoning(row):
     assert parse(row).messages == [Q, {**A, "reasoning_content": "T"}]
 
 
+@pytest.mark.parametrize("mode", ["off", "On", "FALSE", "high", True])
+def test_a_column_that_says_whether_the_model_reasoned_is_not_its_reasoning(mode):
+    row = {"input": [Q], "output": "A", "reasoning": mode}
+    notes = []
+
+    assert choose_format([row], {}, pairs=False).parse(row, notes).messages == [Q, A]
+    assert 'not using the column "reasoning"' in notes
+
+
 def test_a_call_turn_may_begin_with_reasoning():
     turn = {"from": "function_call", "value": f"<think>\nT\n</think>\n\n{json.dumps(CALL)}"}
 
