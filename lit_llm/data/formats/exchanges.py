@@ -9,9 +9,10 @@ from lit_llm.errors import RowError
 ROLE_KEYS = ("role", "from", "speaker")
 _QUESTION_KEYS = ("human", "user", "input", "query", "question", "prompt", "instruction")
 _ANSWER_KEYS = ("assistant", "gpt", "bot", "output", "response", "answer", "completion")
+_RESULT_KEYS = frozenset({"functionresponse", "function_response"})
 
 
-def messages_in(item: Any, row: RowContext) -> list[dict[str, Any]]:
+def messages_in(item: Any, row: RowContext, *, follows_question: bool) -> list[dict[str, Any]]:
     """The messages that one item of a chat stands for, each with a role."""
     if isinstance(item, list) and len(item) == 2:
         item = {"user": item[0], "assistant": item[1]}
@@ -29,19 +30,33 @@ def messages_in(item: Any, row: RowContext) -> list[dict[str, Any]]:
         return [{"role": "function_call", "content": fields}]
     if fields.get("type") == "function_call_output":
         return [{"role": fields.pop("type"), "content": fields.pop("output", ""), **fields}]
-    if fields.keys().isdisjoint(_QUESTION_KEYS + _ANSWER_KEYS):
+    if _holds_only_results(fields.get("parts")):  # Vertex
+        return [{"role": "tool", **fields}]
+    if fields.keys().isdisjoint(("system", *_QUESTION_KEYS, *_ANSWER_KEYS)):
         raise RowError(f'a message with the keys {quoted(fields)} has no role; give it a "role"')
-    return _exchange(fields)
+    return _exchange(fields, follows_question)
 
 
-def _exchange(fields: dict[str, Any]) -> list[dict[str, Any]]:
-    """A question with its answer, as Firefly, ms-swift and xtuner write them. Other keys belong to the answer."""
-    system = fields.pop("system", None)
-    question = take(fields, _QUESTION_KEYS)
-    answer = take(fields, _ANSWER_KEYS)
-    messages = [{"role": "system", "content": system}] if system else []
-    messages.append({"role": "user", "content": "" if question is None else question})
-    if answer is not None:
-        messages.append({"role": "assistant", "content": answer})
+def _holds_only_results(parts: Any) -> bool:
+    if not (parts and isinstance(parts, list)):
+        return False
+    return all(isinstance(part, dict) and not _RESULT_KEYS.isdisjoint(fold_keys(part)) for part in parts)
+
+
+def _exchange(fields: dict[str, Any], follows_question: bool) -> list[dict[str, Any]]:
+    """A question with its answer, as Firefly, ms-swift and xtuner write them, or one of the two alone.
+
+    Other keys belong to the last message.
+    """
+    texts = {
+        "system": fields.pop("system", None) or None,
+        "user": take(fields, _QUESTION_KEYS),
+        "assistant": take(fields, _ANSWER_KEYS),
+    }
+    if texts["user"] is None and texts["assistant"] is not None and not follows_question:
+        texts["user"] = ""
+    messages = [{"role": role, "content": text} for role, text in texts.items() if text is not None]
+    if not messages:
+        raise RowError('an exchange has no text; give it a "user" and an "assistant"')
     messages[-1] = fields | messages[-1]
     return messages

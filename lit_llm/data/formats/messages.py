@@ -35,8 +35,8 @@ ROLES: Roles = {
     **dict.fromkeys(("function_call", "tool_call"), "function_call"),
 }
 LATER_ROLES: Roles = {  # which the first release refused
-    "prompter": "user",
-    **dict.fromkeys(("chatgpt", "bing", "bard", "chatbot", "ai", "pretrain"), "assistant"),
+    **dict.fromkeys(("prompter", "added_user"), "user"),
+    **dict.fromkeys(("chatgpt", "bing", "bard", "chatbot", "ai", "pretrain", "added_assistant"), "assistant"),
     **dict.fromkeys(("environment", "function_response", "tool_result", "function_call_output"), "tool"),
 }
 
@@ -76,8 +76,9 @@ def read_turns(cell: Cell, row: RowContext) -> list[Turn]:
         items = [as_structure(item, "a message") for item in items]
     turns: list[Turn] = []
     for number, item in enumerate(items, 1):
+        follows_question = bool(turns) and turns[-1].role == "user"
         try:
-            for message in messages_in(item, row):
+            for message in messages_in(item, row, follows_question=follows_question):
                 _add_turn(turns, message, row)
         except RowError as error:
             raise RowError(f'{error} (message {number} of "{cell.column}")') from None

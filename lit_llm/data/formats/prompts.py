@@ -1,5 +1,6 @@
 """Puts a conversation together from the columns that hold its parts: system, history, prompt and answer."""
 
+import re
 from typing import Any
 
 from lit_llm.data.formats.cells import ABSENT, Cell, Cells, as_json, as_structure, fold, glimpse, is_blank
@@ -17,6 +18,11 @@ PREAMBLE_ROLES = ("system", "developer")
 TEMPLATE_VARIABLES = ("enable_thinking", "reasoning_effort")  # which may be columns of their own
 # A "reasoning" column that holds one of these says how the answer was made, as in Nemotron's sets.
 _REASONING_MODES = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
+_SPELLS_PARTS = re.compile(
+    r"""(\{ (["']role["']:\s*["']\w*["'],\s*)? ["']parts["']:\s*)?  # Vertex's message around them
+    \[\{ (["']type["']:\s*["']text["'],\s*)? ["']text["']""",
+    re.VERBOSE,
+)
 
 
 def read_prompt(prompt: Cell, optional: Cells, row: RowContext) -> list[Turn]:
@@ -111,7 +117,7 @@ def conversation(
 def _system_text(system: Cell, row: RowContext) -> str:
     """Text, Bedrock's list of parts, or Vertex's message of parts. A table holds those as JSON."""
     value = system.value
-    if value is None or (isinstance(value, str) and not value.startswith(('[{"text"', "[{'text'"))):
+    if value is None or (isinstance(value, str) and not _SPELLS_PARTS.match(value)):
         return system.text
     if isinstance(value, str):
         if not row.corrects(Correction.NEW_SHAPES):

@@ -43,6 +43,10 @@ def in_parts(message, key="content", **part):
         {"system": [{"text": "S"}], "messages": list(map(in_parts, [Q, A, R, B]))},
         {"system": '[{"text": "S"}]', "messages": json.dumps(list(map(in_parts, [Q, A, R, B])))},
         {"systemInstruction": in_parts(S, "parts"), "contents": [in_parts(one, "parts") for one in (Q, A, R, B)]},
+        {"systemInstruction": json.dumps(in_parts(S, "parts")), "contents": json.dumps([Q, A, R, B])},
+        {"system": "[{'type': 'text', 'text': 'S'}]", "messages": str([Q, A, R, B])},
+        {"conversation": [{one["role"]: one["content"]} for one in (S, Q, A, R, B)]},
+        {"messages": [S, Q, {**A, "role": "added_assistant"}, {**R, "role": "added_user"}, B]},
         {"messages": [in_parts(one, type="text") | {"loss_weight": 1.0} for one in (S, Q, A, R, B)]},
         {"system": "S", "conversation": [{"human": "Q", "assistant": "A"}, {"human": "R", "assistant": "B"}]},
         {"conversation": [{"system": "S", "input": "Q", "output": "A"}, {"input": "R", "output": "B"}]},
@@ -57,6 +61,10 @@ def in_parts(message, key="content", **part):
         "bedrock",
         "bedrock_csv",
         "vertex",
+        "vertex_csv",
+        "anthropic_csv",
+        "one_speaker_each",
+        "xtuner_roles",
         "llama_factory",
         "firefly",
         "xtuner",
@@ -75,6 +83,12 @@ def test_each_layout_gives_the_same_chat(row):
 @pytest.mark.parametrize("names", ["article summary", "message_1 message_2", "problem generated_solution"])
 def test_rarer_names_of_a_prompt_and_its_answer(names):
     assert parse(dict(zip(names.split(), "QA", strict=True))) == Conversation([Q, A])
+
+
+def test_a_system_message_that_merely_is_json_stays_text():
+    system = '{"role": "pilot", "parts": ["wing"]}'
+
+    assert parse({"system": system, "messages": [Q, A]}).messages[0]["content"] == system
 
 
 def test_a_rarer_name_takes_no_file_from_a_usual_one():
@@ -102,6 +116,10 @@ TOOL_ROWS = {
             {"role": "user", "parts": [{"functionResponse": {"response": {"c": 3}}}]},
             A,
         ],
+    },
+    "vertex, with no role for the result": {
+        "tools": TOOLS,
+        "contents": [Q, CALLING, {"parts": [{"functionResponse": {"response": {"c": 3}}}]}, A],
     },
     "anthropic": {
         "tools": [{"name": "sky", "description": "Tells", "input_schema": PARAMETERS}],
