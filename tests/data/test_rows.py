@@ -155,6 +155,9 @@ def test_rows_with_an_empty_prompt_are_dropped_unless_a_setting_keeps_them(heade
         ({"messages": [{**user("Q"), "images": ["a.png"]}, assistant("A")]}, '"images"'),
         ({"messages": [user([IMAGE, "Q"]), assistant("A")]}, '"image_url"'),
         ({"messages": [user([{"fileData": {"fileUri": "a"}}, {"text": "Q"}]), assistant("A")]}, '"filedata"'),
+        ({"messages": [user("See <image 1>"), assistant("A")], "image_1": "a.png"}, '"image_1"'),
+        ({"messages": [user("Q"), assistant("A")], "question_audio": {"bytes": "", "path": "a"}}, '"question_audio"'),
+        ({"messages": [user("Picture 1: <img>a/b.jpg</img>\nQ"), assistant("A")]}, "<img> tags"),
     ],
 )
 def test_a_row_that_needs_media_is_refused_by_name_unless_its_text_will_do(row, name, capsys):
@@ -165,6 +168,12 @@ def test_a_row_that_needs_media_is_refused_by_name_unless_its_text_will_do(row, 
 
     assert learned(of(rows, text_only=True)) == ["A"] * 102
     assert "1 row: only the text is trained on" in capsys.readouterr().err
+
+
+def test_a_question_about_html_needs_no_media():
+    question = 'Is <img src="a.png"> or <video>Not supported.</video> valid?'
+
+    assert learned(of([{"prompt": question, "completion": "A"}])) == ["A"]
 
 
 def test_a_link_to_a_picture_that_the_text_does_not_need_is_just_unused(capsys):

@@ -104,6 +104,8 @@ class Format:
             record = _chosen(record)
         for key in keys.media:
             screening.screen_media(record, Cell(key, fields[key]), row)
+        if not self.has_features:
+            screening.screen_media_paths(record, row)
         for key in keys.labels:
             screening.screen_label(record, Cell(key, fields[key]), row, keep=self.keep_undesirable)
         if not self.keep_empty_prompts:

@@ -16,9 +16,10 @@ EMPTY_PROMPT = "empty prompt"
 _UNCLEAR_YES = ("1", "1.0", "yes")
 _UNCLEAR_NO = ("0", "0.0", "no")
 
-_MEDIA_COLUMN = re.compile(r"(?:^|_)(?:image|img|audio|video)s?(?:$|_)")
-_MEDIA_ITSELF = re.compile(r"(?:rejected_)?(?:image|audio|video)s?")
-_MEDIA_TAG = re.compile(r"<\|?(?:image|img|audio|video)[\d_]*\|?>")
+_MEDIA_COLUMN = re.compile(r"(?:^|_)(?:image|img|audio|video)s?\d*(?:$|_)")
+_MEDIA_ITSELF = re.compile(r"(?:rejected_)?(?:image|audio|video)s?(?:_?\d+)?")
+_MEDIA_TAG = re.compile(r"<\|?(?:image|img|audio|video)[\d_ ]*\|?>")
+_MEDIA_PATH = re.compile(r"<(img|audio|video)>[^<>\n]+\.\w{3,4}</\1>")  # Qwen-VL's and Qwen-Audio's
 
 
 def may_hold_media(column: str) -> bool:
@@ -29,8 +30,18 @@ def screen_media(record: Record, cell: Cell, row: RowContext) -> None:
     """A column such as `images` is media. One such as `image_url` is, if the text has a tag such as `<image>`."""
     if is_empty(cell.value):
         return
-    if _MEDIA_ITSELF.fullmatch(fold(cell.column)) or _MEDIA_TAG.search(repr(record)):
+    is_decodable = isinstance(cell.value, dict) and "bytes" in cell.value  # an Image or Audio of `datasets`
+    if is_decodable or _MEDIA_ITSELF.fullmatch(fold(cell.column)) or _MEDIA_TAG.search(repr(record)):
         row.needs_media(f'the media in "{cell.column}"')
+
+
+def screen_media_paths(record: Record, row: RowContext) -> None:
+    """A question may name its media in its text, as in `<img>cat.jpg</img>`."""
+    chat = record.chosen if isinstance(record, Pair) else record
+    for message in chat.messages if isinstance(chat, Conversation) else ():
+        found = message["role"] == "user" and _MEDIA_PATH.search(message["content"])
+        if found:
+            row.needs_media(f"the media that it names between <{found[1]}> tags")
 
 
 def are_labels(values: list[Any]) -> bool:
