@@ -61,7 +61,7 @@ def choose_format(
         candidates = suited(candidates, first_rows, {**ROLES, **roles})
     candidates = likeliest(candidates, settings)
     if not candidates or (not name and not settings and _is_half_a_chat(candidates[0], found)):
-        raise UserError(_nothing_fits(name, layouts, found, pairs))
+        raise UserError(_nothing_fits(name, layouts, first_rows, pairs))
     if len(candidates) > 1:
         options = "".join(f"\n  {_as_settings(candidate)}" for candidate in candidates)
         raise UserError(f"the columns {quoted(found)} can be read in more than one way; set one of these:{options}")
@@ -181,14 +181,16 @@ def _is_half_a_chat(candidate: Candidate, found: list[str]) -> bool:
     return candidate.layout.name == "text" and any(fold(column) in (*PROMPT, *ANSWER, "target") for column in found)
 
 
-def _nothing_fits(name: str, layouts: list[Layout], found: list[str], pairs: bool) -> str:
+def _nothing_fits(name: str, layouts: list[Layout], rows: Rows, pairs: bool) -> str:
+    found = column_names(rows)
     supervised = [layout for layout in SUPERVISED if not layout.is_fallback]
     if pairs and not _has_sides(found) and any(_fits_by_name(layout, found) for layout in supervised):
         return (
             f"the rows are not preference pairs: their columns are {quoted(found)}. {_USE_SFT}. "
             "If these are pairs, name their sides with columns: {chosen: COLUMN, rejected: COLUMN}"
         )
-    if not (pairs or name) and any(_fits_by_name(layout, found) for layout in PAIRED if len(layout.required) > 1):
+    paired = [layout for layout in PAIRED if len(layout.required) > 1]
+    if not (pairs or name) and suited(_candidates(paired, found, {}), rows, ROLES):
         return f"the rows are preference pairs, with the columns {quoted(found)}. {_USE_DPO}"
     needs: dict[str, str] = {}
     for layout in layouts:

@@ -16,7 +16,7 @@ def read_preference(row: RowContext, prompt: Cell, chosen: Cell, rejected: Cell,
         prompt = Cell(prompt.column, request.pop("messages"))
         if request.get("tools"):
             optional["tools"] = Cell("tools", request.pop("tools"))
-        row.left_over(f'key of "{prompt.column}"', request)
+        row.left_over(f'"{prompt.column}" key', request)
     return explicit_pair(read_prompt(prompt, optional, row), [chosen, rejected], optional, row)
 
 

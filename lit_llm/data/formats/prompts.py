@@ -127,7 +127,7 @@ def _system_text(system: Cell, row: RowContext) -> str:
         return system.text
     row.read_new_shape()
     if isinstance(value, dict) and "parts" in value:
-        row.left_over(f'key of "{system.column}"', {key: value[key] for key in value if key not in ("role", "parts")})
+        row.left_over(f'"{system.column}" key', {key: value[key] for key in value if key not in ("role", "parts")})
         value = value["parts"]
     return joined(read_content(value, "system", row).text)
 

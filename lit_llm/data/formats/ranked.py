@@ -80,5 +80,5 @@ def _scored(fields: dict[str, Any], what: str, row: RowContext) -> tuple[float, 
             f'an item of {what} has the keys {keys}; it needs an "answer" and a number under "score" or "rank", '
             'or a "preferenceLabel" of preferred or non-preferred'
         )
-    row.left_over(f"key of {what}", fields)
+    row.left_over(f"{what} key", fields)
     return score, {"role": "assistant", "content": answer} if isinstance(answer, list) else answer

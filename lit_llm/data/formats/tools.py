@@ -37,7 +37,7 @@ def _schemas_in(entry: dict[str, Any], what: str, row: RowContext) -> list[dict[
     fields = fold_keys(entry)
     nested = take(fields, (*_SCHEMA_LISTS, "toolspec"))
     if nested is not None:
-        row.left_over(f"key of {what}", fields)
+        row.left_over(f"{what} key", fields)
         return [schema for item in _objects(nested, what) for schema in _schemas_in(item, what, row)]
     if "function" in entry:
         (function,) = _objects([entry["function"]], what)
@@ -47,7 +47,7 @@ def _schemas_in(entry: dict[str, Any], what: str, row: RowContext) -> list[dict[
         return [{"type": "function", "function": _function(function)}]
     if "type" in entry:  # a tool that is built into the model
         return [entry]
-    row.left_over(f"key of {what}", fields)
+    row.left_over(f"{what} key", fields)
     return []
 
 

@@ -306,6 +306,20 @@ def test_each_layout_gives_the_same_pair(row):
     assert parse(row, format="chosen").messages == [Q, A]
 
 
+@pytest.mark.parametrize(
+    ("row", "advice"),
+    [
+        ({"context": "C", "question": "Q", "answers": {"text": ["A"], "answer_start": [0]}}, "Say which is which"),
+        ({"prompt": "Q", "completions": ["A", "B"], "labels": [True, False]}, "Say which is which"),
+        (PAIR_ROWS["nectar"], "the rows are preference pairs"),
+    ],
+    ids=["squad", "stepwise", "nectar"],
+)
+def test_several_answers_are_called_pairs_only_if_they_could_be_read_as_pairs(row, advice):
+    with pytest.raises(UserError, match=advice):
+        parse(row)
+
+
 def test_a_rejected_response_replaces_the_last_answer_only():
     sides = (Conversation([Q, A, R, answer], unscored=frozenset({1})) for answer in (B, C))
 
