@@ -50,7 +50,7 @@ def mask_chat(
     template: ChatTemplate, chat: Conversation, score: Score, max_length: int, notes: RowNotes
 ) -> MaskedTexts:
     """Raises `DroppedRow` if the template would lose a part of the chat, and `RowError` if it cannot render it."""
-    if _has_templated_prompt(template, chat) and notes.corrects(Correction.TEMPLATED_TEXT):
+    if has_templated_prompt(template, chat) and notes.corrects(Correction.TEMPLATED_TEXT):
         notes.add(TEMPLATED_PROMPT)
         return MaskedTexts([_joined_as_written(template, chat, score)])
     chat = adapted(template, chat, notes)
@@ -93,8 +93,8 @@ def mask_chat(
     return texts
 
 
-def _has_templated_prompt(template: ChatTemplate, chat: Conversation) -> bool:
-    if len(chat.messages) != 2 or not template.templated.is_prompt(chat.messages[0]["content"]):
+def has_templated_prompt(template: ChatTemplate, chat: Conversation) -> bool:
+    if len(chat.messages) != 2 or not template.templated.prompt_length(*(one["content"] for one in chat.messages)):
         return False
     answer = chat.messages[1]
     return answer["role"] == "assistant" and parts(answer) == ["content"] and not (chat.tools or chat.unscored)
@@ -106,7 +106,8 @@ def _joined_as_written(template: ChatTemplate, chat: Conversation, score: Score)
     if not template.templated.closes_turn(answer):
         answer += ending.missing or ending.closing + ending.trailer
     text = prompt + answer
-    return Passage(text, [(0, len(text)) if score == "all" else (len(prompt), len(text.removesuffix(ending.trailer)))])
+    start = template.templated.prompt_length(prompt, answer)
+    return Passage(text, [(0, len(text)) if score == "all" else (start, len(text.removesuffix(ending.trailer)))])
 
 
 def _target_turn(

@@ -11,6 +11,7 @@ from lit_llm.data.records import Conversation
 from lit_llm.errors import UserError, require
 
 HAS_OWN = "system_prompt is not used, since the row has a system message of its own"
+IS_TEMPLATED = "system_prompt is not used, since the prompt has been through the chat template already"
 NO_CHAT = (
     "system_prompt is not used, since the row is no chat; "
     "to read a source and a target as one, give the source format: prompt_completion"

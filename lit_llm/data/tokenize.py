@@ -12,12 +12,12 @@ import xxhash
 from lit_llm.batch import CHOSEN, REJECTED, Example, Tokens
 from lit_llm.data.chat import ChatTemplate
 from lit_llm.data.chat.adapting import template_for
-from lit_llm.data.loss_mask import MaskedTexts, Score, mask_chat
+from lit_llm.data.loss_mask import MaskedTexts, Score, has_templated_prompt, mask_chat
 from lit_llm.data.notes import Correction, DroppedRow, RowNotes
 from lit_llm.data.passages import Passage, tokenize, tokenize_branches
 from lit_llm.data.placeholder import Placeholder, length_within
 from lit_llm.data.records import Conversation, Document, Pair, Pretokenized, Record, RecordGroup, Segments, SourceTarget
-from lit_llm.data.system_prompt import HAS_OWN, NO_CHAT, has_system_message, with_system_prompt
+from lit_llm.data.system_prompt import HAS_OWN, IS_TEMPLATED, NO_CHAT, has_system_message, with_system_prompt
 from lit_llm.data.token_ids import opening_ids, tokenizer_digest
 from lit_llm.data.word_cache import WordCache
 from lit_llm.errors import RowError, require
@@ -142,9 +142,14 @@ class Encoder:
         if feature_id is not None:
             raise RowError(f'the features "{feature_id}" need a chat, or a prompt and a completion, and not bare text')
         if isinstance(record, Document):
-            return self._windows(self._document_ids(record.text, sides[0][0], notes))
+            if self.template.templated.is_chat(record.text):
+                notes.add(TEMPLATED_DOCUMENT)
+            return self._windows(self._framed(record.text, sides[0][0], notes).ids)
         if isinstance(first, SourceTarget):
-            return self._sources_and_targets([tokens for (tokens,) in sides])
+            both = (record.chosen, record.rejected) if isinstance(record, Pair) else (record,)
+            texts = [side.source + side.target for side in both if isinstance(side, SourceTarget)]
+            framed = [self._framed(text, tokens, notes) for text, (tokens,) in zip(texts, sides, strict=True)]
+            return self._sources_and_targets(framed)
         tokens = self._given_tokens(record) if isinstance(record, Pretokenized) else sides[0][0]
         return self._within_max_length([[Tokens(tokens.ids, tokens.loss_mask | (self.score == "all"))]], cut=False)
 
@@ -186,6 +191,9 @@ class Encoder:
             notes.add(NO_CHAT)
         elif has_system_message(chats[0]):
             notes.add(HAS_OWN)
+        elif has_templated_prompt(self.template, chats[0]):
+            notes.add(IS_TEMPLATED)
+            return chats
         return [with_system_prompt(chat, self.system_prompt) for chat in chats]
 
     def _bare_text(self, record: Document | SourceTarget) -> MaskedTexts:
@@ -220,16 +228,16 @@ class Encoder:
         loss_mask = np.concatenate([np.zeros(len(before), np.bool_), tokens.loss_mask, np.ones(len(after), np.bool_)])
         return Tokens(ids, loss_mask)
 
-    def _document_ids(self, text: str, tokens: Tokens, notes: RowNotes) -> np.ndarray:
-        """Text that has been through the template has its own end of turn, and the BOS that the template writes."""
-        ids = self._with_bos_and_eos(tokens).ids
+    def _framed(self, text: str, tokens: Tokens, notes: RowNotes) -> Tokens:
+        """Bare text gets BOS and EOS. Templated text has its own end of turn, and the BOS that the template writes."""
+        bare = self._with_bos_and_eos(tokens)
         templated = self.template.templated
-        if not (templated.closes_turn(text) and templated.has_answer_header(text)):
-            return ids
-        notes.add(TEMPLATED_DOCUMENT)
+        if not templated.is_chat(text):
+            return bare
         lacks_bos = templated.writes_bos and tokens.ids[:1].tolist() != self._bos
-        own = np.concatenate([self._bos if lacks_bos else [], tokens.ids]).astype(np.int32)
-        return own if len(own) != len(ids) and notes.corrects(Correction.TEMPLATED_TEXT) else ids
+        bos = np.array(self._bos if lacks_bos else [], np.int32)
+        own = Tokens(np.concatenate([bos, tokens.ids]), np.concatenate([np.zeros_like(bos, bool), tokens.loss_mask]))
+        return own if len(own.ids) != len(bare.ids) and notes.corrects(Correction.TEMPLATED_TEXT) else bare
 
     def _windows(self, ids: np.ndarray) -> Encoded:
         # A window's first token is not a target, so windows overlap by one token.
@@ -240,7 +248,7 @@ class Encoder:
     def _sources_and_targets(self, sides: list[Tokens]) -> Encoded:
         limited = []
         cut = False
-        for whole in map(self._with_bos_and_eos, sides):
+        for whole in sides:
             source = np.flatnonzero(~whole.loss_mask)[: self.max_source_length]
             target = np.flatnonzero(whole.loss_mask)[: self.max_target_length]
             kept = np.concatenate([source, target])

@@ -31,9 +31,26 @@ class TemplatedText:
         """Whether the text ends as the template ends an answer or a chat."""
         return text[-_TAIL:].rstrip().endswith(self._endings)
 
-    def is_prompt(self, text: str) -> bool:
-        """Whether the text is a whole prompt, up to the header of the answer."""
-        if not (text.startswith(self._first_token) and self.has_answer_header(text)):
+    def is_chat(self, text: str) -> bool:
+        return self.closes_turn(text) and self.has_answer_header(text)
+
+    def prompt_length(self, prompt: str, answer: str) -> int:
+        """Where the answer's own words begin in `prompt + answer`, or 0 if the prompt is not templated.
+
+        The header of the answer ends the prompt, or opens the answer where the two were templated apart.
+        """
+        if not (prompt.startswith(self._first_token) and self._header):
+            return 0
+        if self._ends_with_header(prompt):
+            return len(prompt)
+        text = prompt + answer
+        start = text.find(self._header, max(len(prompt) - len(self._header), 0))
+        if not 0 <= start <= len(prompt):
+            return 0
+        return len(text) - len(text[start + len(self._header) :].lstrip("\n"))
+
+    def _ends_with_header(self, text: str) -> bool:
+        if not self.has_answer_header(text):
             return False
         tags = self._habits.reasoning_tags
         return not text.rpartition(self._header)[2].replace(tags.opening, "").replace(tags.closing, "").strip()

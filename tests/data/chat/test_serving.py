@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from lit_llm.data.chat import ChatTemplate
-from lit_llm.data.records import Conversation, Document, MaskedSpan, Pair
+from lit_llm.data.records import Conversation, Document, MaskedSpan, Pair, SourceTarget
 from lit_llm.data.tokenize import Encoder
 from tests.data.chat.reading import (
     BASE,
@@ -249,6 +249,36 @@ def test_a_templated_prompt_or_answer_is_not_templated_again(is_templated, answe
     (text,) = shown(tokenizer, encode(tokenizer, chat(prompt if is_templated else "Q", answer)))
 
     assert text.rstrip() == prompt + "«A<|im_end|>»"
+
+
+def test_a_prompt_and_an_answer_that_were_templated_apart_are_joined():
+    tokenizer = load(INSTRUCT)
+    prompt = tokenizer.apply_chat_template([user("Q")], tokenize=False)
+
+    (text,) = shown(tokenizer, encode(tokenizer, chat(prompt, "<|im_start|>assistant\nA<|im_end|>\n")))
+
+    assert text == served(tokenizer, [user("Q")]) + "«A<|im_end|>»\n"
+
+
+def test_a_templated_prompt_gets_no_system_prompt():
+    tokenizer = load(INSTRUCT)
+    prompt = served(tokenizer, [user("Q")])
+
+    encoded = encode(tokenizer, chat(prompt, "A"), system_prompt="Be kind.")
+
+    assert shown(tokenizer, encoded) == [prompt + "«A<|im_end|>»\n"]
+    assert "system_prompt is not used" in said(encoded)
+
+
+def test_a_templated_source_and_target_get_no_second_end_of_turn():
+    tokenizer = load(INSTRUCT)
+    prompt = served(tokenizer, [user("Q")])
+    sides = [SourceTarget(prompt, f"{answer}<|im_end|>\n") for answer in "AB"]
+    expected = [f"{prompt}«{side.target}»" for side in sides]
+
+    assert shown(tokenizer, encode(tokenizer, sides[0])) == expected[:1]
+    assert shown(tokenizer, encode(tokenizer, Pair(*sides))) == expected
+    assert shown(tokenizer, encode(tokenizer, sides[0], legacy_rows=True))[0].endswith("\n<|im_end|>»")
 
 
 @pytest.mark.parametrize(("score", "opening"), [("assistant", "Who?«o»"), ("all", "W«ho?o»")])
