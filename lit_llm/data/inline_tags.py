@@ -10,9 +10,13 @@ RESULT_TAG = "<tool_response>"
 
 
 def split_reasoning(text: str) -> tuple[str, str] | None:
-    """The reasoning and the answer of a text that begins with a whole think block."""
+    """The reasoning and the answer of a text that begins with a think block.
+
+    A model whose prompt opens the block writes only its end, on a line of its own.
+    """
     reasoning, closed, answer = text.partition(END_THINK)
-    if not (closed and reasoning.lstrip().startswith(THINK)):
+    was_opened_by_prompt = THINK not in reasoning and reasoning.endswith("\n") and answer.startswith("\n")
+    if not (closed and (was_opened_by_prompt or reasoning.lstrip().startswith(THINK))):
         return None
     return reasoning.lstrip().removeprefix(THINK).strip(), answer.lstrip()
 

@@ -260,6 +260,17 @@ def test_a_prompt_and_an_answer_that_were_templated_apart_are_joined():
     assert text == served(tokenizer, [user("Q")]) + "«A<|im_end|>»\n"
 
 
+@pytest.mark.parametrize("name", ["gptoss", "gemma4_v10"])
+def test_reasoning_whose_opening_tag_was_in_the_prompt_is_learned_in_the_form_of_the_template(name):
+    tokenizer = published(name)
+    answers = assistant("Three threes.\n</think>\n\nNine."), IN_A_FIELD
+
+    unopened, in_a_field = (shown(tokenizer, encode(tokenizer, Conversation([user("Q"), one]))) for one in answers)
+
+    assert unopened == in_a_field
+    assert "Three threes." in unopened[0]
+
+
 def test_a_templated_prompt_gets_no_system_prompt():
     tokenizer = load(INSTRUCT)
     prompt = served(tokenizer, [user("Q")])
