@@ -90,7 +90,9 @@ def _add_part(content: Content, fields: dict[str, Any], row: RowContext) -> None
     fields.pop("type", None)
     if kind in _TEXT:
         is_thought = fields.pop("thought", False) is True and row.corrects(Correction.NEW_KEYS)  # Vertex
-        piece = Piece(as_text(take(fields, TEXT_KEYS), "a text part"), take_mark(fields, row, of_part=True))
+        text = take(fields, TEXT_KEYS)
+        row.require_finite(text, "a text part")
+        piece = Piece(as_text(text, "a text part"), take_mark(fields, row, of_part=True))
         (content.reasoning if is_thought else content.text).append(piece)
     elif kind in _REASONING:
         reasoning = _reasoning_text(take(fields, _REASONING + TEXT_KEYS), row)

@@ -45,11 +45,12 @@ def read_history(optional: Cells, row: RowContext) -> list[Turn]:
         return read_turns(Cell(history.column, exchanges), row)
     if not isinstance(exchanges, list) or any(not isinstance(pair, list) or len(pair) != 2 for pair in exchanges):
         raise RowError(f'"{history.column}" holds {glimpse(exchanges)}; write it as [[question, answer], ...]')
-    return [
-        say(role, Cell(history.column, text).text)
-        for exchange in exchanges
-        for role, text in zip(("user", "assistant"), exchange, strict=True)
-    ]
+    turns = []
+    for exchange in exchanges:
+        for role, text in zip(("user", "assistant"), exchange, strict=True):
+            row.require_finite(text, f'"{history.column}"')
+            turns.append(say(role, Cell(history.column, text).text))
+    return turns
 
 
 def answered(prompt: list[Turn], answer: Cell, row: RowContext) -> tuple[list[Turn], list[Turn]]:

@@ -364,6 +364,8 @@ def test_a_tree_gives_a_pair_for_each_question_with_ranked_replies():
     ("row", "pairs", "problem"),
     [
         ({"instruction": "Q", "instances": [{"input": "1"}]}, False, 'each instance needs an "output"'),
+        ({"instruction": "Q", "output": "A", "history": [["R", 1e999]]}, False, '"history" holds an infinite number'),
+        ({"messages": [Q, {**A, "content": [{"text": 1e999}]}]}, False, "a text part holds an infinite number"),
         ({"segments": [{"text": "Q"}]}, False, '"label": true or false'),
         ({"input_ids": [1, 2], "labels": [2, 3]}, False, "do not shift the labels"),
         ({"input_ids": [1, 2], "labels": [1]}, False, "has 1 numbers, but there are 2 tokens"),
