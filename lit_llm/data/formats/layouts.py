@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from lit_llm.data.formats import open_assistant, pairs, ranked, supervised, transcripts
-from lit_llm.data.formats.cells import Cell, fold
+from lit_llm.data.formats.cells import Cell, as_structure, fold
 from lit_llm.data.formats.context import Roles, RowContext
 from lit_llm.data.formats.messages import find_messages, read_turns, role_of
 from lit_llm.data.formats.prompts import TEMPLATE_VARIABLES
@@ -95,7 +95,7 @@ def _is_lone_answer(values: Values, roles: Roles) -> bool:
 
 
 def _is_tree(values: Values, roles: Roles) -> bool:
-    return open_assistant.is_tree(values["prompt"])
+    return open_assistant.is_tree(_decoded(values["prompt"]))
 
 
 def _are_texts(values: Values, roles: Roles) -> bool:
@@ -127,11 +127,19 @@ def _has_two_outputs(values: Values, roles: Roles) -> bool:
 
 
 def _has_candidates(values: Values, roles: Roles) -> bool:
-    return ranked.has_candidates(values["messages"])
+    return ranked.has_candidates(_decoded(values["messages"]))
 
 
 def _are_objects(values: Values, roles: Roles) -> bool:
-    return isinstance(values["answers"], list) and all(isinstance(item, dict) for item in values["answers"])
+    answers = _decoded(values["answers"])
+    return isinstance(answers, list) and all(isinstance(item, dict) for item in answers)
+
+
+def _decoded(value: Any) -> Any:
+    """The list or object that a table's cell spells, or else the cell as it is."""
+    with suppress(RowError):
+        return as_structure(value, "")
+    return value
 
 
 def _own(*names: str) -> Slots:

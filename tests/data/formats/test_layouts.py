@@ -320,6 +320,16 @@ def test_several_answers_are_called_pairs_only_if_they_could_be_read_as_pairs(ro
         parse(row)
 
 
+@pytest.mark.parametrize("name", ["bedrock", "vertex", "nectar"])
+def test_ranked_answers_may_be_strings_of_json_as_in_a_table(name):
+    row = PAIR_ROWS[name]
+    in_a_table = {key: value if isinstance(value, str) else json.dumps(value) for key, value in row.items()}
+
+    pair = parse(in_a_table, pairs=True)
+
+    assert (pair.chosen.messages, pair.rejected.messages) == ([Q, A], [Q, B])
+
+
 def test_a_rejected_response_replaces_the_last_answer_only():
     sides = (Conversation([Q, A, R, answer], unscored=frozenset({1})) for answer in (B, C))
 
@@ -352,6 +362,7 @@ def test_each_reply_of_a_tree_is_learned_once():
     chats = Conversation([Q, A, R, B]), Conversation([Q, A, R, C], unscored=frozenset({1})), Conversation([Q, C])
 
     assert parse({"message_tree_id": "t", "prompt": TREE}) == RecordGroup(chats)
+    assert parse({"prompt": json.dumps(TREE)}) == RecordGroup(chats)
 
 
 def test_a_tree_gives_a_pair_for_each_question_with_ranked_replies():
