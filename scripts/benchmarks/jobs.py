@@ -7,8 +7,8 @@ import resource
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -160,6 +160,22 @@ def now(device: str) -> float:
 
         torch.cuda.synchronize()
     return time.perf_counter()
+
+
+@contextmanager
+def timed() -> Iterator[Figures]:
+    """Gives figures that get the block's `seconds`, and its `cpu_seconds` with those of the children that ended."""
+    figures: Figures = {}
+    start = time.perf_counter()
+    cpu_start = _cpu_seconds()
+    yield figures
+    figures["seconds"] = time.perf_counter() - start
+    figures["cpu_seconds"] = _cpu_seconds() - cpu_start
+
+
+def _cpu_seconds() -> float:
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
 
 
 def timings(ends: list[float], reference_seconds: float) -> Figures:

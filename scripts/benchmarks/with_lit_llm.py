@@ -1,7 +1,6 @@
 """lit-llm's side of the benchmark: its defaults, in a stock Trainer."""
 
 import statistics
-import time
 from typing import Any
 
 import lightning as L
@@ -22,6 +21,7 @@ from benchmarks.jobs import (
     now,
     peak_memory_gb,
     serve,
+    timed,
     timings,
 )
 from lit_llm import SFTData
@@ -157,9 +157,9 @@ def train(job: Job) -> Figures:
 
 def prepare(job: Job) -> Figures:
     tokenizer = AutoTokenizer.from_pretrained(job.model)
-    start = time.perf_counter()
-    prepared = SFTData(job.rows, max_length=job.max_length).prepare(tokenizer)
-    return {"seconds": time.perf_counter() - start, "rows": len(prepared.splits["train"])}
+    with timed() as figures:
+        prepared = SFTData(job.rows, max_length=job.max_length).prepare(tokenizer)
+    return {**figures, "rows": len(prepared.splits["train"])}
 
 
 if __name__ == "__main__":
