@@ -13,7 +13,7 @@ import xxhash
 from datasets import Dataset
 
 from lit_llm.compat.datasets import history_hash
-from lit_llm.data.reading.file import File
+from lit_llm.data.reading.file import CHUNK, File
 from lit_llm.data.reading.stamp import Stamp
 from lit_llm.data.reading.table import (
     MAX_ROW_CHARS,
@@ -29,6 +29,7 @@ from lit_llm.data.reading.table import (
 from lit_llm.errors import RowError, UserError
 
 BATCH_ROWS = 1000
+BATCH_BYTES = 8_000_000
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
 
@@ -49,7 +50,7 @@ class DatasetTable(Table):
     def fingerprint(self) -> str:
         # A Dataset's own fingerprint follows its history, and outlives an edit to its files.
         digest = xxhash.xxh3_128(ascii([self.name, *self._notes]).encode())
-        for batch in self._dataset.iter(10 * BATCH_ROWS):
+        for batch in bounded(self._dataset.iter(BATCH_ROWS)):
             sink = pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, batch.schema) as writer:
                 writer.write(batch.combine_chunks())
@@ -65,8 +66,14 @@ class DatasetTable(Table):
 
 def read_parquet(file: File) -> Iterator[Row]:
     with refusing_damage(file, "Parquet"), file.seekable_content() as stream:
-        parquet = pq.ParquetFile(stream, arrow_extensions_enabled=True, pre_buffer=False)
-        yield from batch_rows(file.name, parquet.iter_batches(BATCH_ROWS))
+        parquet = pq.ParquetFile(stream, arrow_extensions_enabled=True, pre_buffer=False, buffer_size=CHUNK)
+        yield from batch_rows(file.name, parquet.iter_batches(batch_size_of(parquet)))
+
+
+def batch_size_of(parquet: pq.ParquetFile) -> int:
+    groups = [parquet.metadata.row_group(number) for number in range(parquet.num_row_groups)]
+    row_bytes = max((group.total_byte_size // group.num_rows for group in groups if group.num_rows), default=0)
+    return min(BATCH_BYTES // (row_bytes + 1) + 1, BATCH_ROWS)
 
 
 def read_arrow(file: File) -> Iterator[Row]:
@@ -76,8 +83,7 @@ def read_arrow(file: File) -> Iterator[Row]:
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = pa.ipc.open_stream(stream)
-        slices = (batch.slice(start, BATCH_ROWS) for batch in batches for start in range(0, len(batch), BATCH_ROWS))
-        yield from batch_rows(file.name, slices)
+        yield from batch_rows(file.name, batches)
 
 
 @contextmanager
@@ -88,9 +94,16 @@ def refusing_damage(file: File, kind: str) -> Iterator[None]:
         raise file.error(f"not a readable {kind} file ({error})") from None
 
 
+def bounded(batches: Iterable[pa.Table | pa.RecordBatch]) -> Iterator[pa.Table | pa.RecordBatch]:
+    """The batches, cut into ones of about `BATCH_BYTES` and at most `BATCH_ROWS`."""
+    for batch in batches:
+        rows = min(BATCH_BYTES * len(batch) // (batch.nbytes + 1) + 1, BATCH_ROWS)
+        yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))
+
+
 def batch_rows(name: str, batches: Iterable[pa.Table | pa.RecordBatch]) -> Iterator[Row]:
     number = 0
-    for batch in batches:
+    for batch in bounded(batches):
         columns = batch.schema.names
         repeated = [column for column in columns if columns.count(column) > 1]
         if repeated:

@@ -79,9 +79,10 @@ class HubDataset:
         with suppress(OSError, ValueError, TypeError):
             noted = Contents(*json.loads(record.read_bytes()))
         builder = self._builder
+        if builder is None and (self._is_clone or noted is None):
+            return None
         if builder is None:
-            if noted:
-                terminal.note(f"{self.name}: it cannot be reached, so what was fetched of it earlier is used")
+            terminal.note(f"{self.name}: it cannot be loaded from the hub now, so what was fetched earlier is used")
             return noted
         if Path(builder.cache_dir, datasets.config.DATASET_INFO_FILENAME).exists():
             return None

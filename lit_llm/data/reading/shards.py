@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from datasets import DownloadConfig
 from datasets.utils.file_utils import xopen
 
-from lit_llm.data.reading.arrow import BATCH_ROWS
+from lit_llm.data.reading.arrow import batch_size_of
 
 
 class ParquetShards:
@@ -48,7 +48,7 @@ def _from_group(file: pq.ParquetFile, group: int, numbers: np.ndarray) -> Iterat
     if not len(numbers):
         return
     start = 0
-    for batch in file.iter_batches(BATCH_ROWS, row_groups=[group]):
+    for batch in file.iter_batches(batch_size_of(file), row_groups=[group]):
         wanted = _between(numbers, start, start + len(batch))
         if len(wanted):
             yield pa.Table.from_batches([batch.take(wanted)])

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 from datasets import Dataset, Features, Json, List
 
-from lit_llm.data.reading import Row, open_source
+from lit_llm.data.reading import Row, arrow, open_source
 from lit_llm.errors import UserError
 
 TOOLS = [
@@ -75,3 +75,19 @@ def test_a_row_over_the_limit_is_one_broken_row(read, monkeypatch):
 def test_a_damaged_file_is_named(read, name, kind):
     with pytest.raises(UserError, match=f"{name}: not a readable {kind} file"):
         read(name, "not what it says")
+
+
+@pytest.mark.parametrize("kind", ["parquet", "arrow", "dataset"])
+def test_long_rows_become_python_objects_a_few_at_a_time(read, kind, monkeypatch):
+    rows = [{"messages": [{"role": "user", "content": f"{number} " * 500}]} for number in range(100, 140)]
+    table = pa.Table.from_pylist(rows)
+    pq.write_table(table, "a.parquet")
+    with pa.ipc.new_file("a.arrow", table.schema) as writer:
+        writer.write(table)
+    sizes = []
+    convert = arrow.python_rows
+    monkeypatch.setattr(arrow, "BATCH_BYTES", 10_000)
+    monkeypatch.setattr(arrow, "python_rows", lambda batch: (sizes.append(len(batch)), convert(batch))[1])
+
+    assert read(Dataset(table) if kind == "dataset" else f"a.{kind}").fields == rows
+    assert max(sizes) == 5

@@ -1,7 +1,6 @@
-"""A clone stands in for the hub: `datasets` reads both with the same builders. Its own loading is the oracle."""
+"""Parts of a data set, in a clone and on a local hub. The oracle is `datasets`, which loads all of it."""
 
 import json
-import shutil
 from pathlib import Path
 
 import datasets
@@ -12,6 +11,7 @@ import pytest
 
 from lit_llm import UserError
 from tests.data.preparing import numbered, numbers, prepare
+from tests.data.reading import local_hub
 
 SHARDS = {"train-0": range(40), "train-1": range(40, 100), "test-0": range(100, 110), "extra-0": range(110, 120)}
 CARD = """---
@@ -125,21 +125,33 @@ def test_a_sample_that_needs_every_row_gets_the_whole_split(selection):
     assert numbers(prepare(source, cache_dir="downloads")) == list(range(0, 100, 1 + ("exclude_if" in selection)))
 
 
-def test_a_part_that_was_fetched_is_read_when_the_hub_is_out_of_reach(monkeypatch, capsys):
-    sources = [{"path": clone("parquet"), "split": "test[:2]"}, {"path": "clone", "split": "train", "sample": 3}]
-    online = numbers(prepare(sources, cache_dir="downloads"))
-    shutil.rmtree("cache")
+@pytest.mark.parametrize(
+    ("kind", "selection", "fetched"),
+    [
+        ("parquet", {"split": "train[:2]"}, {"train-0"}),
+        ("parquet", {"split": "train", "sample": 3}, {"train-0", "train-1"}),
+        ("parquet", {"split": "test"}, {"test-0"}),
+        ("jsonl", {"split": "train[:2]"}, {"train-0"}),
+    ],
+    ids=str,
+)
+def test_the_hub_is_asked_for_the_part_s_files_once_and_not_at_all_offline(
+    kind, selection, fetched, monkeypatch, capsys
+):
+    expected = numbers(prepare({"path": clone(kind)} | selection, cache_dir="oracle"))
+    source = {"path": local_hub.NAME, "token": local_hub.TOKEN} | selection
 
-    def unreachable(*_, **__):
-        raise ConnectionError("no route to the hub")
+    with local_hub.serving(Path("clone"), monkeypatch) as downloads:
+        assert numbers(prepare(source, cache_dir="downloads")) == expected
+        assert {Path(name).stem for name in downloads} - {"README"} == fetched
+        downloads.clear()
+        assert numbers(prepare(source, cache_dir="downloads", max_length=99)) == expected
+        assert set(downloads) <= {"README.md"}
 
-    monkeypatch.setattr("datasets.load_dataset_builder", unreachable)
-    monkeypatch.setattr("datasets.load.load_dataset_builder", unreachable)
-
-    assert numbers(prepare(sources, cache_dir="downloads")) == online
-    assert "clone: it cannot be reached" in capsys.readouterr().err
-    with pytest.raises(UserError, match="no route to the hub"):
-        prepare({"path": "clone", "split": "test[:3]"}, cache_dir="downloads")
+    assert numbers(prepare(source, cache_dir="downloads", max_length=98)) == expected
+    assert "what was fetched earlier is used" in capsys.readouterr().err
+    with pytest.raises(UserError, match="did not load from the hub"):
+        prepare(source | {"split": "extra[:3]"}, cache_dir="downloads")
 
 
 def test_a_part_is_fetched_again_when_its_files_change(read):
