@@ -36,15 +36,15 @@ def cached(name: str, table: Table, settings: object, build: Callable[[Path], No
             if error.errno not in _READ_ONLY:
                 raise
             terminal.warn(
-                f"{name}: the cache cannot be written ({_cause(error)}), so its tokens are kept only for this run; "
-                "set LIT_LLM_CACHE to a folder that can be written"
+                f"{name}: the cache cannot be written ({error.filename}: {error.strerror}), so its tokens are kept "
+                "only for this run; set LIT_LLM_CACHE to a folder that can be written"
             )
         return _Entry(Path(_temporary_cache().name), name, table, settings, build).get()
     except OSError as error:
         if error.errno not in _READ_ONLY | _FULL | _NO_FOLDER:
             raise
         raise UserError(
-            f"{name}: its tokens cannot be written to the cache ({_cause(error)}); "
+            f"{name}: its tokens cannot be written to the cache ({error.filename}: {error.strerror}); "
             "make room there, or set LIT_LLM_CACHE to another folder"
         ) from None
 
@@ -104,6 +104,9 @@ class _Entry:
             write_checksums(partial)
             replace(partial, self._parent / after)
             return self._parent / after
+        except OSError as error:
+            error.filename = error.filename or str(self.root)  # a failed write names no file
+            raise
         finally:
             remove(partial)
 
@@ -149,7 +152,3 @@ def _code_version() -> list[str]:
 def _temporary_cache() -> TemporaryDirectory:
     """It is removed when the process ends."""
     return TemporaryDirectory(prefix="lit-llm-tokens-", ignore_cleanup_errors=True)
-
-
-def _cause(error: OSError) -> str:
-    return f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror)

@@ -209,7 +209,8 @@ class DryRun:
         """Of the first epoch, in tokens before sharing."""
         lengths = self.config.data.prepared.splits["train"].lengths
         count = int(min(self.steps, self.plan.steps_per_epoch))
-        return max((int(lengths[self.plan.step(number)].sum()) for number in range(count)), default=0)
+        steps = self.plan.epoch(0)[:count]
+        return int(np.add.reduceat(lengths[steps.examples], steps.bounds[:-1]).max()) if count else 0
 
     @cached_property
     def disk_needed(self) -> float:

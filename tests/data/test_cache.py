@@ -234,7 +234,7 @@ def test_a_full_cache_is_named_and_keeps_no_half_of_an_entry():
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
     try:
-        with pytest.raises(UserError, match=r"cannot be written to the cache .*set LIT_LLM_CACHE"):
+        with pytest.raises(UserError, match=r"cannot be written to the cache \(.*cache/tokens: .*set LIT_LLM_CACHE"):
             prepare(path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

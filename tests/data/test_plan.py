@@ -103,3 +103,13 @@ def test_the_rows_that_a_fraction_takes_depend_on_the_seed_and_are_neither_short
 
 def test_a_source_of_any_weight_gives_an_example_to_each_epoch():
     assert sum(index >= 20 for index in order(plan(None, [(20, 1), (30, 1e-9)]), 0)) == 1
+
+
+def test_an_epoch_is_indexed_and_sliced_as_a_list_of_its_steps():
+    epoch = Plan(np.ones(10, int), [(10, 1)], 3, None, shuffle=False, seed=0).epoch(0)
+    listed = [[0, 1, 2], [3, 4, 5], [6, 7, 8], [9]]
+
+    assert epoch[-1].tolist() == [9]
+    for part in (slice(None), slice(1, 3), slice(2, 99), slice(-1, None), slice(4, None), slice(3, 1)):
+        assert [step.tolist() for step in epoch[part]] == listed[part]
+        assert epoch[part].examples.tolist() == [index for step in listed[part] for index in step]
