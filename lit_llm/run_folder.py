@@ -94,6 +94,15 @@ class RunFolder:
         return self.path / "tensorboard"
 
     @property
+    def evaluation(self) -> Path:
+        return self.path / "evaluation"
+
+    @property
+    def system_prompt(self) -> Path:
+        """A copy of the file that `data.system_prompt` names."""
+        return self.path / "system_prompt.txt"
+
+    @property
     def dropped_rows(self) -> Path:
         return self.path / "dropped_rows.jsonl"
 

@@ -68,6 +68,24 @@ class ShardingDegrees:
     stages: int = 1
 
 
+class Monitor(L.Callback):
+    """Tells a Trainer's other callbacks which metric the best checkpoint and early stopping follow.
+
+    Args:
+        answer_tokens: For a metric of generated answers, where those are cut.
+    """
+
+    def __init__(self, name: str = "loss", lower_is_better: bool = True, answer_tokens: int | None = None) -> None:
+        self.name = name
+        self.lower_is_better = lower_is_better
+        self.answer_tokens = answer_tokens
+        self.tag = f"val/{name}"
+
+    @classmethod
+    def of(cls, trainer: L.Trainer) -> Self:
+        return next((one for one in trainer.callbacks if isinstance(one, cls)), cls())  # type: ignore[attr-defined]
+
+
 @dataclass(frozen=True)
 class LoopSettings:
     """What a Trainer decides of a run's result. Checkpoints store the fields under these names."""
@@ -84,10 +102,13 @@ class LoopSettings:
     limit_val_batches: float
     patience: int | None
     min_delta: float
+    monitor: str
+    answer_tokens: int | None
 
     @classmethod
     def of(cls, trainer: L.Trainer) -> Self:
         stopping = trainer.early_stopping_callback
+        monitor = Monitor.of(trainer)
         return cls(
             max_steps=None if trainer.max_steps == -1 else trainer.max_steps,
             max_epochs=None if trainer.max_epochs == -1 else trainer.max_epochs,
@@ -101,6 +122,8 @@ class LoopSettings:
             limit_val_batches=trainer.limit_val_batches,
             patience=stopping.patience if stopping else None,
             min_delta=abs(stopping.min_delta) if stopping else 0.0,
+            monitor=monitor.name,
+            answer_tokens=monitor.answer_tokens,
         )
 
     def total_steps(self, steps_per_epoch: int) -> float:

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import features, scaling, startup, tunings
+from benchmarks import features, predict, scaling, startup, tunings
 from benchmarks.commands import Bench
 from benchmarks.workloads import read_rows
 
@@ -27,6 +27,7 @@ STUDIES = {
     "long": scaling.long_sequences,
     "features": features.sharing,
     "startup": startup.before_the_first_step,
+    "predict": predict.against_a_loop,
 }
 
 

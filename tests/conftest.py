@@ -1,10 +1,11 @@
 import json
 import os
+from unittest import mock
 
 import pytest
 import torch
 
-from tests import tiny
+from tests import routing, tiny
 from tests.running import command
 
 # On a CPU bitsandbytes compiles a kernel for each shape, which takes far longer than tiny models do to run.
@@ -64,3 +65,12 @@ def check(capsys):
         return found
 
     return run
+
+
+@pytest.fixture(scope="session")
+def routed(tmp_path_factory, llama):
+    """The folder of a run that has learned `routing.TICKETS`."""
+    folder = tmp_path_factory.mktemp("routed")
+    with mock.patch.dict(os.environ, LIT_LLM_CACHE=str(folder / "cache")):
+        assert command(f"{routing.write_config(folder, llama)} --trainer.default_root_dir {folder / 'run'}") == 0
+    return folder / "run"

@@ -36,7 +36,7 @@ def test_links_and_the_project_s_paths_exist(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
         path = page.parent / target if target else page
         assert path.exists() and (not anchor or anchor in anchors(path)), f"{target}#{anchor}"
-    for path in re.findall(r"(?<![\w./])(?:configs|scripts|tests)/[\w./-]*\w", text):
+    for path in re.findall(r"(?<![\w./])(?:configs|examples|scripts|tests)/[\w./-]*\w", text):
         assert (ROOT / path).exists(), path
 
 
@@ -72,6 +72,7 @@ ELSEWHERE = re.compile(r"num_nodes|^push|hub_repo|wandb|clips\.pth|alpaca_en_dem
 def checkout(llama):
     """The shipped configs, a user's rows, and a tiny model in the place of the real one."""
     shutil.copytree(ROOT / "configs", "configs")
+    shutil.copytree(ROOT / "examples", "examples")
     Path(MODEL).parent.mkdir()
     Path(MODEL).symlink_to(llama)
     (row,) = blocks(ROOT / "docs/quickstart.md", "json")

@@ -23,7 +23,7 @@ LAYERS = [
     {"forecast"},
     {"checkpoint"},
     {"inference"},
-    {"export"},
+    {"evaluation", "export"},
     {"strategies"},
     {"tracking"},
     {"callbacks"},

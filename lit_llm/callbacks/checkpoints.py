@@ -1,5 +1,6 @@
 """Saves checkpoints between optimizer steps, and keeps the newest few and the best."""
 
+import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from lit_llm.compat.lightning import is_stopping, validation_is_due
 from lit_llm.errors import require
 from lit_llm.run_folder import CheckpointFolder
 from lit_llm.storage import remove, replace
+from lit_llm.trainer_settings import Monitor
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class CheckpointOptions:
     Attributes:
         every_n_steps: Also save after every so many optimizer steps.
         keep: How many of the newest checkpoints to keep.
-        best: Also keep `best.ckpt`, from the validation with the lowest loss.
+        best: Also keep `best.ckpt`, from the validation with the best `validation.monitor`.
     """
 
     every_n_steps: int | None = None
@@ -92,12 +94,15 @@ class CheckpointSaver(L.pytorch.callbacks.Checkpoint):
         if trainer.sanity_checking or not self._has_stepped:
             return
         loss = float(trainer.callback_metrics["val/loss"])
-        is_best = loss < self.best.best_loss
+        cost = _cost(trainer)
+        # A metric such as exact match often ties, and then the lower loss wins.
+        is_better = not self.best.best_step or (cost, loss) < (self.best.best_cost, self.best.best_loss)
+        is_best = is_better and math.isfinite(loss)
         if is_unscheduled(trainer):
             # An unbroken run has no such validation. This step stands in only until a scheduled one has a best.
             is_best = is_best and not self.best.best_step
         elif is_best:
-            self.best = BestValidation(loss, trainer.global_step)
+            self.best = BestValidation(loss, trainer.global_step, cost)
         writes_best = is_best and self.options.best
         if self._is_due or is_stopping(trainer):
             self.save(trainer, writes_best)
@@ -132,3 +137,11 @@ class CheckpointSaver(L.pytorch.callbacks.Checkpoint):
                 remove(leftover)
         trainer.save_checkpoint(path, weights_only=False)
         leave_untimed(trainer)
+
+
+def _cost(trainer: L.Trainer) -> float:
+    monitor = Monitor.of(trainer)
+    if monitor.name == "loss":
+        return 0.0
+    value = float(trainer.callback_metrics[monitor.tag])
+    return value if monitor.lower_is_better else -value

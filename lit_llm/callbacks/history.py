@@ -64,7 +64,7 @@ class History(L.Callback):
     def _describe(self, trainer: L.Trainer, module: ModuleView) -> None:
         prepared = module.data.prepared
         paths = [source["path"] for source in module.data.sources["train"] if isinstance(source["path"], str)]
-        self.state.settings = as_plain_data(_settings(trainer, module))
+        self.state.settings = as_plain_data(result_settings(trainer, module))
         self.state.data = _parts(prepared)
         self.state.hub_datasets = sorted({path for path in paths if is_hub_name(path) and not Path(path).exists()})
         self.state.dropped = dict(prepared.row_counts.dropped)
@@ -80,7 +80,7 @@ class History(L.Callback):
                 self.state.last[tag] = trainer.global_step, value
 
 
-def _settings(trainer: L.Trainer, module: ModuleView) -> dict[str, Any]:
+def result_settings(trainer: L.Trainer, module: ModuleView) -> dict[str, Any]:
     """What decides the result. Each is named here, so that nothing private comes along."""
     settings = module.settings
     data = module.data

@@ -16,8 +16,8 @@ from lit_llm.strategies.backend import Backend
 from lit_llm.strategies.names import backend_of
 
 
-def require_no_pipeline(backend: Backend) -> None:
-    require(backend.pipeline_stages == 1, "validation.prompts cannot be answered by a pipeline; remove them")
+def require_no_pipeline(backend: Backend, setting: str = "validation.prompts") -> None:
+    require(backend.pipeline_stages == 1, f"{setting} cannot be answered by a pipeline; remove them")
 
 
 class SampleAnswers(L.Callback):

@@ -1,4 +1,4 @@
-"""When validation runs."""
+"""When validation runs, and what it measures."""
 
 import math
 from dataclasses import dataclass
@@ -7,11 +7,18 @@ from typing import Any
 import lightning as L
 from lightning.pytorch.callbacks import EarlyStopping
 
+from lit_llm.callbacks.answer_metrics import AnswerMetrics
 from lit_llm.callbacks.module_view import view_of
 from lit_llm.callbacks.samples import SampleAnswers
 from lit_llm.checkpoint.format import PATIENCE_KEY
 from lit_llm.compat.lightning import validation_is_due
+from lit_llm.data.module import PostTrainingData
 from lit_llm.errors import require
+from lit_llm.evaluation.metrics import ANSWER_METRICS, LOWER_IS_BETTER, metric_name
+from lit_llm.evaluation.questions import warn_of_long_references
+from lit_llm.trainer_settings import Monitor
+
+_ALWAYS_LOGGED = ("loss", "token_accuracy", "reward_accuracy")  # the last for pairs only
 
 
 @dataclass(frozen=True)
@@ -22,9 +29,11 @@ class ValidationOptions:
         every_n_steps: Validate after every so many optimizer steps. By default, after each epoch.
         at_start: Validate before the first step too, for a figure to compare with.
         prompts: Prompts to answer at each validation, in the terminal and in TensorBoard.
-        max_new_tokens: Where those answers are cut.
-        patience: Stop early, after so many validations in a row that did not lower the loss.
-        min_delta: By how much the loss must fall to count.
+        metrics: Those of `lit-llm evaluate`, such as `exact_match`, or a `module.function`. The rows are then answered.
+        monitor: What the best checkpoint and `patience` follow. By default the first of `metrics`, or else `loss`.
+        max_new_tokens: Where the answers for `prompts` and `metrics` are cut.
+        patience: Stop early, after so many validations in a row that did not improve on the monitored metric.
+        min_delta: By how much that metric must improve to count.
     """
 
     every_n_steps: int | None = None
@@ -33,6 +42,8 @@ class ValidationOptions:
     max_new_tokens: int = 128
     patience: int | None = None
     min_delta: float = 0.0
+    metrics: list[str] | None = None
+    monitor: str | None = None
 
     def __post_init__(self) -> None:
         require(self.every_n_steps is None or self.every_n_steps > 0, "validation.every_n_steps must be at least 1")
@@ -41,17 +52,48 @@ class ValidationOptions:
         require(self.patience is None or self.patience > 0, "validation.patience must be at least 1")
         require(0 <= self.min_delta < math.inf, f"validation.min_delta must be 0 or more, not {self.min_delta}")
         require(self.patience or not self.min_delta, "validation.min_delta needs validation.patience")
+        require(not isinstance(self.metrics, str), "validation.metrics is a list, as in [exact_match]")
+        for name in self.answer_metrics:
+            advice = f"choose from {', '.join(ANSWER_METRICS)}, or give your own as module.function"
+            advice = "for pairs, set monitor: reward_accuracy" if name == "preference_accuracy" else advice
+            require(name in ANSWER_METRICS or "." in name, f'validation.metrics cannot have "{name}"; {advice}')
+        known = [*_ALWAYS_LOGGED, *map(metric_name, self.answer_metrics)]
+        problem = f"validation.monitor is {self.monitor}, which is not logged; add it to validation.metrics"
+        require(self.monitored in known, f"{problem}, or choose from {', '.join(known)}")
 
-    def require_rows(self, count: int, picks_best: bool = False) -> None:
-        is_wanted = self.every_n_steps or self.at_start or self.prompts or self.patience or picks_best
+    @property
+    def answer_metrics(self) -> list[str]:
+        return [name for name in self.metrics or [] if name not in _ALWAYS_LOGGED]
+
+    @property
+    def monitored(self) -> str:
+        return metric_name((self.monitor or next(iter(self.metrics or []), "loss")).removeprefix("val/"))
+
+    def require_rows(self, data: PostTrainingData, picks_best: bool = False) -> None:
+        count = len(data.prepared.splits["validation"])
+        is_timed = self.every_n_steps or self.at_start or self.patience
+        is_wanted = is_timed or self.prompts or self.metrics or self.monitor or picks_best
         remedy = "set data.holdout or data.val_sources"
         require(count or not is_wanted, f"validation is configured, but there are no validation rows: {remedy}")
+        is_for_pairs = "reward_accuracy" in (self.monitored, *(self.metrics or []))
+        require(data.pairs or not is_for_pairs, "validation: reward_accuracy needs preference pairs")
+        if self.answer_metrics:
+            questions = AnswerMetrics(self.answer_metrics).questions(data, "validation")
+            warn_of_long_references(questions, self.max_new_tokens, "validation.max_new_tokens")
 
     def answering(self) -> list[L.Callback]:
-        return [SampleAnswers(self.prompts, self.max_new_tokens)] if self.prompts else []
+        callbacks: list[L.Callback] = []
+        if self.prompts:
+            callbacks.append(SampleAnswers(self.prompts, self.max_new_tokens))
+        if self.answer_metrics:
+            callbacks.append(AnswerMetrics(self.answer_metrics, self.max_new_tokens))
+        return callbacks
 
     def stopping(self) -> list[L.Callback]:
-        return [_Patience(self.patience, self.min_delta)] if self.patience else []
+        name = self.monitored
+        answer_tokens = None if name in _ALWAYS_LOGGED else self.max_new_tokens
+        monitor = Monitor(name, name in LOWER_IS_BETTER, answer_tokens)
+        return [monitor, _Patience(monitor, self.patience, self.min_delta)] if self.patience else [monitor]
 
     def trainer_settings(self, resuming: bool) -> dict[str, Any]:
         settings: dict[str, Any] = {"num_sanity_val_steps": -1} if self.at_start and not resuming else {}
@@ -88,8 +130,9 @@ class ResumedPatience(L.Callback):
 
 
 class _Patience(EarlyStopping):
-    def __init__(self, patience: int, min_delta: float) -> None:
-        super().__init__("val/loss", min_delta, patience, check_on_train_epoch_end=False)
+    def __init__(self, monitor: Monitor, patience: int, min_delta: float) -> None:
+        mode = "min" if monitor.lower_is_better else "max"
+        super().__init__(monitor.tag, min_delta, patience, mode=mode, check_on_train_epoch_end=False)
 
     @property
     def state_key(self) -> str:

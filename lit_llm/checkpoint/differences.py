@@ -155,11 +155,15 @@ def _of_last_rate(checkpoint: Checkpoint, now: RunDescription) -> list[str]:
 
 
 def of_validation_loss(checkpoint: Checkpoint, now: RunDescription) -> list[str]:
-    """Those that change what `val/loss` measures: the objective's settings, and the rows."""
+    """Those that change what the monitored metric measures: the metric, the objective's settings, and the rows."""
     comparison: Comparison = {
         f"model.{name}": (was, now.objective_settings.get(name)) for name, was in checkpoint.objective_settings.items()
     }
     comparison["model.router_aux_loss"] = checkpoint.router_aux_loss, now.settings.router_aux_loss
+    monitor = checkpoint.loop_settings.get("monitor", "loss")
+    comparison["validation.monitor"] = monitor, now.loop.monitor
+    if monitor == now.loop.monitor:
+        comparison["validation.max_new_tokens"] = checkpoint.loop_settings.get("answer_tokens"), now.loop.answer_tokens
     saved = checkpoint.data_state
     if saved and saved.validation_rows not in (None, now.data.validation_rows):
         comparison["the number of validation rows"] = saved.validation_rows, now.data.validation_rows

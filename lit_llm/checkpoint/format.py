@@ -46,6 +46,7 @@ class BestValidation:
 
     best_loss: float = float("inf")
     best_step: int = 0
+    best_cost: float = 0.0  # a monitored metric other than the loss, negated if higher is better
 
 
 @dataclass(frozen=True)

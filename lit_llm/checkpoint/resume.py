@@ -27,7 +27,7 @@ class Resumption:
     Attributes:
         changes: Each setting that differs, with its old value and its new.
         earlier_changes: Those of earlier resumes, which the checkpoint's weights have been through.
-        restarts_validation: Whether `val/loss` now measures something else, so that old values cannot be compared.
+        restarts_validation: Whether the monitored metric now measures something else, so its old values are void.
     """
 
     step: int
@@ -47,7 +47,7 @@ class Resumption:
             for change in self.dated_changes:
                 terminal.warn(f"changed on resuming: {change}")
             if self.restarts_validation:
-                terminal.note("val/loss now measures something else: the best checkpoint and patience start afresh")
+                terminal.note("Validation now measures something else: the best checkpoint and patience start afresh")
         elif self.changes or self.step > self.total_steps:
             named = "; ".join(self.changes) or f"the run is to end at step {self.total_steps:,}"
             terminal.warn(f"{named}. No step is left to take, so the weights stay those of step {self.step:,}")

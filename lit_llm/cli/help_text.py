@@ -45,6 +45,7 @@ USUAL = {
         ("--trainer.strategy fsdp", "ddp, fsdp, zero2 or zero3"),
         ("--trainer.precision bf16-mixed", "by default it suits the device"),
         ("--validation.every_n_steps 100", "by default after each epoch"),
+        ("--validation.metrics [exact_match]", "answer the validation rows; the best checkpoint follows this"),
         ("--checkpoint.every_n_steps 100", "by default only at the end"),
         ("--ckpt_path last", "resume, from a checkpoint or the run folder's last or best"),
         ("--tracking.wandb true", "beside TensorBoard; also trackio, swanlab and csv"),

@@ -22,6 +22,8 @@ COMMANDS = {
     "export": ("export", "Write a checkpoint as a model that plain transformers loads."),
     "push": ("export", "Upload an exported model or adapter to the hub."),
     "generate": ("generate", "Answer a prompt with a trained model, or chat with it."),
+    "predict": ("predict", "Answer each row of a file."),
+    "evaluate": ("compare", "Compare runs with their base model on held-out rows, and write a report."),
     "convert": ("convert", "Print the lit-llm config for an Axolotl config."),
     "recipes": ("recipes", "List the shipped configs, or print one."),
 }

@@ -13,4 +13,4 @@ def prefer_int(parser: ArgumentParser) -> None:
     for action in parser._actions:
         hint = getattr(action, "_typehint", None)
         if get_origin(hint) is Union and {int, float} <= set(get_args(hint)):
-            action._typehint = Union[(int, *get_args(hint))]  # type: ignore[attr-defined]  # noqa: UP007
+            action._typehint = Union[(int, *get_args(hint))]  # type: ignore[attr-defined]

@@ -190,9 +190,13 @@ def steps_until_repeats(plan: Plan, first: int, end: float) -> list[np.ndarray]:
     return steps
 
 
+def evaluation_sample(examples: int, most: int | None, seed: int) -> np.ndarray:
+    return np.sort(permutation(examples, seed, "evaluation")[:most])
+
+
 def evaluation_steps(split: Split, splitter: Splitter, most: int | None = None, seed: int = 0) -> list[np.ndarray]:
     """Every example of `split` once, or a sample of `most`, in steps that each hold one source."""
-    drawn = np.sort(permutation(len(split), seed, "evaluation")[:most])
+    drawn = evaluation_sample(len(split), most, seed)
     budget = _MICRO_BATCHES_PER_EVALUATION_STEP * splitter.micro_batch_tokens * splitter.ranks
     steps = []
     for start, end in pairwise(split.bounds):

@@ -1,1 +1,1 @@
-"""Loading an export, and generating text with it."""
+"""Loading a trained model, and generating text with it."""

@@ -12,7 +12,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from lit_llm import terminal
 from lit_llm.batch import Tokens
 from lit_llm.data.chat import ChatTemplate
+from lit_llm.data.chat.adapting import adapted, template_for
+from lit_llm.data.chat.choice import choose
+from lit_llm.data.formats.prompts import PREAMBLE_ROLES
+from lit_llm.data.notes import RowNotes
 from lit_llm.data.placeholder import Placeholder
+from lit_llm.data.records import Conversation
 from lit_llm.data.token_ids import opening_ids, plain_ids
 from lit_llm.errors import require
 from lit_llm.inference.generation import answer
@@ -38,7 +43,8 @@ class Prompter:
         self.system_messages = [] if system is None else [{"role": "system", "content": system}]
         if prompt_format == "chat" or (prompt_format is None and tokenizer.chat_template):
             require(tokenizer.chat_template, "the model has no chat template, so its format can only be text")
-            self.template = ChatTemplate(tokenizer, kwargs=template_kwargs)
+            is_alpaca = tokenizer.chat_template == choose(tokenizer, "alpaca")[1]  # which takes a row's input apart
+            self.template = ChatTemplate(tokenizer, "alpaca" if is_alpaca else None, template_kwargs)
         else:
             for name, value in (("system message", system), ("chat_template_kwargs", template_kwargs)):
                 require(value is None, f"the model is prompted with bare text, so it takes no {name}")
@@ -64,6 +70,18 @@ class Prompter:
             ids = plain_ids(self.tokenizer, text[:-1])
         opening = opening_ids(self.tokenizer)
         return ids if ids[:1] == opening else opening + ids
+
+    def conversation_ids(self, chat: Conversation) -> list[int]:
+        """The ids after which the model answers a row's chat, with the row's tools and template variables."""
+        assert self.template is not None
+        if len(chat.messages) == 1 and self.template.templated.prompt_length(chat.messages[0]["content"], ""):
+            return plain_ids(self.tokenizer, chat.messages[0]["content"])
+        notes = RowNotes()
+        template = template_for(self.template, [chat], notes)
+        chat = adapted(template, chat, notes)
+        system = [] if chat.messages[0]["role"] in PREAMBLE_ROLES else self.system_messages
+        text = template.render([*system, *template.messages_of(chat)], chat.tools or None, prompt=True)
+        return plain_ids(self.tokenizer, text)
 
     def use_features(self, placeholder: Placeholder, feature_id: str) -> None:
         require(self.template, "features need a model that is prompted in the chat format")

@@ -1,4 +1,4 @@
-"""The settings of sampling. This module imports no torch, so `lit-llm generate --help` is quick."""
+"""The settings of decoding. This module imports torch late, so `lit-llm generate --help` is quick."""
 
 import math
 from dataclasses import dataclass
@@ -45,3 +45,21 @@ class Sampling:
         if self.repetition_penalty:
             settings["repetition_penalty"] = float(self.repetition_penalty)
         return settings
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How answers are generated. `batch_size` is the most prompts that are answered at once."""
+
+    max_new_tokens: int
+    sampling: Sampling = Sampling()
+    batch_size: int = 32
+    seed: int | None = None
+
+    def seed_sampling(self) -> None:
+        import torch
+
+        if self.seed is not None:
+            torch.manual_seed(self.seed % 2**64)
+        elif self.sampling.temperature:
+            torch.seed()

@@ -127,12 +127,20 @@ def check_adapter(folders: Sequence[str], index: int) -> None:
     """Require that `folders[index]` holds an adapter, and follows the adapters that it was trained on top of."""
     folder = folders[index]
     hint = f"; did you mean {Path(folder) / 'adapter'}?" if (Path(folder) / "adapter").is_dir() else ""
-    is_complete = (Path(folder) / _CONFIG).is_file() and _weights_file(folder)
-    require(is_complete, f"adapters: {folder} is not a folder with {_CONFIG} and {_WEIGHTS[0]}{hint}")
-    needed = sorted((Path(folder) / _EARLIER).glob("[0-9]*"), key=lambda path: int(path.name))
+    require(is_adapter(folder), f"adapters: {folder} is not a folder with {_CONFIG} and {_WEIGHTS[0]}{hint}")
+    needed = adapters_before(folder)
     if needed and list(map(_digest, needed)) != list(map(_digest, folders[:index])):
-        listed = ", ".join(map(str, [*needed, folder]))
+        listed = ", ".join([*needed, str(folder)])
         raise UserError(f"adapters: {folder} was trained on top of other adapters; list them all: [{listed}]")
+
+
+def is_adapter(folder: str | Path) -> bool:
+    return (Path(folder) / _CONFIG).is_file() and _weights_file(folder) is not None
+
+
+def adapters_before(folder: str | Path) -> list[str]:
+    """The copies in `folder` of the adapters that it was trained on top of, in order."""
+    return [str(copy) for copy in sorted((Path(folder) / _EARLIER).glob("[0-9]*"), key=lambda path: int(path.name))]
 
 
 def copy_earlier_adapters(folders: Sequence[str], adapter: Path) -> None:

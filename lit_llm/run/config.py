@@ -59,13 +59,13 @@ class RunConfig:
         return step
 
     def require_validation_rows(self) -> None:
-        count = len(self.data.prepared.splits["validation"])
         picks_best = self.export.checkpoint == "best"
-        self.validation.require_rows(count, picks_best)
+        self.validation.require_rows(self.data, picks_best)
         if self.trainer["limit_val_batches"] == 0:
             problem = "needs validation, which trainer.limit_val_batches: 0 turns off"
             require(not picks_best, f"export.checkpoint: best {problem}")
             require(not self.validation.patience, f"validation.patience {problem}")
+            require(not self.validation.metrics, f"validation.metrics {problem}")
 
     def fit_arguments(self, resuming: bool) -> dict[str, Any]:
         """The Trainer's arguments that follow from the other settings."""

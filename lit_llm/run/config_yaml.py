@@ -86,8 +86,12 @@ class ConfigWriter(L.Callback):
         if trainer.is_global_zero and not self._is_written and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             with atomically(self.folder.config) as path:
                 path.write_text(self.text, encoding="utf-8")
+            data = view_of(pl_module).data
+            if data.system_prompt and data.system_prompt != data.init_args.get("system_prompt"):  # it is from a file
+                with atomically(self.folder.system_prompt) as path:
+                    path.write_text(data.system_prompt, encoding="utf-8")
             try:
-                view_of(pl_module).data.prepared.write_dropped_rows(self.folder.dropped_rows)
+                data.prepared.write_dropped_rows(self.folder.dropped_rows)
             except OSError as error:
                 terminal.warn(f"{self.folder.dropped_rows} could not be written: {first_line(error)}")
         self._is_written = True

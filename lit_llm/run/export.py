@@ -27,7 +27,7 @@ def policy_in(path: Path, **source: Any) -> Policy:
 
 
 def best_of(folder: RunFolder, trust_remote_code: bool) -> tuple[Policy, RunHistory]:
-    """The policy with the lowest validation loss, and its history."""
+    """The policy of the best validation, and its history."""
     require(folder.best.exists(), "export.checkpoint is best, but no validation gave a finite loss")
     checkpoint = Checkpoint.read(folder.best, verify=True)
     terminal.note(f"The best checkpoint, which is exported, is that of step {checkpoint.step:,}")

@@ -59,6 +59,8 @@ def check_callbacks(dry_run: DryRun) -> None:
     config = dry_run.config
     if config.validation.prompts:
         require_no_pipeline(dry_run.backend)
+    if config.validation.answer_metrics:
+        require_no_pipeline(dry_run.backend, "validation.metrics")
     profiler = config.trainer["profiler"]
     has_other_profiler = profiler == "pytorch" or isinstance(profiler, PyTorchProfiler)
     config.profile.require_fit(dry_run.trainer_settings.ranks, has_other_profiler)

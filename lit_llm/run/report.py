@@ -91,15 +91,17 @@ def print_ending(folder: RunFolder, has_model: bool, has_validation: bool) -> No
         lines["Export"] = f"lit-llm export {quoted(folder.last)} my-model"
     if has_validation and folder.last.exists():
         lines["Score"] = f"lit-llm validate --ckpt_path {quoted(folder.last)}"
+    if has_validation and (folder.model.exists() or folder.adapter.exists()):
+        lines["Judge"] = f"lit-llm evaluate {quoted(folder.path)}"
     if folder.tensorboard.exists():
         lines["Curves"] = f"tensorboard --logdir {quoted(folder.tensorboard)}"
     print_table(**lines)
 
 
 def _headline(figures: dict[str, float]) -> dict[str, float]:
-    return {
-        name: value for name, value in figures.items() if any(key in name for key in ("loss", "accuracy", "margin"))
-    }
+    """All but the figures of a pair's two sides, and of the experts."""
+    details = ("_chosen", "_rejected", "_load")
+    return {name: value for name, value in figures.items() if "loss" in name or not name.endswith(details)}
 
 
 def print_table(**lines: str) -> None:

@@ -14,6 +14,7 @@ import yaml
 from lit_llm import terminal
 from lit_llm.callbacks.checkpoints import CheckpointOptions, CheckpointSaver
 from lit_llm.callbacks.ending import EarlyEnd
+from lit_llm.callbacks.hparams import HParams
 from lit_llm.callbacks.interruption import Interruption
 from lit_llm.callbacks.profiler import ProfileOptions, Profiler
 from lit_llm.callbacks.teardown import TeardownInPlace
@@ -234,6 +235,8 @@ class Run:
         saver = CheckpointSaver(folder.checkpoints, config.checkpoint) if saves else None
         # No signal reaches a Ray worker, and Ray itself watches for a failure.
         interruption = Interruption(saver, request=folder.stop_request if placement else None)
+        # Points beyond the checkpoint are from the attempt that was cut short, and TensorBoard is told to drop them.
+        board = Board(folder.tensorboard, purge_step=step + 1 if path else 0)
         callbacks = [
             Throughput(),
             None if placement else watch,
@@ -241,6 +244,7 @@ class Run:
             ValidationAtEnds(),
             config_yaml.ConfigWriter(folder, text),
             report.Report(folder, step),
+            HParams(board),
             EarlyEnd(folder),
             TeardownInPlace(),
             *config.validation.answering(),
@@ -251,8 +255,6 @@ class Run:
             Profiler(folder.path / "profile", config.profile) if config.profile.steps else None,
         ]
         arguments = {"default_root_dir": str(folder.path), **config.fit_arguments(resuming=path is not None)}
-        # Points beyond the checkpoint are from the attempt that was cut short, and TensorBoard is told to drop them.
-        board = Board(folder.tensorboard, purge_step=step + 1 if path else 0)
 
         with Trackers(config.tracking, folder.path, yaml.safe_load(text), step) as trackers, closing(interruption):
             loggers = [board, *trackers.loggers]

@@ -11,6 +11,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.loggers.logger import rank_zero_experiment
 from lightning.pytorch.utilities import rank_zero_only
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import SummaryWriter
 
@@ -37,6 +38,12 @@ class Board(TensorBoardLogger):
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         super().log_metrics(metrics, step)
         self._events.flush()
+
+    @rank_zero_only
+    def log_settings(self, settings: Mapping[str, bool | float | str], step: int) -> None:
+        """For the HParams view. With no list of columns, it shows every setting and curve that any run has."""
+        summary = hparams_pb(settings, trial_id=str(self._events.folder.parent))
+        self._events.add_event(Event(wall_time=time.time(), step=step, summary=summary))
 
     def save(self) -> None:
         if self.hparams:
