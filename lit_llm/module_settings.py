@@ -1,11 +1,12 @@
 """The settings of a LightningModule, and what follows from them before any weight is loaded."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, get_args
 
 from lit_llm.data.module import PostTrainingData
-from lit_llm.errors import require
+from lit_llm.errors import UserError, require
 from lit_llm.model.config import max_positions
 from lit_llm.model.loading import ModelSource
 from lit_llm.model.self_check import Attention, Kernels
@@ -28,7 +29,7 @@ class ModuleSettings:
     """
 
     source: ModelSource
-    tuning: Tuning
+    given_tuning: Tuning
     optimizer: OptimizerOptions
     schedule: ScheduleOptions
     lr: float
@@ -49,7 +50,7 @@ class ModuleSettings:
 
     def __post_init__(self) -> None:
         if (self.source.projector or {}).get("alone"):
-            require(type(self.tuning) is Full, "projector.alone trains nothing else, so it takes no tuning")
+            require(type(self.given_tuning) is Full, "projector.alone trains nothing else, so it takes no tuning")
         self.optimizer.check()
         require(self.schedule.min_lr <= self.lr, f"schedule.min_lr is above the peak rate of {self.lr:g}")
         require(self.gradient_checkpointing >= 0, "gradient_checkpointing is true, false, or N for every Nth layer")
@@ -57,6 +58,12 @@ class ModuleSettings:
         require(self.kernels in ("auto", "liger", "plain"), "kernels is one of auto, liger, plain")
         require(not (self.compile and self.kernels == "liger"), "set compile or kernels: liger, not both")
         require((self.router_aux_loss or 0) >= 0, f"router_aux_loss cannot be negative, and is {self.router_aux_loss}")
+
+    @cached_property
+    def tuning(self) -> Tuning:
+        with suppress(UserError):  # a model that cannot be found is reported where it is checked
+            return self.given_tuning.for_source(self.source)
+        return self.given_tuning
 
     @property
     def max_positions(self) -> int | None:

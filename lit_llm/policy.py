@@ -10,11 +10,13 @@ import xxhash
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from lit_llm import terminal
 from lit_llm.errors import require
-from lit_llm.model.layers import move_buffers
+from lit_llm.model.layers import layers_of, move_buffers
 from lit_llm.model.loading import ModelSource
 from lit_llm.model.projector import NAME as PROJECTOR
 from lit_llm.model.projector import Projector, ProjectorOptions, without_projector
+from lit_llm.model.quantized_tensor import QuantizedTensor, stored_tensors
 from lit_llm.model.spilling import spill, spilling
 from lit_llm.model.towers import is_within, put_back, set_aside, weights_aside
 from lit_llm.optim import by_decay
@@ -84,7 +86,7 @@ class Policy:
         base: PreTrainedModel | None = None,
     ) -> None:
         self.source = source
-        self.tuning = tuning
+        self.tuning = tuning = tuning.for_source(source)
         self.build = build
         self.chat: Chat | None = None
         self.spare_files: dict[str, dict[str, bytes]] = {}  # its config and tokenizer, once a checkpoint has them
@@ -96,7 +98,9 @@ class Policy:
         new_tokens: list[int] = []
         if base is None:
             with spilling(lazily):
-                base, new_tokens = source.load(self._dtype, build.seed, self._is_lazy)
+                base, new_tokens = source.load(self._dtype, build.seed, self._is_lazy, tuning.keeps_prequantized)
+            if source.prequantized and not tuning.keeps_prequantized:
+                terminal.note(f"{source.name} is in {source.prequantized.bits} bits, and is dequantised on loading")
         self.projector = self._projector_for(base) if build.feature_width else None
         self.digest = _whole_digest(base, *filter(None, [self.projector])) if with_digest else None
         self.start = _sample_digest(list(base.parameters()))[:8] if source.can_be_reloaded else None
@@ -155,6 +159,15 @@ class Policy:
     def place(self, device: torch.device) -> None:
         self.active.place(device, self.settle)
 
+    def quantize_mapped(self, device: torch.device) -> None:
+        """Round a mapped policy's frozen layers as training did. Each is quantised on `device`, and then spilled."""
+        for layer in layers_of(self.model):
+            self.active.quantize(layer, device, self.settle)
+            for weight in layer.parameters():
+                if isinstance(weight, QuantizedTensor):
+                    self.settle(weight, torch.device("cpu"))
+                    weight.quantized.values = spill(weight.quantized.values)
+
     def set_towers_aside(self) -> None:
         set_aside(self.model, self.towers)
 
@@ -183,7 +196,7 @@ class Policy:
         config = self.source.config.to_dict()
         incidental = ("_name_or_path", "dtype", "transformers_version", "use_cache")
         return {
-            "weights": self.digest,
+            "weights": [self.digest, *self.source.adapter_digests] if self.source.init_from else self.digest,
             "config": {key: value for key, value in config.items() if key not in incidental},
             "tuning": None if self.tuning.starts_as_base else [self.tuning.describe(), self.build.seed],
             "dtype": self._dtype,
@@ -194,7 +207,8 @@ class Policy:
         for name, buffer in self.buffers().items():
             buffer.data = weights[name].to(buffer.dtype)
         for name, weight in self.model.named_parameters():
-            weight.data = spill(weights.get(name, weight.data).to(self.dtype_of(weight)))
+            if not isinstance(weight, QuantizedTensor):
+                weight.data = spill(weights.get(name, weight.data).to(self.dtype_of(weight)))
 
     def to_save(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """Of the model's `weights`, those that a checkpoint holds. A quantised one is saved as its master."""
@@ -217,7 +231,7 @@ class Policy:
 def _whole_digest(*parts: nn.Module) -> str:
     """Of the values alone, so that a weight gives the same before it is settled and after."""
     digest = xxhash.xxh3_128()
-    for tensor in (one for part in parts for one in part.state_dict().values()):
+    for tensor in (one for part in parts for weight in part.state_dict().values() for one in stored_tensors(weight)):
         for piece in tensor.flatten().split(2**20):
             digest.update(piece.to("cpu", torch.float32).numpy().data)
     return digest.hexdigest()
@@ -225,5 +239,6 @@ def _whole_digest(*parts: nn.Module) -> str:
 
 def _sample_digest(weights: list[Tensor]) -> str:
     """Tells models apart by a sample of each tensor, rounded so that fp32 and bf16 copies agree."""
-    samples = (weight.detach().flatten()[:1024].to("cpu", torch.bfloat16).float().numpy() for weight in weights)
+    stored = (stored_tensors(weight)[0] for weight in weights)
+    samples = (one.detach().flatten()[:1024].to("cpu", torch.bfloat16).float().numpy() for one in stored)
     return xxhash.xxh3_128_hexdigest(b"".join(sample.tobytes() for sample in samples))

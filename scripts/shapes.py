@@ -14,7 +14,7 @@ from pathlib import Path
 
 from gpu_suite.model import write_tokenizer
 from gpu_suite.workloads import WORDS
-from transformers import Gemma4Config, GptOssConfig, PreTrainedConfig, Qwen3_5Config
+from transformers import Gemma4Config, GptOssConfig, LlamaConfig, PreTrainedConfig, Qwen3_5Config
 
 GEMMA_E4B = {
     "num_hidden_layers": 42,
@@ -23,6 +23,15 @@ GEMMA_E4B = {
     "num_key_value_heads": 2,
     "num_kv_shared_layers": 18,
     "final_logit_softcapping": 30.0,
+}
+LLAMA_70B = {
+    "num_hidden_layers": 80,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
 }
 ROWS = 1024
 WORDS_BY_ROLE = {"user": (100, 500), "assistant": (200, 1000)}
@@ -34,6 +43,7 @@ def configs() -> dict[str, PreTrainedConfig]:
         "qwen3.5-9b": Qwen3_5Config(text_config={"eos_token_id": 0}, vision_config={"out_hidden_size": 4096}),
         "gemma4-e4b": Gemma4Config(text_config=GEMMA_E4B | {"eos_token_id": 0}, vision_config={}, audio_config={}),
         "gpt-oss-20b": GptOssConfig(num_hidden_layers=24, num_local_experts=32, eos_token_id=0),
+        "llama-70b": LlamaConfig(**LLAMA_70B, eos_token_id=0),
     }
 
 

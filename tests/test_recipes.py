@@ -86,6 +86,17 @@ def test_its_long_context_overlay(smollm3):
 
 
 @pytest.mark.slow
+def test_qlora_on_a_small_llama_on_two_ranks(llama, rows):
+    small = "--data.sources chats.jsonl --data.holdout 2 --data.global_batch_size 4 --trainer.accelerator cpu"
+
+    on_ranks(2, f"{recipe('qlora-llama-70b')} --model.pretrained {llama} {small}")
+
+    adapter = load_file("run/adapter/adapter_model.safetensors")
+    assert len(adapter) == 28 and all(weight.any() for weight in adapter.values())
+    assert not Path("run/model").exists()
+
+
+@pytest.mark.slow
 def test_dpo_on_a_small_qwen_with_orca_rows():
     rows = [{"system": tiny.SYSTEM, "question": f"why {n}?", "chosen": "the sky", "rejected": "no"} for n in range(10)]
     small = "--trainer.num_nodes 1 --trainer.strategy.pipeline 2 --data.global_batch_size 4 --trainer.accelerator cpu"

@@ -88,8 +88,11 @@ class SavedPolicy:
         policy.place(torch.device("cpu"))
         return policy
 
-    def mapped(self, weights: dict[str, Tensor], **changes: Any) -> Policy:
-        """The policy with these `weights`, which are mapped from files and are not copied."""
+    def mapped(self, weights: dict[str, Tensor], device: torch.device | None = None, **changes: Any) -> Policy:
+        """The policy on the CPU with these `weights`, which are mapped from files and are not copied.
+
+        Frozen layers that were quantised for training are quantised again, on `device`.
+        """
         tuning = Tuning.from_description(self.tuning)
         build = Build(**self.build)
         saved = self._loadable(changes)
@@ -110,6 +113,7 @@ class SavedPolicy:
             policy.start = self.start
             self.restore(policy, weights)
             policy.assign(weights)
+            policy.quantize_mapped(device or torch.device("cpu"))
         return policy
 
     def restore(self, policy: Policy, weights: dict[str, Tensor]) -> None:

@@ -8,15 +8,17 @@ import torch
 from lit_llm import terminal
 from lit_llm.checkpoint.history import RunHistory
 from lit_llm.errors import first_line, require
+from lit_llm.export.adapter_files import save_adapter
 from lit_llm.export.from_base import copy_processors, copy_unloaded_tensors, restore_shipped_class
 from lit_llm.export.hub import check_access
 from lit_llm.export.model_card import ModelCard
 from lit_llm.export.options import ExportOptions
+from lit_llm.export.original_base import on_original_base
 from lit_llm.export.quantizing import quantize
 from lit_llm.export.verification import Verification
+from lit_llm.export.vllm_adapter import ServedAdapter
 from lit_llm.export.writing import cast, require_vacant, save_model, save_tokenizer, staging_folder
 from lit_llm.inference.loading import write_format
-from lit_llm.model.adapter_merge import copy_earlier_adapters
 from lit_llm.model.spilling import spilling
 from lit_llm.policy import Policy
 from lit_llm.seeds import seeded
@@ -51,6 +53,7 @@ def export_model(
     history = history or RunHistory()
     device = device or policy.model.device
     require_vacant(folder, overwrite)
+    policy = on_original_base(policy, options, history.rows, device)
     verification = Verification(policy, history.rows, device)
     failure = None
     with seeded(0, "export"), spilling(policy.is_mapped):  # loading and merging draw random numbers
@@ -88,18 +91,20 @@ def export_adapter(
     overwrite: bool = False,
     device: torch.device | None = None,
 ) -> Verification:
-    """As `export_model`, for the adapter alone. `dtype` and `quantize` do not apply to an adapter."""
+    """As `export_model`, for one adapter with all earlier stages. `dtype`, `quantize` and `merge_into` do not apply."""
     folder = Path(folder).expanduser()
     options = options or ExportOptions()
     history = history or RunHistory()
     verification = Verification(policy, history.rows, device or policy.model.device)
-    card = ModelCard(policy, history, options, dtype=None)
     with seeded(0, "export"), spilling(policy.is_mapped):
         with staging_folder(folder, overwrite) as staging:
-            policy.tuning.save_adapter(policy.model, staging)
+            save_adapter(policy, staging)
             save_tokenizer(policy.source.tokenizer, policy.chat, staging)
-            copy_earlier_adapters(policy.source.adapters, staging)
+            served = ServedAdapter.read(policy, staging)
+            card = ModelCard(policy, history, options, dtype=None, served=served)
             _write_side_files(policy, card, staging)
+        if served and served.warning:
+            terminal.warn(f"{folder}: {served.warning}")
         if options.compare:
             verification.adapter(folder)
             _report(verification, card, folder)

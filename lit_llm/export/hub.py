@@ -23,6 +23,7 @@ _SUPERSEDED = [
     "generation_config.json",
     "chat_template.jinja",
     "earlier/*",
+    "earlier_adapters.json",
     METRICS,
     PLOT,
 ]

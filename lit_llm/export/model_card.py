@@ -9,10 +9,12 @@ from typing import Any
 import yaml
 
 from lit_llm.checkpoint.history import Curve, RunHistory
+from lit_llm.export.adapter_files import bare_base, base_revision
 from lit_llm.export.markdown import fenced, folder_name, inline, public, table
 from lit_llm.export.options import ExportOptions, is_hub_id
 from lit_llm.export.plot import loss_plot
 from lit_llm.export.verification import Verification
+from lit_llm.export.vllm_adapter import ServedAdapter
 from lit_llm.policy import Policy
 from lit_llm.secrets import scrub_text
 from lit_llm.terminal import counted
@@ -47,6 +49,7 @@ class ModelCard:
     history: RunHistory
     options: ExportOptions
     dtype: str | None
+    served: ServedAdapter | None = None
 
     def write(self, folder: Path, verification: Verification | None = None) -> None:
         curves = self.history.curves
@@ -57,6 +60,7 @@ class ModelCard:
             _write_metrics(curves, folder / METRICS)
         sections = {
             "Use": fenced(self._usage(), "python"),
+            "Serve the adapter": self._adapter_serving(),
             "Results": self._results(has_plot=bool(plot)),
             "Data": self._data(),
             "Settings": fenced(_as_yaml(self._settings()), "yaml"),
@@ -99,11 +103,15 @@ class ModelCard:
         length = f" for {counted(self.history.step, 'step')}" if self.history.step is not None else ""
         if self.dtype is None:
             files = "This is the adapter alone, for peft."
+            if self.policy.source.adapter_digests:
+                files += " It contains the earlier stages' adapters, so load no other beside it."
         elif self.options.quantize:
             layers = f"Its linear layers are in {_QUANTIZATIONS[self.options.quantize]}, which needs bitsandbytes"
             files = f"{layers}, and its other weights in {self.dtype}."
         else:
             files = f"Its weights are in {self.dtype}."
+        if self.dtype and self.options.merge_into:
+            files += " Its adapter was trained on a quantised base; it is merged, and checked, on the unquantised one."
         return f"Trained from {start}{length}, with lit-llm {version('lit-llm')}. {files}"
 
     def _usage(self) -> str:
@@ -111,7 +119,7 @@ class ModelCard:
         trust = ", trust_remote_code=True" if self.policy.source.trust_remote_code else ""
         system_prompt = self.history.settings.get("system_prompt")
         system = f'{{"role": "system", "content": {scrub_text(system_prompt)!r}}}, ' if system_prompt else ""
-        auto_class = self.policy.source.auto_class.__name__
+        auto_class = (self.policy.source if self.dtype else bare_base(self.policy.source)).auto_class.__name__
         loading = f"model = {auto_class}.from_pretrained(name{trust})"
         return _USAGE.format(
             auto_class=auto_class,
@@ -124,11 +132,21 @@ class ModelCard:
             stops=f", eos_token_id={chat.stop_token_ids}" if chat and not self.dtype else "",
         )
 
+    @property
+    def _base_to_load(self) -> str:
+        return self._base if self._base_is_on_hub else Path(self._base).name  # `run/model` would be sought on the hub
+
+    def _adapter_serving(self) -> str:
+        if self.served is None:
+            return ""
+        revision = base_revision(self.policy.source)
+        command = self.served.command(self._base_to_load, revision, self.options.hub_repo or ".")
+        return "\n\n".join(filter(None, [self.served.warning, command and fenced(command, "sh")]))
+
     def _adapter_loading(self, trust: str) -> str:
-        source = self.policy.source
-        revision = f", revision={source.revision!r}" if source.revision else ""
-        base = self._base if self._base_is_on_hub else Path(self._base).name  # `run/model` would be sought on the hub
-        lines = [f"model = {source.auto_class.__name__}.from_pretrained({base!r}{revision}{trust})"]
+        source = bare_base(self.policy.source)
+        revision = f", revision={base_revision(source)!r}" if base_revision(source) else ""
+        lines = [f"model = {source.auto_class.__name__}.from_pretrained({self._base_to_load!r}{revision}{trust})"]
         if Path(source.name).is_dir():
             lines[0] += "  # put the base's folder here"
         if source.config_overrides:
@@ -136,9 +154,6 @@ class ModelCard:
         rows = self.policy.model.get_input_embeddings().weight.shape[0]
         if rows != source.config.get_text_config().vocab_size:
             lines.append(f"model.resize_token_embeddings({rows})")
-        for number in range(1, len(source.adapters) + 1):
-            lines.append(f'model = PeftModel.from_pretrained(model, name, subfolder="earlier/{number}")')
-            lines.append("model = model.merge_and_unload()")
         return "\n".join([*lines, "model = PeftModel.from_pretrained(model, name)"])
 
     def _results(self, has_plot: bool) -> str:
@@ -167,7 +182,10 @@ class ModelCard:
         model = {name: getattr(source, name) for name in names}
         model["adapters"] = list(map(folder_name, source.adapters))
         changes = {"changed_on_resuming": self.history.changes} if self.history.changes else {}
-        return self.history.settings | {"tuning": self.policy.tuning.describe()} | model | changes
+        tuning = self.policy.tuning.describe()
+        if source.init_from:
+            tuning["init_args"]["init_from"] = folder_name(source.init_from)
+        return self.history.settings | {"tuning": tuning} | model | changes
 
 
 def _findings(verification: Verification | None) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, get_args
 
 from lit_llm import terminal
@@ -13,6 +14,7 @@ Dtype = Literal["float32", "bfloat16", "float16"]
 Quantization = Literal["int8", "int4"]
 Which = Literal["last", "best"]
 
+ORIGINAL = "original"
 _HUB_PART = r"\w(?:[\w.-]{0,94}\w)?"
 
 
@@ -30,6 +32,8 @@ class ExportOptions:
         hub_repo: Upload the model, or without one the adapter, to this hub repository, given as owner/name.
         metrics_repo: Also upload the run's metrics to this data set repository, given as owner/name.
         public: Make those repositories public. By default they are private, and a public one is refused.
+        merge_into: With `original`, a QLoRA adapter is merged into the unquantised base, and not the rounded one.
+            For a base whose files are quantised, the name or folder of the model that it was made from.
     """
 
     model: bool = True
@@ -41,6 +45,7 @@ class ExportOptions:
     hub_repo: str | None = None
     metrics_repo: str | None = None
     public: bool = False
+    merge_into: str | None = None
 
     def __post_init__(self) -> None:
         for name, kind in (("checkpoint", Which), ("dtype", Dtype), ("quantize", Quantization)):
@@ -48,7 +53,7 @@ class ExportOptions:
             choices = get_args(kind)
             is_unset = value is None and name != "checkpoint"
             require(is_unset or value in choices, f"the export's {name} is one of {', '.join(choices)}, not {value}")
-        for name in ("dtype", "quantize"):
+        for name in ("dtype", "quantize", "merge_into"):
             require(self.model or not getattr(self, name), f"export.{name} is set, but export.model is false")
         for name in ("hub_repo", "metrics_repo"):
             # The value is not repeated, since a token may have been pasted in its place.
@@ -62,6 +67,9 @@ class ExportOptions:
         if problem := license_problem(self.license):
             require(not self.hub_repo, problem)
             terminal.warn(problem)
+        base = self.merge_into
+        is_base = base in (None, ORIGINAL) or is_hub_id(str(base)) or Path(str(base)).expanduser().is_dir()
+        require(is_base, f'merge_into is {ORIGINAL}, a model\'s folder or its owner/name, not "{base}"')
         if self.quantize:
             require_package("bitsandbytes", f"an export in {self.quantize}")
 

@@ -13,6 +13,7 @@ from peft import PeftModel
 from transformers import AutoTokenizer, PreTrainedModel
 
 from lit_llm.errors import first_line, require
+from lit_llm.export.adapter_files import bare_base
 from lit_llm.export.comparison import LIMITS, Difference, ReferenceLogits, precision_of, probe_rows
 from lit_llm.export.options import Quantization
 from lit_llm.inference.loading import device_with_room, load_model, weight_files
@@ -68,16 +69,16 @@ class Verification:
                 self._compare(model, quantization)
 
     def adapter(self, folder: Path) -> None:
-        source = self.policy.source
+        source = bare_base(self.policy.source)
+        tuning = self.policy.tuning
         weights = list(self.policy.model.parameters())
         with self._recording():
             self._require_tokenizer(folder)
-            if self.policy.tuning.quantizes:
+            if tuning.quantizes and (not tuning.keeps_prequantized or getattr(tuning, "quantize", None)):
                 self.skipped = "it was trained on a quantised base, and the merged model is what is compared"
             elif not source.can_be_reloaded:
                 self.skipped = "its base was built in memory, and cannot be loaded again"
-            # The base is loaded on the CPU, in fp32 if earlier adapters are merged into it.
-            elif self._fits_on_cpu(sum(4 * one.numel() if source.adapters else one.nbytes for one in weights)):
+            elif self._fits_on_cpu(sum(one.nbytes for one in weights)):
                 base, _ = source.load(min((one.dtype for one in weights), key=lambda dtype: dtype.itemsize), seed=0)
                 device = device_with_room(int(_HEADROOM * sum(one.nbytes for one in weights)), self.device)
                 self._compare(PeftModel.from_pretrained(base, folder, torch_device="cpu").to(device), None)

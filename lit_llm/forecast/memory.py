@@ -118,7 +118,9 @@ class MemoryEstimate:
         copies = (in_stack + counts.outside * degrees.expert * degrees.stages) / counts.total
         # A layer computes while the next arrives, and the embeddings stay throughout; each with its gradient.
         layer = counts.layer * in_stack / max(stack, 1) / degrees.expert
-        gathered = (2 * layer + counts.outside) / degrees.tensor * self._computing_bytes * degrees.gathers
+        share_quantized = counts.quantized / max(stack, 1)
+        layer_bytes = layer * (share_quantized * counts.bits / 8 + (1 - share_quantized) * self._computing_bytes)
+        gathered = (2 * layer_bytes + counts.outside * self._computing_bytes) / degrees.tensor * degrees.gathers
         frozen = self.frozen_parameters * (2 if self.trainer_settings.precision.startswith("bf16") else 4)
         return {
             "weights": weights * copies / degrees.weights + gathered + frozen,

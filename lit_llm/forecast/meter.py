@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lit_llm.compat.torch_ops import FakeTensorMode, OpOverload, TorchDispatchMode, tensors_in
 from lit_llm.forecast.costs import Cost, cost_of
-from lit_llm.tuning.quantized import QuantizedTensor
+from lit_llm.model.quantized_tensor import QuantizedTensor
 
 aten = torch.ops.aten
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from lit_llm.errors import UserError, require
 from lit_llm.inference.loading import PromptFormat, load_model, read_format
 from lit_llm.inference.saved_run import SavedRun
-from lit_llm.model.adapter_merge import adapters_before, is_adapter
+from lit_llm.model.adapter_folders import adapters_before, is_adapter
 from lit_llm.model.loading import ModelSource
 from lit_llm.run_folder import RunFolder
 

@@ -1,79 +1,107 @@
 """Merges LoRA adapters into a model: those of earlier runs when it is loaded, and a trained one for the export."""
 
-import json
-import shutil
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 from pickle import UnpicklingError
 
 import torch
-import xxhash
 from peft import PeftModel, load_peft_weights
 from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
 from transformers import PreTrainedModel
 
 from lit_llm.errors import UserError, first_line, require
+from lit_llm.model.adapter_folders import read_config
+from lit_llm.model.adapter_stage import Stage
 from lit_llm.model.architecture import text_only_view
 from lit_llm.model.projector import BESIDE_AN_ADAPTER, read_tensors
 from lit_llm.model.projector import NAME as PROJECTOR
 from lit_llm.model.spilling import is_spilling, spill
 
-_EARLIER = "earlier"  # an adapter's subfolder with copies of the adapters to merge before it: 1, 2, ...
-_CONFIG = "adapter_config.json"
-_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# peft only warns of these, and would go on with a part of the adapter.
+_MISFITS = {
+    "unexpected adapter keys: ['": "it has weights for layers that the model lacks",
+    "missing adapter keys: ['": "it lacks weights for layers that its config names",
+}
 
 
-def merge_earlier_adapters(model: PreTrainedModel, folders: Sequence[str]) -> PreTrainedModel:
-    """Merge the adapters that earlier runs saved in `folders`, in order. The result is fully trainable."""
-    for folder in folders:
-        if (Path(folder) / BESIDE_AN_ADAPTER).is_file():
-            _load_full_weights(model, Path(folder) / BESIDE_AN_ADAPTER)
-        try:
-            model = _merge_saved(model, folder)
-        except (RuntimeError, ValueError, KeyError, UnpicklingError, SafetensorError) as error:
-            base = json.loads((Path(folder) / _CONFIG).read_bytes()).get("base_model_name_or_path")
-            raise UserError(f"adapters: {folder}, made for {base}, does not fit: {first_line(error)}") from error
-        model.requires_grad_()
-    return model
+def merge_saved(model: PreTrainedModel, folder: str) -> Stage:
+    """Merge into `model` the adapter that an earlier run saved, and give what that changed. All weights then train."""
+    beside = Path(folder) / BESIDE_AN_ADAPTER
+    in_full = _load_full_weights(model, beside) if beside.is_file() else set()
+    adapted, rename = with_saved_adapter(model, folder)
+    stage = Stage.of(adapted, load_peft_weights(folder, device="cpu").keys()).renamed(rename)
+    stage.in_full |= in_full
+    merged = merge_lora(adapted)
+    if merged is not model:
+        model.set_output_embeddings(merged.get_output_embeddings())
+        _retie(model)
+    model.requires_grad_()
+    return stage
 
 
-def _merge_saved(model: PreTrainedModel, folder: str) -> PreTrainedModel:
+def with_saved_adapter(
+    model: PreTrainedModel, folder: str, setting: str = "adapters"
+) -> tuple[PeftModel, Callable[[str], str]]:
+    """The adapter on `model` or on its text model, whichever it was made for, and the names that `model` has for it.
+
+    An adapter is refused unless all of its weights fit. The model may be on the meta device.
+    """
+    try:
+        view = view_for_adapter(model, folder)
+        rename = names_in_whole(model, view)  # before peft wraps the head
+        return _with_adapter(view or model, folder), rename
+    except (RuntimeError, ValueError, KeyError, TypeError, EOFError, UnpicklingError, SafetensorError) as error:
+        base = read_config(folder).get("base_model_name_or_path")
+        mismatch = [line.strip() for line in str(error).splitlines() if "size mismatch" in line]
+        reason = mismatch[0] if mismatch else first_line(error)
+        raise UserError(f"{setting}: {folder}, made for {base}, does not fit: {reason}") from error
+
+
+def view_for_adapter(model: PreTrainedModel, folder: str) -> PreTrainedModel | None:
+    """The class that has the text model alone, if the adapter was made for it. Its keys are shorter."""
     view = text_only_view(model)
-    if view is None or not _is_for_view(folder, model, view):
-        return merge_lora(_with_adapter(model, folder))
-    merged = merge_lora(_with_adapter(view, folder))
-    model.set_output_embeddings(merged.get_output_embeddings())
-    _retie(model)
-    return model
+    if view is None:
+        return None
+    prefix = names_in_whole(model, view)(view.base_model_prefix)
+    return None if any(f".{prefix}." in key for key in load_peft_weights(folder, device="cpu")) else view
 
 
-def _is_for_view(folder: str, model: PreTrainedModel, view: PreTrainedModel) -> bool:
-    """Whether the adapter was made for the class that has the text model alone, whose keys are shorter."""
-    prefix = next(name for name, part in model.named_modules() if part is view.base_model)
-    return not any(f".{prefix}." in key for key in load_peft_weights(folder, device="cpu"))
+def names_in_whole(model: PreTrainedModel, view: PreTrainedModel | None) -> Callable[[str], str]:
+    """A function from the name of a module or weight in `view` to its name in `model`."""
+    names = {part: name for name, part in model.named_modules()}
+    roots = {name: names[part] for name, part in view.named_children() if part in names} if view else {}
+
+    def rename(name: str) -> str:
+        root, dot, rest = name.partition(".")
+        return roots.get(root, root) + dot + rest
+
+    return rename
 
 
 def _with_adapter(model: PreTrainedModel, folder: str) -> PeftModel:
-    """peft only warns of weights that fit no layer, and would leave them out."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "(?s).*unexpected adapter keys")
+        warnings.filterwarnings("ignore", ".*to a meta parameter")
+        warnings.filterwarnings("error", "(?s).*(unexpected|missing) adapter keys")
         try:
             return PeftModel.from_pretrained(model, folder, torch_device="cpu")
         except UserWarning as warning:
-            key = str(warning).partition("unexpected adapter keys: ['")[2].partition("'")[0]
-            raise ValueError(f"it has weights for layers that the model lacks, such as {key}") from None
+            found = {problem: str(warning).partition(words)[2].partition("'")[0] for words, problem in _MISFITS.items()}
+            problems = [f"{problem}, such as {key}" for problem, key in found.items() if key]
+            raise ValueError(problems[0] if problems else str(warning)) from None
 
 
-def _load_full_weights(model: PreTrainedModel, file: Path) -> None:
-    """Load the weights that were trained in full beside an adapter. The projector's are loaded with the projector."""
+def _load_full_weights(model: PreTrainedModel, file: Path) -> set[str]:
+    """Load the weights that were trained in full beside an adapter, but for the projector's. Gives their modules."""
     tensors = read_tensors(file).items()
     weights = {name.removeprefix("base_model.model."): one for name, one in tensors if PROJECTOR not in name}
-    own = model.state_dict()
+    own = model.state_dict(keep_vars=True)
     unfit = [name for name, one in weights.items() if name not in own or own[name].shape != one.shape]
     require(not unfit, f"adapters: {file} has weights that do not fit the model, such as {''.join(unfit[:1])}")
     model.load_state_dict(weights, strict=False)
+    changed = {own[name] for name in weights}
+    return {name.rpartition(".")[0] for name, weight in own.items() if weight in changed}
 
 
 def merge_lora(adapted: PeftModel) -> PreTrainedModel:
@@ -121,38 +149,3 @@ def _merge_and_spill(adapted: PeftModel) -> PreTrainedModel:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All adapters are already merged")
         return adapted.merge_and_unload()
-
-
-def check_adapter(folders: Sequence[str], index: int) -> None:
-    """Require that `folders[index]` holds an adapter, and follows the adapters that it was trained on top of."""
-    folder = folders[index]
-    hint = f"; did you mean {Path(folder) / 'adapter'}?" if (Path(folder) / "adapter").is_dir() else ""
-    require(is_adapter(folder), f"adapters: {folder} is not a folder with {_CONFIG} and {_WEIGHTS[0]}{hint}")
-    needed = adapters_before(folder)
-    if needed and list(map(_digest, needed)) != list(map(_digest, folders[:index])):
-        listed = ", ".join([*needed, str(folder)])
-        raise UserError(f"adapters: {folder} was trained on top of other adapters; list them all: [{listed}]")
-
-
-def is_adapter(folder: str | Path) -> bool:
-    return (Path(folder) / _CONFIG).is_file() and _weights_file(folder) is not None
-
-
-def adapters_before(folder: str | Path) -> list[str]:
-    """The copies in `folder` of the adapters that it was trained on top of, in order."""
-    return [str(copy) for copy in sorted((Path(folder) / _EARLIER).glob("[0-9]*"), key=lambda path: int(path.name))]
-
-
-def copy_earlier_adapters(folders: Sequence[str], adapter: Path) -> None:
-    ignore = shutil.ignore_patterns(_EARLIER, "checkpoint*")
-    for number, folder in enumerate(folders, start=1):
-        shutil.copytree(folder, adapter / _EARLIER / str(number), ignore=ignore)
-
-
-def _weights_file(folder: str | Path) -> Path | None:
-    return next(filter(Path.is_file, (Path(folder) / name for name in _WEIGHTS)), None)
-
-
-def _digest(folder: str | Path) -> str | None:
-    file = _weights_file(folder)
-    return xxhash.xxh3_128_hexdigest(file.read_bytes()) if file else None

@@ -26,10 +26,14 @@ from transformers import (
 from lit_llm import terminal
 from lit_llm.compat.transformers import optional_file
 from lit_llm.errors import UserError, first_line, require
-from lit_llm.model.adapter_merge import check_adapter, merge_earlier_adapters
+from lit_llm.model.adapter_folders import check_adapter, digests, without_contained
+from lit_llm.model.adapter_merge import merge_saved, with_saved_adapter
+from lit_llm.model.adapter_stage import Stage
 from lit_llm.model.architecture import auto_class, require_causal, require_language_model
 from lit_llm.model.config import overridden
+from lit_llm.model.prequantized import Prequantized, replace_bitsandbytes_layers
 from lit_llm.model.projector import Projector, ProjectorOptions, projector_file, read_projector
+from lit_llm.model.quantized_tensor import dequantize_weights
 from lit_llm.model.spilling import spill, spill_loaded_weights
 from lit_llm.model.weight_files import (
     dequantized_format,
@@ -62,9 +66,13 @@ class ModelSource:
     added_tokens: list[str] = field(default_factory=list)
     resize_embeddings: bool = True
     projector: dict[str, Any] | None = None  # the fields of `ProjectorOptions`
+    init_from: str | None = None  # the adapter that the tuning goes on training, which brings its tokenizer
     as_in_0_1: bool = False  # for a checkpoint of 0.1.0: the class that it loaded, and the weights that it trained
 
     def __post_init__(self) -> None:
+        # Both are known after `load`: what the merged adapters changed, and the digests of all earlier adapters.
+        self.stages: list[Stage] = []
+        self.adapter_digests: list[str] = []
         if not isinstance(self.pretrained, str):
             kind = type(self.pretrained).__name__
             advice = "for an adapter, pass its base model and `adapters` or `tuning=LoRA()`"
@@ -79,6 +87,10 @@ class ModelSource:
         if isinstance(self.pretrained, str):
             return self.pretrained
         return self.pretrained.name_or_path or type(self.pretrained).__name__
+
+    @property
+    def adapter_folders(self) -> list[str]:
+        return [*self.adapters, *filter(None, [self.init_from])]
 
     @property
     def can_be_reloaded(self) -> bool:
@@ -99,6 +111,10 @@ class ModelSource:
     @property
     def auto_class(self) -> Any:
         return AutoModelForCausalLM if self.as_in_0_1 else auto_class(self.config)
+
+    @property
+    def prequantized(self) -> Prequantized | None:
+        return Prequantized.of(self.config) if self.can_be_reloaded else None
 
     @property
     def folder(self) -> Path | None:
@@ -135,17 +151,28 @@ class ModelSource:
         tokenizer.add_tokens([AddedToken(new, normalized=False) for new in self.added_tokens if new not in vocabulary])
         return tokenizer
 
-    def load(self, dtype: torch.dtype, seed: int, lazily: bool = False) -> tuple[PreTrainedModel, list[int]]:
+    def load(
+        self, dtype: torch.dtype, seed: int, lazily: bool = False, keep_quantized: bool = False
+    ) -> tuple[PreTrainedModel, list[int]]:
         """The model, and the ids of the tokens that it has never seen.
 
         With `lazily`, weights may keep the dtype of their files, in which they are mapped and take no memory.
+        With `keep_quantized`, the layers that bitsandbytes has quantised are not dequantised.
         """
-        for index in range(len(self.adapters)):
-            check_adapter(self.adapters, index)
+        for index in range(len(self.adapter_folders)):
+            check_adapter(self.adapter_folders, index)
+        applied = without_contained(self.adapter_folders)
+        to_merge = applied[:-1] if self.init_from else applied
+        for folder in (folder for folder in self.adapters if folder not in to_merge):
+            terminal.note(f"{folder} is part of a later adapter, so it is not applied again")
+        if self.init_from:
+            self.require_adapter(len(self.adapters))
         # Adapters are merged in fp32, where their small changes are not rounded away one by one.
         load_dtype = torch.float32 if self.adapters else dtype
         with seeded(seed, "model"):
             model = self._weights(load_dtype, lazily and not self.adapters)
+            if self.prequantized and not keep_quantized:
+                dequantize_weights(model)
             rows = model.get_input_embeddings().weight.shape[0]
             tokens = len(self.tokenizer)
             if tokens > rows and self.resize_embeddings:
@@ -153,11 +180,12 @@ class ModelSource:
                     layer.to(load_dtype)
                 model.resize_token_embeddings(tokens)
                 terminal.note(f"The embeddings grew from {rows:,} to {tokens:,} rows, for the tokenizer's new tokens")
-            model = merge_earlier_adapters(model, self.adapters)
+            self.stages = [merge_saved(model, folder) for folder in to_merge]
+        self.adapter_digests = digests(applied)
         for weight in model.parameters():  # not `model.to`, which would round the rotary frequencies too
             if weight.is_floating_point() and (self.adapters or not isinstance(self.pretrained, str)):
                 weight.data = spill(weight.data.to(dtype))
-        first_new = self._known_tokens if self.adapters else min(self._known_tokens, rows)
+        first_new = self._known_tokens if self.adapter_folders else min(self._known_tokens, rows)
         return model, list(range(first_new, min(tokens, model.get_input_embeddings().weight.shape[0])))
 
     def with_weights(self, weights: dict[str, Tensor], dtype: torch.dtype) -> PreTrainedModel:
@@ -183,7 +211,7 @@ class ModelSource:
 
     @cached_property
     def projector_file(self) -> Path | None:
-        return projector_file(ProjectorOptions(**self.projector or {}), self.name, self.adapters)
+        return projector_file(ProjectorOptions(**self.projector or {}), self.name, self.adapter_folders)
 
     def saved_projector(self) -> Projector | None:
         """The projector that the settings name or that comes with the model, if there is one."""
@@ -196,6 +224,22 @@ class ModelSource:
         if self.can_be_reloaded:
             require_trainable_weights(self.config)
         require_causal(self.meta_model() if isinstance(self.pretrained, str) else self.pretrained)
+
+    def require_adapter(self, index: int) -> None:
+        """Refuse, before any weight is loaded, an entry of `adapter_folders` that does not fit the model."""
+        folder = self.adapter_folders[index]
+        check_adapter(self.adapter_folders, index)
+        if Path(folder).exists():
+            with torch.random.fork_rng([]):
+                setting = "adapters" if index < len(self.adapters) else "LoRA's init_from"
+                with_saved_adapter(self.resized_meta_model(), folder, setting)
+
+    def resized_meta_model(self) -> PreTrainedModel:
+        """With as many embeddings as `load` gives it."""
+        model = self.meta_model()
+        if len(self.tokenizer) > model.get_input_embeddings().weight.shape[0] and self.resize_embeddings:
+            model.resize_token_embeddings(len(self.tokenizer), mean_resizing=False)
+        return model
 
     def unloaded_tensors(self) -> list[str]:
         """The names of the tensors that the model's files have, and its class does not."""
@@ -232,7 +276,7 @@ class ModelSource:
         if not isinstance(self.tokenizer_source, str | None):
             return copy.deepcopy(self.tokenizer_source)
         # An earlier stage's adapter brings the tokens and the template that it was trained with.
-        inherited = [folder for folder in self.adapters if (Path(folder) / "tokenizer_config.json").is_file()]
+        inherited = [folder for folder in self.adapter_folders if (Path(folder) / "tokenizer_config.json").is_file()]
         name = self.tokenizer_source or next(reversed(inherited), None)
         options = self._hub_options | {"revision": None}
         if name is None:
@@ -254,7 +298,7 @@ class ModelSource:
             return model
         quantized_format = dequantized_format(self.config)
         model = self._pretrained("auto" if lazily and not quantized_format else dtype)
-        if quantized_format:
+        if quantized_format and not self.prequantized:
             terminal.note(f"{self.name} is in {quantized_format}, and is dequantised for training and for the export")
         if self._unloaded:
             count = terminal.counted(len(self._unloaded), "tensor")
@@ -272,7 +316,9 @@ class ModelSource:
         config = copy.deepcopy(self.config)
         config.dtype = None  # so that "auto" asks the weights themselves
         quantized_format = dequantized_format(config)
-        if quantized_format:
+        if self.prequantized:
+            options["device_map"] = {"": "cpu"}  # its scales cannot be read on the meta device, and the rest is mapped
+        elif quantized_format:
             config.quantization_config = (quantization_of(config) or {}) | {"dequantize": True}
         with _explained("model", self.name), spill_loaded_weights():
             model, found = self.auto_class.from_pretrained(
@@ -290,6 +336,8 @@ class ModelSource:
                 f"{self.name} has no weights of the right shape for {terminal.counted(len(missing), 'tensor')}, "
                 f"such as {missing[0]}. Check config_overrides, or set random_init to start from random weights."
             )
+        if self.prequantized:
+            replace_bitsandbytes_layers(model, model.dtype)
         if quantized_format:
             drop_quantization(model.config)
         self._unloaded = sorted({*found["unexpected_keys"], *skipped_tensors(model, self.folder)})

@@ -11,10 +11,19 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from lit_llm.compat.transformers import skipped_tensor_patterns
+from lit_llm.extras import require_package
 from lit_llm.model.architecture import untrainable
 
-# The methods that transformers undoes while it loads, on any device. The last needs the package of that name.
-_DEQUANTIZED = {"fp8": "FP8", "mxfp8": "MXFP8", "mxfp4": "MXFP4", "compressed-tensors": "compressed-tensors"}
+BITSANDBYTES = "bitsandbytes"
+
+# The methods that loading can undo, on any device. The last two need the package of that name.
+_DEQUANTIZED = {
+    "fp8": "FP8",
+    "mxfp8": "MXFP8",
+    "mxfp4": "MXFP4",
+    "compressed-tensors": "compressed-tensors",
+    BITSANDBYTES: BITSANDBYTES,
+}
 
 
 def quantization_of(config: PreTrainedConfig) -> dict[str, Any] | None:
@@ -23,17 +32,26 @@ def quantization_of(config: PreTrainedConfig) -> dict[str, Any] | None:
     return settings if isinstance(settings, dict | None) else settings.to_dict()
 
 
+def quantization_method(config: PreTrainedConfig) -> str | None:
+    settings = quantization_of(config)
+    if not settings:
+        return None
+    is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")  # early files name no method
+    return BITSANDBYTES if is_bitsandbytes else settings.get("quant_method", "an unknown method")
+
+
 def dequantized_format(config: PreTrainedConfig) -> str | None:
-    """The name of the checkpoint's quantised format, if loading undoes it."""
-    return _DEQUANTIZED.get((quantization_of(config) or {}).get("quant_method", ""))
+    """The name of the checkpoint's quantised format, if that is undone: on loading, or at the latest for the export."""
+    return _DEQUANTIZED.get(quantization_method(config) or "")
 
 
 def require_trainable_weights(config: PreTrainedConfig) -> None:
-    settings = quantization_of(config)
-    if dequantized_format(config) == "compressed-tensors" and not find_spec("compressed_tensors"):
+    method = quantization_method(config)
+    if method == BITSANDBYTES:
+        require_package("bitsandbytes", config.name_or_path)
+    if method == "compressed-tensors" and not find_spec("compressed_tensors"):
         raise untrainable(config, "to dequantise its weights, run pip install compressed-tensors")
-    if settings and not dequantized_format(config):
-        method = settings.get("quant_method", "an unknown method")
+    if method and method not in _DEQUANTIZED:
         advice = "start from the unquantised model, with LoRA's quantize if memory is short"
         raise untrainable(config, f"it is quantised by {method}, which is not dequantised for training; {advice}")
 

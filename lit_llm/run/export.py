@@ -57,7 +57,7 @@ def export_checkpoint(
 ) -> None:
     check_access(options)
     policy = policy_in(path, **source)
-    _require_replaceable(folder, needed=[path, policy.source.name, *policy.source.adapters])
+    _require_replaceable(folder, needed=[path, policy.source.name, *policy.source.adapter_folders])
     write = export_adapter if adapter else export_model
     write(policy, folder, options, Checkpoint.read(path).history, overwrite)
     terminal.out.print(terminal.visible(f"The {'adapter' if adapter else 'model'} is in {folder}"))

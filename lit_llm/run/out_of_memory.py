@@ -47,8 +47,9 @@ def _ways_to_take_less(config: RunConfig) -> Iterator[str]:
         yield "set model.gradient_checkpointing to true"
     if DryRun(config).backend.shards:
         yield "add devices, or offload to the CPU"
-    elif not tuning.quantizes and not isinstance(tuning, Rotation):
-        yield "shard the model over several devices, with trainer.strategy fsdp or zero3"
+    elif not isinstance(tuning, Rotation):
+        strategies = "fsdp" if tuning.quantizes else "fsdp or zero3"
+        yield f"shard the model over several devices, with trainer.strategy {strategies}"
     if isinstance(tuning, Rotation):
         quantise = "" if tuning.quantizes else ", or set its quantize_inactive"
         yield f"lower Rotation's max_active_params{quantise}"

@@ -13,7 +13,8 @@ from lit_llm.data.chat import ChatTemplate
 from lit_llm.data.reading import open_source
 from lit_llm.errors import UserError, require
 from lit_llm.export.exporting import check_ahead
-from lit_llm.model.adapter_merge import check_adapter
+from lit_llm.export.original_base import check_merge_into
+from lit_llm.model.adapter_folders import without_contained
 from lit_llm.model.loading import MissingWeights, ModelSource
 from lit_llm.run.config import RunConfig
 from lit_llm.run.dry_run import DryRun
@@ -81,8 +82,9 @@ def _checks(config: RunConfig, ckpt_path: str | Path | None, needs_weights: bool
     for one in (source, *config.model.second_sources):
         yield one.require_weights if needs_weights else partial(_note_missing_weights, one)
     yield lambda: source.config and ChatTemplate(source.tokenizer, data.chat_template, data.chat_template_kwargs)
-    for place in range(len(source.adapters)):
-        yield partial(check_adapter, source.adapters, place)
+    for place in range(len(source.adapter_folders)):
+        yield partial(source.require_adapter, place)
+    yield partial(without_contained, source.adapter_folders)
     yield lambda: source.projector_file
     yield lambda: data.features and data.features.width
     for sources in data.sources.values():
@@ -91,6 +93,7 @@ def _checks(config: RunConfig, ckpt_path: str | Path | None, needs_weights: bool
     if ckpt_path is not None and ckpt_path not in ("last", "best"):
         yield partial(require, Path(ckpt_path).expanduser().exists(), f"there is no checkpoint {ckpt_path}")
     yield partial(check_ahead, config.export, config.model.tuning)
+    yield partial(check_merge_into, config.export.merge_into, source, config.model.tuning)
     yield config.tracking.check
     for conflict in _conflicts(config):
         yield partial(require, False, conflict)

@@ -117,7 +117,7 @@ def model_line(settings: ModuleSettings, counts: ParameterCounts) -> str:
     share = "all" if trained == total else f"{abridged(trained)} ({trained / total:.1%})"
     at_once = f", up to {abridged(counts.active)} at a time" if counts.active < trained else ""
     method = f"{settings.objective}, {type(settings.tuning).__name__}"
-    name = " + ".join([settings.source.name, *settings.source.adapters])
+    name = " + ".join([settings.source.name, *settings.source.adapter_folders])
     return f"{name}: {abridged(total)} parameters, {share} trainable{at_once} ({method})"
 
 

@@ -28,11 +28,13 @@ class Backend:
     Attributes:
         name: For messages. No code tests it.
         shards: Whether each rank holds only a part of the model's state.
+        shards_quantized: Whether it can shard quantised weights too.
         can_skip_steps_on_device: Whether the optimizer's own step runs, so that a flag on the device can cancel it.
     """
 
     name = "one device"
     shards = False
+    shards_quantized = False
     supports_compile = True
     can_skip_steps_on_device = True
 
@@ -107,7 +109,7 @@ class Backend:
 
     def holding_frozen(self, frozen: Policy, saves_memory: bool) -> AbstractContextManager:
         """Context in which a second model can run: whole on the device, or streamed to it layer by layer."""
-        if self.shards or saves_memory:
+        if (self.shards or saves_memory) and not frozen.tuning.quantizes:  # quantised weights cannot be streamed
             return streamed(frozen.model, self.device, frozen.settle)
         frozen.place(self.device)
         return nullcontext()

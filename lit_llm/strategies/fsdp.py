@@ -1,7 +1,7 @@
 """Fully sharded data parallelism, by FSDP2."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import lightning as L
@@ -26,12 +26,14 @@ from lit_llm.module_settings import ModuleSettings
 from lit_llm.policy import Policy
 from lit_llm.strategies.backend import Result
 from lit_llm.strategies.gathering import gather_shards
+from lit_llm.strategies.quantized_shards import hand_bytes_to_fsdp
 from lit_llm.strategies.sharded import Sharded, ShardedBackend, fresh_state
 from lit_llm.trainer_settings import ShardingDegrees, TrainerSettings
 
 
 class FSDPBackend(ShardedBackend):
     name = "fsdp"
+    shards_quantized = True
     supports_compile = True
     can_skip_steps_on_device = True
     strategy: "FSDP"
@@ -119,13 +121,18 @@ class FSDP(Sharded):
         if self.cpu_offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
         move_buffers(model, device)
-        for part in [*(layer for layer in layers_of(model) if any(True for _ in layer.parameters())), model]:
-            for weight in part.parameters():
-                if not isinstance(weight, DTensor):
-                    self.policy.settle(weight, device)
-            self._divide(part)
-            # The head is used after the model's forward pass, so what no layer holds stays whole until the backward.
-            fully_shard(part, reshard_after_forward=self.reshard_after_forward and part is not model, **options)
+        quantized: set[nn.Parameter] = set()
+        for layer in (layer for layer in layers_of(model) if any(True for _ in layer.parameters())):
+            self.policy.active.quantize(layer, device, self.policy.settle)
+            self._settle(layer)
+            in_layer = hand_bytes_to_fsdp(layer)
+            self._divide(layer)
+            fully_shard(layer, reshard_after_forward=self.reshard_after_forward, ignored_params=in_layer, **options)
+            quantized |= in_layer
+        self._settle(model, done=quantized)
+        self._divide(model)
+        # The head is used after the model's forward pass, so what no layer holds stays whole until the backward.
+        fully_shard(model, reshard_after_forward=False, ignored_params=quantized, **options)
         self.policy.release()
         register_fsdp_forward_method(model, "generate")
         record_trainable(model)
@@ -133,6 +140,11 @@ class FSDP(Sharded):
         self._weights_by_name: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
         trained = [name for name in self._trained() if name in self._weights_by_name]
         self.local_shards = {name: nn.Parameter(self._local(name)) for name in trained}
+
+    def _settle(self, part: nn.Module, done: Container[nn.Parameter] = frozenset()) -> None:
+        for weight in part.parameters():
+            if not isinstance(weight, DTensor) and weight not in done:
+                self.policy.settle(weight, self.root_device)
 
     def _local(self, name: str) -> Tensor:
         return self._weights_by_name[name].detach().to_local()

@@ -59,7 +59,7 @@ class ShardedBackend(DataParallelBackend):
             weights = self.strategy.gather_weights(receiver_of=lambda _: 0)
         if not self.strategy.is_global_zero:
             return None
-        return SavedPolicy.of(policy).mapped(weights, trust_remote_code=policy.source.trust_remote_code)
+        return SavedPolicy.of(policy).mapped(weights, self.device, trust_remote_code=policy.source.trust_remote_code)
 
 
 class Sharded(DDPStrategy, RecordsArguments):

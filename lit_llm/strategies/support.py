@@ -18,8 +18,8 @@ def obstacle(backend: Backend, tuning: Tuning, optimizer: str, precision: str, c
     if tuning.changes_active_set:
         method = type(tuning).__name__
         return f"{method} cannot run under {strategy}, which fixes what trains when it shards the model; use ddp"
-    if tuning.quantizes:
-        return f"a quantised base cannot run under {strategy}, which cannot shard quantised tensors; use ddp"
+    if tuning.quantizes and not backend.shards_quantized:
+        return f"a quantised base cannot run under {strategy}, which cannot shard quantised tensors; use ddp or fsdp"
     if optimizer.lower() == ADAMW_8BIT:
         return f"{ADAMW_8BIT} cannot run under {strategy}: its blocks would depend on the shards; use adamw, or ddp"
     if optimizer.lower().removeprefix("torch.optim.") not in _ELEMENTWISE:

@@ -131,6 +131,7 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         if projector is not None:
             options = as_options(ProjectorOptions, projector, "projector")
             projector_fields = {name: expanded(value) for name, value in asdict(options).items()}
+        tuning = as_tuning(tuning)
         source = ModelSource(
             pretrained=expanded(pretrained),
             tokenizer_source=expanded(tokenizer),
@@ -144,14 +145,14 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
             added_tokens=added_tokens or [],
             resize_embeddings=resize_embeddings,
             projector=projector_fields,
+            init_from=tuning.starting_adapter,
         )
-        tuning = as_tuning(tuning)
         if "tuning" in self.init_args:
             self.init_args["tuning"] = tuning  # as a config can spell it
         optimizer = as_options(OptimizerOptions, optimizer, "optimizer")
         self.settings = ModuleSettings(
             source=source,
-            tuning=tuning,
+            given_tuning=tuning,
             optimizer=optimizer,
             schedule=as_options(ScheduleOptions, schedule, "schedule"),
             lr=round(self.default_lr * tuning.lr_factor, 12) if optimizer.lr is None else optimizer.lr,

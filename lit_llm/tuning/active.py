@@ -18,6 +18,9 @@ class ActiveSet:
         self.model = model
         self.trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
+    def quantize(self, part: nn.Module, device: torch.device, settle: Settle) -> None:
+        """Quantise on `device` the weights in a `part` of the model that are quantised throughout the run."""
+
     def place(self, device: torch.device, settle: Settle) -> None:
         for weight in self.model.parameters():
             settle(weight, device)

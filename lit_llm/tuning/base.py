@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 from transformers import PreTrainedModel
 
 from lit_llm.errors import UserError
+from lit_llm.model.loading import ModelSource
 from lit_llm.model.towers import freeze_unreached, put_back, set_aside, tower_names
 from lit_llm.tuning.active import ActiveSet
 
@@ -24,6 +25,16 @@ class Tuning:
     def quantizes(self) -> bool:
         """Whether some weights are quantised during training."""
         return False
+
+    @property
+    def keeps_prequantized(self) -> bool:
+        """Whether the layers that are quantised in the base's files stay so."""
+        return False
+
+    @property
+    def starting_adapter(self) -> str | None:
+        """The folder of the adapter that training goes on from."""
+        return None
 
     @property
     def needs_whole_weights(self) -> str | None:
@@ -49,6 +60,10 @@ class Tuning:
     def apply(self, model: PreTrainedModel, new_tokens: list[int]) -> PreTrainedModel:
         """Make `model` ready to train. The embeddings of `new_tokens` are untrained, so they must be trainable."""
         return model
+
+    def for_source(self, source: ModelSource) -> Self:
+        """The tuning as it applies to this model, whose files may be quantised already."""
+        return self
 
     def as_in_0_1(self) -> Self:
         """The tuning whose `apply` chooses the weights that it chose in 0.1.0, for a checkpoint of that release."""

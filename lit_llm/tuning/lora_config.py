@@ -33,7 +33,7 @@ def choose_targets(config: LoraConfig, model: PreTrainedModel) -> dict[str, str]
     names = text_names(model)
     towers = tower_names(model)
     if towers and config.modules_to_save:
-        config.modules_to_save = _matching(config.modules_to_save, names)
+        config.modules_to_save = matching(config.modules_to_save, names)
     is_default = isinstance(config.target_modules, str) and config.target_modules.lower() == "all-linear"
     if is_default:
         return _choose_defaults(config, model, names)
@@ -44,15 +44,15 @@ def choose_targets(config: LoraConfig, model: PreTrainedModel) -> dict[str, str]
 
 def _choose_defaults(config: LoraConfig, model: PreTrainedModel, names: dict[str, list[str]]) -> dict[str, str]:
     targets = DefaultTargets.of(model)
-    excluded = _matching(config.exclude_modules, names)
+    excluded = matching(config.exclude_modules, names)
     config.target_modules = set(targets.linears)
     left_out = targets.left_out
     if not targets.experts or config.target_parameters is not None:
         config.exclude_modules = set(excluded) or config.exclude_modules
         return left_out
 
-    unwanted = [*excluded, *_matching(config.modules_to_save, names)]
-    unwanted += _matching(config.exclude_modules, {name: [name] for name in targets.experts})
+    unwanted = [*excluded, *matching(config.modules_to_save, names)]
+    unwanted += matching(config.exclude_modules, {name: [name] for name in targets.experts})
     experts = [name for name in targets.experts if not is_within(name, unwanted)]
     config.exclude_modules = set(excluded) or (None if unwanted else config.exclude_modules)
     obstacles = [name for option, name in _NOT_FOR_EXPERTS.items() if getattr(config, option, None)]
@@ -72,7 +72,7 @@ def _choose_defaults(config: LoraConfig, model: PreTrainedModel, names: dict[str
 def _keep_out_of_towers(
     config: LoraConfig, model: PreTrainedModel, names: dict[str, list[str]], towers: list[str]
 ) -> None:
-    excluded = _matching(config.exclude_modules, names)
+    excluded = matching(config.exclude_modules, names)
     wanted = [name for name, aliases in names.items() if any(_is_target(config, alias) for alias in aliases)]
     unreached = f"{', '.join(towers)}, which text never reaches"
     if not wanted:
@@ -80,7 +80,7 @@ def _keep_out_of_towers(
         require(not is_in_towers, f"target_modules matches only layers of {unreached}")
         return  # peft says that nothing matches
     for target in [] if isinstance(config.target_modules, str) else sorted(config.target_modules):
-        if not _matching([target], names):
+        if not matching([target], names):
             terminal.warn(f'LoRA leaves out "{target}": it is only in {unreached}')
     config.target_modules = set(wanted)
     config.exclude_modules = set(excluded) or config.exclude_modules
@@ -91,7 +91,7 @@ def _is_target(config: LoraConfig, name: str) -> bool:
     return bool(check_target_module_exists(settings, name))
 
 
-def _matching(wanted: Iterable[str] | str | None, names: dict[str, list[str]]) -> list[str]:
+def matching(wanted: Iterable[str] | str | None, names: dict[str, list[str]]) -> list[str]:
     """The modules of which one name has a wanted ending, or matches the one regular expression."""
     if not wanted:
         return []

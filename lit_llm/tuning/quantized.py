@@ -1,112 +1,20 @@
-"""Frozen weights in 8 or 4 bits, by bitsandbytes, as a tensor subclass.
-
-A `QuantizedTensor` is dequantised for each operation that reads it, and autograd saves only its quantised form. So it
-works in any module, unchanged: linear layers, embeddings, stacked experts and peft's wrappers.
-"""
+"""Which of a model's weights are quantised during training, and the ways there and back."""
 
 import copy
-from collections.abc import Callable
-from typing import Any, Literal, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from lit_llm.compat.tensor_subclass import is_to_copy, make_wrapper, map_instances
-from lit_llm.model.spilling import is_spilling
-
-Bits = Literal[4, 8]
-View = Callable[[Tensor], Tensor]
-
-
-class QuantizedStorage:
-    """A weight's quantised values and scales on the device, and optionally its unrounded `master` weight."""
-
-    def __init__(self, weight: Tensor, bits: Bits, device: torch.device, keep_master: bool) -> None:
-        self.bits = bits
-        self.shape = weight.shape
-        self.device = device
-        self.master = weight if keep_master else None
-        self.quantize(weight)
-
-    def quantize(self, weight: Tensor) -> None:
-        from bitsandbytes import functional as bnb
-
-        rows = weight.detach().to(self.device).flatten(0, -2).contiguous()
-        if self.bits == 8:  # the CUDA kernel reads fp16, and every device must give the same values
-            self.values, self.scales, _ = bnb.int8_vectorwise_quant(rows.half())
-        else:
-            self.values, self.scales = bnb.quantize_4bit(rows, quant_type="nf4", compress_statistics=True)
-
-    def dequantize(self) -> Tensor:
-        from bitsandbytes import functional as bnb
-
-        dequantize = bnb.int8_vectorwise_dequant if self.bits == 8 else bnb.dequantize_4bit
-        return dequantize(self.values, self.scales).reshape(self.shape)
-
-    def move(self, device: torch.device) -> None:
-        moved = self.scales.to(device)  # None for 4-bit scales, which move in place
-        self.scales = self.scales if moved is None else moved
-        self.values = self.values.to(device)
-        self.device = device
-
-
-class QuantizedTensor(Tensor):
-    """The weight in `quantized`. Its `views`, such as a transpose, are applied after dequantising."""
-
-    quantized: QuantizedStorage
-    views: tuple[View, ...]
-
-    def __new__(cls, quantized: QuantizedStorage, like: Tensor, views: tuple[View, ...] = ()) -> Self:
-        tensor = make_wrapper(cls, like, quantized.device)
-        tensor.quantized = quantized
-        tensor.views = views
-        return tensor
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"QuantizedTensor({self.quantized.bits} bits, shape={tuple(self.shape)}, dtype={self.dtype})"
-
-    def dequantized(self) -> Tensor:
-        weight = self.quantized.dequantize().to(self.dtype)
-        for view in self.views:
-            weight = view(weight)
-        return weight
-
-    @classmethod
-    def __torch_dispatch__(cls, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        first, *rest = args
-        kwargs = kwargs or {}
-        if isinstance(first, QuantizedTensor):
-            like = torch.empty_strided(first.shape, first.stride(), dtype=first.dtype, device="meta")
-            if is_to_copy(operation):
-                first.quantized.move(kwargs.get("device") or first.quantized.device)
-                return cls(first.quantized, like.to(kwargs.get("dtype") or first.dtype), first.views)
-            if operation is torch.ops.aten.copy_.default:
-                return first._load(rest[0])
-            if operation.is_view and not torch.is_inference_mode_enabled():
-                viewed = operation(like, *rest, **kwargs)
-                if isinstance(viewed, Tensor):  # `split` and `unbind` give lists
-                    views = (*first.views, lambda weight: operation(weight, *rest, **kwargs))
-                    return cls(first.quantized, viewed, views)
-        args, kwargs = map_instances(QuantizedTensor, QuantizedTensor.dequantized, (args, kwargs))
-        with torch.inference_mode(torch.is_inference_mode_enabled() and not operation.is_view), torch.no_grad():
-            return operation(*args, **kwargs)
-
-    def _load(self, weight: Tensor) -> Self:
-        """`copy_`, as `load_state_dict` calls it. A master weight in a narrower dtype is replaced, to round nothing."""
-        if isinstance(weight, QuantizedTensor) and weight.quantized is self.quantized:
-            return self
-        master = self.quantized.master
-        if master is not None:
-            is_wide_enough = torch.promote_types(master.dtype, weight.dtype) == master.dtype
-            master.data = master.data.copy_(weight) if is_wide_enough else weight.to("cpu", copy=True)
-        self.quantized.quantize(weight)
-        return self
+from lit_llm.model.quantized_tensor import Bits, QuantizedStorage, QuantizedTensor
+from lit_llm.model.spilling import is_spilling, spill
 
 
 def quantized_parameter(weight: Tensor, bits: Bits, device: torch.device, *, keep_master: bool) -> nn.Parameter:
-    like = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
-    return nn.Parameter(QuantizedTensor(QuantizedStorage(weight, bits, device, keep_master), like), requires_grad=False)
+    storage = QuantizedStorage(bits, weight.shape, device, weight if keep_master else None)
+    storage.quantize(weight)
+    return storage.as_parameter(weight.dtype)
 
 
 def quantizable(model: nn.Module) -> list[nn.Parameter]:
@@ -138,6 +46,8 @@ def cpu_copy(model: nn.Module, may_share: bool = False) -> Any:
         plain = full_precision(weight)
         if not is_spilling():
             plain = plain.to("cpu", torch.float32, copy=not may_share)
+        elif isinstance(weight, QuantizedTensor):
+            plain = spill(plain)
         copies[id(weight)] = nn.Parameter(plain, weight.requires_grad)
     return copy.deepcopy(model, copies).cpu()
 

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from benchmarks.commands import Bench, Run
 from benchmarks.tables import section
 from lit_llm import Rotation, RotationModule, SFTData
-from lit_llm.tuning.quantized import QuantizedTensor
+from lit_llm.model.quantized_tensor import QuantizedTensor
 
 _ROTATION = "--model.tuning Rotation --model.tuning.max_active_params 30M --model.tuning.every_n_steps"
 _TUNINGS = {"Full": "", "LoRA": "--model.tuning LoRA", "Rotation": f"{_ROTATION} 1"}

@@ -95,7 +95,7 @@ def test_a_quantised_checkpoint_trains_and_exports_as_the_weights_that_it_stands
     assert "quantization_config" not in Path("out/config.json").read_text()
 
 
-@pytest.mark.parametrize("method", ["bitsandbytes", "modelopt"])
+@pytest.mark.parametrize("method", ["gptq", "modelopt"])
 def test_another_quantised_format_is_refused_by_check(method, rows, check):
     mark_as_quantised(tiny.saved("model"), {"quant_method": method})
 

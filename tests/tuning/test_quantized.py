@@ -4,7 +4,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from lit_llm import Full, LoRA, Rotation, SFTData, SFTModule
-from lit_llm.tuning.quantized import QuantizedTensor, quantized_parameter
+from lit_llm.model.quantized_tensor import QuantizedTensor
+from lit_llm.tuning.quantized import quantized_parameter
 from tests import plain, tiny
 from tests.running import fit, trainer
 

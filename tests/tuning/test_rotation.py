@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from transformers import AutoModelForCausalLM
 
 from lit_llm import DPOModule, PreferenceData, Rotation, RotationModule, SFTData, SFTModule, UserError
-from lit_llm.tuning.quantized import QuantizedTensor
+from lit_llm.model.quantized_tensor import QuantizedTensor
 from lit_llm.tuning.rotation_schedule import RotationSchedule
 from tests import plain, tiny
 from tests.running import SGD, assert_same_run, fit

@@ -29,6 +29,7 @@ from lit_llm.tuning.base import Full, tuned
 
 class ParallelBackend(FSDPBackend):
     name = "model parallel"
+    shards_quantized = False
     supports_compile = False
     can_skip_steps_on_device = False
     strategy: "ModelParallel"
