@@ -44,7 +44,7 @@ class OnQuantizedBase(ActiveSet):
         layers = layers_of(self.model)
         if self.only is None:
             return [weight for weight in quantizable(layers) if not weight.requires_grad]
-        loaded = [weight for weight in layers.parameters() if isinstance(weight, QuantizedTensor)]
+        loaded: list[nn.Parameter] = [one for one in layers.parameters() if isinstance(one, QuantizedTensor)]
         if loaded:
             return loaded
         # A forecast's model has no weights, so the config has to tell.
