@@ -87,10 +87,10 @@ def _strategy(config: Section, fsdp: Section) -> None:
         if config.get("ddp_find_unused_parameters", bool):
             config.put(f"{STRATEGY}.class_path", "lit_llm.DDP")
             config.put(f"{STRATEGY}.find_unused_parameters", True, "ddp_find_unused_parameters")
-    elif config.conversion.value_of("model.tuning.quantize"):
+    elif config.conversion.value_of("model.tuning.quantize") and (sizes or config.get("deepspeed")):
         how = (
-            "a quantised base cannot be sharded, so each GPU holds all of it, under DDP. If that does not fit, "
-            "remove quantize and set trainer.strategy: fsdp"
+            "only FSDP can shard a quantised base, so each GPU holds all of it, under DDP. If that does not fit, "
+            "set trainer.strategy: fsdp"
         )
         config.differs(how, *asking)
     elif sizes:

@@ -82,7 +82,6 @@ MISSING: KeyTable = {
     "LISA; model.tuning: Rotation is its nearest relative": "lisa_*",
     "ReLoRA and restarts of the schedule": "relora relora_* jagged_restart_*",
     "LoftQ, MoRA and replicated layers": "peft mora peft_layer_replication",
-    "going on with a trained adapter; model.adapters merges one before a new one is trained": "lora_model_dir",
     "resuming another trainer's checkpoint": "resume_from_checkpoint",
     "several learning rates, as in LoRA+": "loraplus_* embedding_lr* lr_groups",
     "further shapes of the schedule": "lr_quadratic_warmup cosine_constant_lr_ratio lr_scheduler_kwargs lr_div_factor",

@@ -5,7 +5,7 @@ import re
 from lit_llm.axolotl.conversion import Section
 from lit_llm.axolotl.keys import NO_EFFECT, ONLINE_RL, REWARD_MODELS, settle_the_rest
 
-_STORED_QUANTISED = re.compile(r"(?<![a-z])(?:nvfp4|mxfp4|fp8|nf4|bnb|gptq|awq)(?![a-z])", re.IGNORECASE)
+_STORED_QUANTISED = re.compile(r"(?<![a-z])(?:nvfp4|mxfp4|fp8|gptq|awq)(?![a-z])", re.IGNORECASE)
 _HARMLESS_PLUGINS = ("Liger", "CutCrossEntropy", "Kernels", "ExpertParallel", "SwanLab", "LMEval")
 _PAIR_LOSSES = ("sigmoid", "hinge", "ipo")
 _OTHER_RL = {"kto": "KTO", "orpo": "ORPO", "grpo": ONLINE_RL, "gdpo": ONLINE_RL, "ebft": ONLINE_RL}
@@ -108,8 +108,11 @@ def translate_tuning(config: Section) -> None:
             config.refuse("a quantised model without an adapter", "load_in_4bit" if is_4_bit else "load_in_8bit")
         others = ("lora_target_modules", "lora_target_linear", "peft_init_lora_weights", "bnb_config_kwargs")
         config.skip("all weights train, since there is no adapter", *_LORA_KEYS, *others)
+        if config.get("lora_model_dir", str):
+            config.refuse("going on with a trained adapter without `adapter: lora`", "lora_model_dir")
         return
     config.put("model.tuning.class_path", "LoRA", "adapter")
+    config.copy("lora_model_dir", str, "model.tuning.init_from")
     _targets(config)
     for key, (kind, setting) in _LORA_KEYS.items():
         config.copy(key, kind, f"model.tuning.{setting}")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lit_llm.model.adapter_folders import CONFIG, write_record
 from lit_llm.model.adapter_merge import names_in_whole
-from lit_llm.model.adapter_stage import Stage
+from lit_llm.model.adapter_stage import AdapterStage
 from lit_llm.model.architecture import text_only_view
 from lit_llm.model.loading import ModelSource
 from lit_llm.policy import Policy
@@ -48,7 +48,7 @@ def base_revision(source: ModelSource) -> str | None:
 def _save_combined(policy: Policy, is_text_only: bool, folder: Path) -> None:
     meta_model = bare_base(policy.source).resized_meta_model()
     rename = names_in_whole(meta_model, text_only_view(meta_model) if is_text_only else None)
-    stage = reduce(Stage.then, [*policy.source.stages, Stage.of(policy.model)]).renamed(rename)
+    stage = reduce(AdapterStage.then, [*policy.source.stages, AdapterStage.of(policy.model)]).renamed(rename)
     config = policy.model.active_peft_config
     scaling = config.lora_alpha / (math.sqrt(config.r) if config.use_rslora else config.r)
 

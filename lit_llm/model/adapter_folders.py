@@ -16,16 +16,17 @@ _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _COPIES = "earlier"  # 0.1.0 did not combine adapters, and kept copies of those to merge first in here: 1, 2, ...
 
 
-def check_adapter(folders: Sequence[str], index: int) -> None:
+def check_adapter(folders: Sequence[str], index: int, setting: str = "adapters") -> None:
     """Require that `folders[index]` holds an adapter, and follows the adapters that it was trained on top of."""
     folder = folders[index]
     if _names_a_combined_copy(folder, folders[index + 1 :]):
         return
-    read_config(folder)
+    read_config(folder, setting)
     needed = adapters_before(folder)
     if needed and list(map(digest, needed)) != list(map(digest, folders[:index])):
-        listed = ", ".join(map(str, [*needed, folder]))
-        raise UserError(f"adapters: {folder} was trained on top of other adapters; list them all: [{listed}]")
+        listed = ", ".join(map(str, needed))
+        advice = f"list them all: [{listed}, {folder}]" if setting == "adapters" else f"set adapters to [{listed}]"
+        raise UserError(f"{setting}: {folder} was trained on top of other adapters; {advice}")
 
 
 def read_config(folder: str, setting: str = "adapters") -> dict[str, Any]:

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from lit_llm.errors import UserError, first_line, require
 from lit_llm.model.adapter_folders import read_config
-from lit_llm.model.adapter_stage import Stage
+from lit_llm.model.adapter_stage import AdapterStage
 from lit_llm.model.architecture import text_only_view
 from lit_llm.model.projector import BESIDE_AN_ADAPTER, read_tensors
 from lit_llm.model.projector import NAME as PROJECTOR
@@ -26,12 +26,12 @@ _MISFITS = {
 }
 
 
-def merge_saved(model: PreTrainedModel, folder: str) -> Stage:
+def merge_saved(model: PreTrainedModel, folder: str) -> AdapterStage:
     """Merge into `model` the adapter that an earlier run saved, and give what that changed. All weights then train."""
     beside = Path(folder) / BESIDE_AN_ADAPTER
     in_full = _load_full_weights(model, beside) if beside.is_file() else set()
     adapted, rename = with_saved_adapter(model, folder)
-    stage = Stage.of(adapted, load_peft_weights(folder, device="cpu").keys()).renamed(rename)
+    stage = AdapterStage.of(adapted, load_peft_weights(folder, device="cpu").keys()).renamed(rename)
     stage.in_full |= in_full
     merged = merge_lora(adapted)
     if merged is not model:

@@ -11,7 +11,7 @@ from peft.tuners import lora
 from peft.tuners.lora.layer import ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
-from torch import Tensor
+from torch import Tensor, nn
 
 ADAPTER = "default"  # peft's name for a model's only adapter
 _WRAPPING = re.compile(
@@ -55,7 +55,7 @@ class LowRank:
 
 
 @dataclass
-class Stage:
+class AdapterStage:
     """By the names that the base has without any adapter.
 
     Attributes:
@@ -98,16 +98,16 @@ class Stage:
             rows = _plain(layer.trainable_tokens_delta[ADAPTER])
             self.token_rows[name] = dict(zip(layer.token_indices[ADAPTER], rows, strict=True))
 
-    def then(self, later: Self) -> "Stage":
+    def then(self, later: Self) -> "AdapterStage":
         low_rank = dict(self.low_rank)
         for name, change in later.low_rank.items():
             low_rank[name] = low_rank[name].then(change) if name in low_rank else change
         ends = self.token_rows | later.token_rows
         rows = {name: self.token_rows.get(name, {}) | later.token_rows.get(name, {}) for name in ends}
-        return Stage(low_rank, rows, self.in_full | later.in_full, self.has_biases or later.has_biases)
+        return AdapterStage(low_rank, rows, self.in_full | later.in_full, self.has_biases or later.has_biases)
 
-    def renamed(self, rename: Callable[[str], str]) -> "Stage":
-        return Stage(
+    def renamed(self, rename: Callable[[str], str]) -> "AdapterStage":
+        return AdapterStage(
             low_rank={rename(name): change for name, change in self.low_rank.items()},
             token_rows={rename(name): rows for name, rows in self.token_rows.items()},
             in_full=set(map(rename, self.in_full)),
@@ -125,7 +125,7 @@ def keeps_base(init_lora_weights: bool | str) -> bool:
     return init_lora_weights in (True, False, "gaussian", "orthogonal", "eva")
 
 
-def _is_low_rank(module: Any, config: Any) -> bool:
+def _is_low_rank(module: nn.Module, config: Any) -> bool:
     if not isinstance(module, lora.Linear | lora.Embedding | ParamWrapper) or not keeps_base(config.init_lora_weights):
         return False
     return not module.lora_variant or (config.use_dora and isinstance(module, lora.Linear))

@@ -28,7 +28,7 @@ from lit_llm.compat.transformers import optional_file
 from lit_llm.errors import UserError, first_line, require
 from lit_llm.model.adapter_folders import check_adapter, digests, without_contained
 from lit_llm.model.adapter_merge import merge_saved, with_saved_adapter
-from lit_llm.model.adapter_stage import Stage
+from lit_llm.model.adapter_stage import AdapterStage
 from lit_llm.model.architecture import auto_class, require_causal, require_language_model
 from lit_llm.model.config import overridden
 from lit_llm.model.prequantized import Prequantized, replace_bitsandbytes_layers
@@ -71,7 +71,7 @@ class ModelSource:
 
     def __post_init__(self) -> None:
         # Both are known after `load`: what the merged adapters changed, and the digests of all earlier adapters.
-        self.stages: list[Stage] = []
+        self.stages: list[AdapterStage] = []
         self.adapter_digests: list[str] = []
         if not isinstance(self.pretrained, str):
             kind = type(self.pretrained).__name__
@@ -159,14 +159,14 @@ class ModelSource:
         With `lazily`, weights may keep the dtype of their files, in which they are mapped and take no memory.
         With `keep_quantized`, the layers that bitsandbytes has quantised are not dequantised.
         """
-        for index in range(len(self.adapter_folders)):
+        for index in range(len(self.adapters)):
             check_adapter(self.adapter_folders, index)
+        if self.init_from:
+            self.require_adapter(len(self.adapters))
         applied = without_contained(self.adapter_folders)
         to_merge = applied[:-1] if self.init_from else applied
         for folder in (folder for folder in self.adapters if folder not in to_merge):
             terminal.note(f"{folder} is part of a later adapter, so it is not applied again")
-        if self.init_from:
-            self.require_adapter(len(self.adapters))
         # Adapters are merged in fp32, where their small changes are not rounded away one by one.
         load_dtype = torch.float32 if self.adapters else dtype
         with seeded(seed, "model"):
@@ -228,10 +228,10 @@ class ModelSource:
     def require_adapter(self, index: int) -> None:
         """Refuse, before any weight is loaded, an entry of `adapter_folders` that does not fit the model."""
         folder = self.adapter_folders[index]
-        check_adapter(self.adapter_folders, index)
+        setting = "adapters" if index < len(self.adapters) else "LoRA's init_from"
+        check_adapter(self.adapter_folders, index, setting)
         if Path(folder).exists():
             with torch.random.fork_rng([]):
-                setting = "adapters" if index < len(self.adapters) else "LoRA's init_from"
                 with_saved_adapter(self.resized_meta_model(), folder, setting)
 
     def resized_meta_model(self) -> PreTrainedModel:

@@ -2,7 +2,7 @@
 
 import copy
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from lit_llm import terminal
 from lit_llm.errors import UserError, first_line, require
 from lit_llm.extras import require_package
+from lit_llm.model.adapter_folders import CONFIG
 from lit_llm.model.adapter_merge import merge_lora
 from lit_llm.model.loading import ModelSource
 from lit_llm.model.quantized_tensor import Bits, dequantize_weights
@@ -70,7 +71,10 @@ class LoRA(Tuning):
 
     def __post_init__(self) -> None:
         if self.init_from is not None:
-            self._adopt_saved_settings(Path(self.init_from).expanduser())
+            folder = Path(self.init_from).expanduser()
+            self.init_from = str(folder.resolve())  # so that a checkpoint finds it from any working directory
+            if (folder / CONFIG).is_file():  # if not, that is reported with the run's other problems
+                self._adopt_saved_settings(folder)
         require(self.r >= 1, f"LoRA's r must be at least 1, not {self.r}")
         require(self.alpha > 0, f"LoRA's alpha must be above 0, not {self.alpha}")
         require(0 <= self.dropout < 1, f"LoRA's dropout must be from 0 to below 1, not {self.dropout}")
@@ -85,7 +89,6 @@ class LoRA(Tuning):
 
     def _adopt_saved_settings(self, folder: Path) -> None:
         saved = saved_config(str(folder))
-        self.init_from = str(folder.resolve())  # so that a checkpoint finds it from any working directory
         for setting, key in _SAVED_SETTINGS.items():
             given = getattr(self, setting)
             value = getattr(saved, key)
@@ -144,9 +147,9 @@ class LoRA(Tuning):
         has_other_bits = found and self.quantize and _BITS[self.quantize] != found.bits
         # Rounding would spoil an earlier adapter that is merged in.
         kept = None if has_other_bits or source.adapters else found
-        if kept == self._prequantized:
+        if kept == self._prequantized and not self.init_from:
             return self
-        tuning = copy.copy(self)
+        tuning = replace(self)  # this reads `init_from` again, which may have been written since
         tuning._prequantized = kept  # type: ignore[assignment]
         return tuning
 

@@ -15,12 +15,16 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lit_llm.errors import require
-from lit_llm.model.adapter_stage import ADAPTER, Stage, base_name
+from lit_llm.model.adapter_stage import ADAPTER, AdapterStage, base_name
 from lit_llm.model.towers import is_within
 
 
 def save_combined(
-    stage: Stage, meta_model: PreTrainedModel, scaling: float, merged: Callable[[], dict[str, Tensor]], folder: Path
+    stage: AdapterStage,
+    meta_model: PreTrainedModel,
+    scaling: float,
+    merged: Callable[[], dict[str, Tensor]],
+    folder: Path,
 ) -> None:
     """Write `stage` as an adapter for the base that has the shape of `meta_model`.
 
@@ -45,7 +49,7 @@ def save_combined(
     (folder / "README.md").unlink(missing_ok=True)  # peft's empty model card
 
 
-def _expressible(stage: Stage, model: PreTrainedModel, has_dora: bool) -> Stage:
+def _expressible(stage: AdapterStage, model: PreTrainedModel, has_dora: bool) -> AdapterStage:
     """peft changes a module in one way only. One that the stages change in several ways is saved in full."""
     owners = {key: key.rpartition(".")[0] if one.is_parameter else key for key, one in stage.low_rank.items()}
     in_full = stage.in_full | (stage.token_rows.keys() & stage.low_rank.keys())
@@ -67,7 +71,7 @@ def _expressible(stage: Stage, model: PreTrainedModel, has_dora: bool) -> Stage:
     )
 
 
-def _config(stage: Stage, model: PreTrainedModel, scaling: float, has_dora: bool) -> LoraConfig:
+def _config(stage: AdapterStage, model: PreTrainedModel, scaling: float, has_dora: bool) -> LoraConfig:
     ranks = {key: change.rank for key, change in stage.low_rank.items()}
     ((usual, _),) = Counter(ranks.values()).most_common(1)
     others = {re.escape(key): rank for key, rank in ranks.items() if rank != usual}
@@ -91,7 +95,9 @@ def _whole_if_possible(alpha: float) -> float:
     return int(alpha) if alpha == int(alpha) else alpha
 
 
-def _adapter_weights(adapted: PeftModel, stage: Stage, scaling: float, final: dict[str, Tensor]) -> dict[str, Tensor]:
+def _adapter_weights(
+    adapted: PeftModel, stage: AdapterStage, scaling: float, final: dict[str, Tensor]
+) -> dict[str, Tensor]:
     """By the keys of the state dict of `adapted`."""
     weights = {}
     for path, layer in adapted.named_modules():

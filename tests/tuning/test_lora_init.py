@@ -137,7 +137,15 @@ def test_a_setting_that_the_adapter_contradicts_is_refused(settings, message, ll
         LoRA(init_from="first", **settings).apply(loaded(llama), [])
 
 
-def test_so_is_an_adapter_that_changes_its_base(llama):
+def test_a_missing_folder_is_one_of_check_s_problems(llama, check):
+    settings = "--model.tuning LoRA --model.tuning.init_from nowhere"
+
+    (problem,) = check(f"--model.pretrained {llama} --data.sources chats.jsonl {settings}")["problems"]
+
+    assert problem.startswith("LoRA's init_from: ") and "nowhere is not a folder with" in problem
+
+
+def test_an_adapter_that_changes_its_base_is_refused(llama):
     adapted = random_adapter(loaded(llama), "first")
     adapted.save_pretrained("first", save_embedding_layers=True)
     LoRA(init_from="first").apply(loaded(llama), [])
