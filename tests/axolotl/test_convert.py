@@ -132,9 +132,11 @@ def test_a_config_passes_print_config_with_its_values_and_names_each_key(capsys)
         ("{fsdp_config: {activation_checkpointing: true}}", {"model.gradient_checkpointing": True}),
         ("{deepspeed: a/zero3_bf16_cpuoffload_params.json}", {"trainer.strategy.offload_parameters": True}),
         ("{tensor_parallel_size: 2}", {"trainer.strategy.tensor": 2}),
+        ("{fsdp: [full_shard], adapter: qlora}", {"trainer.strategy.class_path": "lit_llm.FSDP"}),
+        ("{adapter: lora, lora_model_dir: sft}", {"model.tuning.init_from": "sft"}),
         # What cannot run together here is changed, and not refused.
         (
-            "{fsdp: [full_shard], adapter: qlora}",
+            "{deepspeed: zero2.json, adapter: qlora}",
             {"trainer.strategy.class_path": None, "model.tuning.quantize": "int4"},
         ),
         ("{fsdp: [full_shard], optimizer: adamw_bnb_8bit}", {"model.optimizer.name": "adamw"}),
@@ -166,10 +168,10 @@ def test_preference_losses_keep_their_settings(keys, expected):
 @pytest.mark.parametrize(
     ("keys", "key"),
     [
-        ("{fsdp: [full_shard], adapter: qlora}", "fsdp"),
+        ("{deepspeed: zero2.json, adapter: qlora}", "deepspeed"),
         ("{fsdp: [full_shard], optimizer: adamw_bnb_8bit}", "optimizer"),
         ("{deepspeed: missing.json}", "deepspeed"),
-        ("{base_model: owner/model-bnb-4bit}", "base_model"),
+        ("{base_model: owner/model-GPTQ}", "base_model"),
         ("{num_epochs: 1.5}", "num_epochs"),
         ("{datasets: [{path: a/b, type: alpaca}, {path: a/c, type: chat_template}]}", "datasets"),
     ],
