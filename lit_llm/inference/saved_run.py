@@ -71,9 +71,11 @@ class SavedRun:
         origin = {one.name: expanded(given[one.name]) for one in fields(ModelSource) if given.get(one.name) is not None}
         if isinstance(origin.get("adapters"), str):
             origin["adapters"] = [origin["adapters"]]
+        origin["init_from"] = expanded((given.get("tuning") or {}).get("init_args", {}).get("init_from"))
         if self.checkpoint and self.checkpoint.policy.origin["pretrained"]:
             origin = self.checkpoint.policy.origin  # whose folders are found from any working directory
-        return replace(ModelSource(**origin), trust_remote_code=trust_remote_code)
+        source = ModelSource(**origin)
+        return replace(source, adapters=source.adapter_folders, init_from=None, trust_remote_code=trust_remote_code)
 
     @property
     def data_class(self) -> type[PostTrainingData]:

@@ -64,7 +64,7 @@ class TrainedModel:
             if is_adapter(adapter):
                 base = run.base(trust_remote_code) if run else _base_of(adapter, trust_remote_code)
                 adapters = [*adapters_before(adapter), str(adapter)]
-                source = replace(base, adapters=adapters, tokenizer_source=None, projector=None)
+                source = replace(base, adapters=adapters, tokenizer_source=None, projector=None, as_in_0_1=False)
                 return cls(str(adapter), source, run)
         advice = "write one with `lit-llm export CHECKPOINT FOLDER`"
         require(not folder.checkpoints.is_dir(), f"the run in {name} has no model/; {advice}")

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from lit_llm import DPOModule, LoRA, PreferenceData, SFTData, SFTModule, UserError
+from lit_llm.inference.trained_model import Placement, TrainedModel
 from tests import families, plain, tiny
 from tests.adapters import assert_same_logits, random_adapter
 from tests.running import SGD, assert_same_run, command, fit
@@ -85,6 +87,22 @@ def test_a_run_resumes_and_exports_from_another_folder(llama, monkeypatch):
 
     torch.testing.assert_close(*(load_file(f"{one}/adapter_model.safetensors") for one in ("again", "adapter")))
     assert "r: 2\n" in Path("again/README.md").read_text()
+
+
+@pytest.mark.slow
+def test_the_run_s_base_has_the_first_adapter_and_its_own_adapter_loads_alone(llama):
+    first = random_adapter(loaded(llama), "first")
+    run = (
+        f"fit --model.pretrained {llama} --data.sources chats.jsonl --model.tuning LoRA --model.tuning.init_from first"
+    )
+    assert command(f"{run} --trainer.default_root_dir run") == 0
+    on_cpu = Placement(torch.device("cpu"), torch.float32)
+
+    for _ in ("with checkpoints", "without"):
+        trained = TrainedModel.named("run/adapter")
+        assert_same_logits(trained.load(on_cpu), loaded("run/model"))
+        assert_same_logits(on_cpu.load(trained.run.base(False)), first)
+        shutil.rmtree("run/checkpoints", ignore_errors=True)
 
 
 @pytest.mark.slow
