@@ -59,7 +59,8 @@ def test_a_formula_gives_its_saved_value_or_a_broken_row(read):
     save(data=[["q", "a"], ["saved", "=1+1"], ["empty", "=T(1)"], ["unsaved", "=2+2"], ["failed", "#DIV/0!"]])
     with ZipFile("a.xlsx") as old, ZipFile("b.xlsx", "w") as new:
         for part in old.namelist():
-            content = old.read(part).replace(b"<f>1+1</f><v />", b"<f>1+1</f><v>2</v>")
+            content = old.read(part).replace(b"<v></v>", b"<v />")  # openpyxl writes the first if it has lxml
+            content = content.replace(b"<f>1+1</f><v />", b"<f>1+1</f><v>2</v>")
             new.writestr(part, content.replace(b'<c r="B3">', b'<c r="B3" t="str">'))
     reading = read("b.xlsx")
     assert reading.fields == [{"q": "saved", "a": "2"}, {"q": "empty", "a": ""}, {}, {}]
