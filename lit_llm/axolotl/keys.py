@@ -72,7 +72,7 @@ MISSING: KeyTable = {
     "training on images, audio or video": "processor_* image_* freeze_mm_modules role_boundaries",
     "quantisation-aware training": "qat quantization use_onebitllms nvfp4_merge_aware*",
     "FP8 training; remove these keys to train in bf16": "fp8 fp8_*",
-    "checkpoints that are stored quantised, such as GPTQ and MXFP4; name a bf16 copy as base_model": """
+    "GPTQ and other quantised formats; name a bf16 copy as base_model": """
         gptq gptq_* model_quantization_config*
     """,
     "sparse fine-tuning": "llmcompressor",

@@ -5,7 +5,7 @@ import re
 from lit_llm.axolotl.conversion import Section
 from lit_llm.axolotl.keys import NO_EFFECT, ONLINE_RL, REWARD_MODELS, settle_the_rest
 
-_STORED_QUANTISED = re.compile(r"(?<![a-z])(?:nvfp4|mxfp4|fp8|gptq|awq)(?![a-z])", re.IGNORECASE)
+_STORED_QUANTISED = re.compile(r"(?<![a-z])(?:nvfp4|gptq|awq)(?![a-z])", re.IGNORECASE)
 _HARMLESS_PLUGINS = ("Liger", "CutCrossEntropy", "Kernels", "ExpertParallel", "SwanLab", "LMEval")
 _PAIR_LOSSES = ("sigmoid", "hinge", "ipo")
 _OTHER_RL = {"kto": "KTO", "orpo": "ORPO", "grpo": ONLINE_RL, "gdpo": ONLINE_RL, "ebft": ONLINE_RL}
@@ -31,8 +31,11 @@ def translate_model(config: Section) -> None:
     name = config.get("base_model", str)
     config.put("model.pretrained", name, "base_model")
     if _STORED_QUANTISED.search(name):
-        how = "by its name, it is stored quantised. lit-llm starts from unquantised weights, so name a bf16 copy"
+        how = "by its name, it is quantised in a format that `lit-llm check` may refuse; if so, name a bf16 copy"
         config.differs(how, "base_model")
+    if config.get("model_quantization_config", str) in ("Mxfp4Config", "FineGrainedFP8Config"):
+        keys = ("model_quantization_config", "model_quantization_config_kwargs")
+        config.skip("MXFP4 and FP8 checkpoints are dequantised as they load", *keys)
     if config.get("base_model_config", str, name) == name:
         config.skip(NO_EFFECT, "base_model_config")
     else:

@@ -120,6 +120,7 @@ def test_a_config_passes_print_config_with_its_values_and_names_each_key(capsys)
         ("{evals_per_epoch: 4}", {"trainer.val_check_interval": None}),
         ("{val_set_size: 9, eval_steps: 5, early_stopping_patience: 2}", {"export.checkpoint": "best"}),
         ("{sequence_len: '64', bf16: 'false'}", {"data.max_length": 64, "trainer.precision": "32-true"}),
+        ("{model_quantization_config: Mxfp4Config}", {"model.pretrained": "owner/model"}),
         ("{bf16: false}", {"trainer.precision": "32-true"}),
         ("{bf16: auto, fp16: true}", {"trainer.precision": "16-mixed"}),
         ("{hub_model_id: me/model}", {"export.hub_repo": "me/model"}),
