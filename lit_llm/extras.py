@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from lit_llm.errors import require
 
 # Any other package has an extra and a distribution of its own name.
-_EXTRAS = {"bitsandbytes": "quantize", "liger_kernel": "liger", "mamba_ssm": "mamba"}
+_EXTRAS = {"bitsandbytes": "quantize", "liger_kernel": "liger", "mamba_ssm": "mamba", "sentencepiece": "gguf"}
 _DISTRIBUTIONS = {"fla": "flash-linear-attention"}
 
 

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from lit_llm import terminal
 from lit_llm.errors import require
+from lit_llm.model.base_folder import BaseFolder, Inventory
 from lit_llm.model.layers import layers_of, move_buffers
 from lit_llm.model.loading import ModelSource
 from lit_llm.model.projector import NAME as PROJECTOR
@@ -90,6 +91,8 @@ class Policy:
         self.build = build
         self.chat: Chat | None = None
         self.spare_files: dict[str, dict[str, bytes]] = {}  # its config and tokenizer, once a checkpoint has them
+        self.inventory: Inventory | None = None  # of its base's folder, once a checkpoint has that
+        self.kept_extras: Path | None = None  # a run folder's copy of what that folder has beside the weights
         self.is_untouched = True
         self.is_mapped = lazily
         self._dtype = getattr(torch, build.frozen if tuning.freezes_base else build.weights)
@@ -221,6 +224,18 @@ class Policy:
         if self.tuning.quantizes and not self.tuning.freezes_base:
             plain.model = cpu_copy(plain.model, may_share=True)
         return plain
+
+    def base_folder(self) -> BaseFolder | None:
+        """The base's own, or if that is gone what a checkpoint and its run folder have kept of it."""
+        found = BaseFolder.of(replace(self.source, as_in_0_1=False) if self.source.as_in_0_1 else self.source)
+        if self.inventory is None:
+            return found
+        if found and found.inventory.config != self.inventory.config:
+            found = None  # another model has taken its place
+        if found and (found.inventory.dtypes or not self.inventory.dtypes):
+            return found
+        kept = BaseFolder.kept_in(self.kept_extras, self.inventory)
+        return kept or BaseFolder(self.inventory, found.path if found else None)
 
     def save_extras(self, folder: Path) -> None:
         """What an export holds beside the model."""

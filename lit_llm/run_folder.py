@@ -90,6 +90,10 @@ class RunFolder:
         return self.path / "adapter"
 
     @property
+    def base_extras(self) -> Path:
+        return self.path / "base_extras"
+
+    @property
     def tensorboard(self) -> Path:
         return self.path / "tensorboard"
 

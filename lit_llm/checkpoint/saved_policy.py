@@ -1,6 +1,7 @@
 """What a checkpoint holds beside the weights to build its policy again."""
 
 import copy
+import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,10 +12,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
-from transformers.utils import GENERATION_CONFIG_NAME
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from lit_llm import terminal
 from lit_llm.errors import UserError, first_line, require
+from lit_llm.model.base_folder import Inventory
 from lit_llm.model.loading import MissingWeights, ModelSource
 from lit_llm.model.spilling import spilling
 from lit_llm.policy import Build, Chat, Policy
@@ -31,6 +33,7 @@ class SavedPolicy:
         files: By such a field, the files of a config or tokenizer that was given as an object, and so has no name.
         unsaved_digest: A digest of the frozen weights that the checkpoint leaves out.
         spare_files: As `files`, for the day when the base is gone. Only a checkpoint with all weights has them.
+        inventory: Likewise, the fields of the base's `Inventory`.
     """
 
     name: str
@@ -42,6 +45,7 @@ class SavedPolicy:
     chat: dict[str, Any] | None
     unsaved_digest: str | None
     spare_files: dict[str, dict[str, bytes]] = field(default_factory=dict)
+    inventory: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, policy: Policy) -> Self:
@@ -57,6 +61,8 @@ class SavedPolicy:
             files["tokenizer_source"] = _as_files(source.tokenizer)
         if "pretrained" not in files and not policy.unsaved and not policy.spare_files:
             policy.spare_files = _spare_files(policy)
+            base = policy.base_folder()
+            policy.inventory = base.inventory if base else None
         for key in ("pretrained", "tokenizer_source"):
             origin[key] = _anchored(origin[key]) if isinstance(origin[key], str) else None
         return cls(
@@ -69,6 +75,7 @@ class SavedPolicy:
             chat=asdict(policy.chat) if policy.chat else None,
             unsaved_digest=policy.unsaved_digest,
             spare_files=policy.spare_files,
+            inventory=asdict(policy.inventory) if policy.inventory else None,
         )
 
     @property
@@ -129,6 +136,7 @@ class SavedPolicy:
         unfit = [name for name in sorted(policy.shapes | shapes) if policy.shapes.get(name) != shapes.get(name)]
         require(not unfit, f"the checkpoint is of another model: {len(unfit)} tensors differ, such as {unfit[:1]}")
         policy.chat = Chat(**self.chat) if self.chat else None
+        policy.inventory = Inventory(**self.inventory) if self.inventory else None
         policy.is_untouched = False
 
     def _loadable(self, changes: dict[str, Any]) -> Self:
@@ -138,17 +146,23 @@ class SavedPolicy:
         try:
             with self._source(changes) as source:
                 _require_whole(source)
+                self._require_unchanged(source)
         except UserError as error:
             if "trust_remote_code" in str(error):
                 raise
             return self._without_base(error)
         return self
 
+    def _require_unchanged(self, source: ModelSource) -> None:
+        if self.inventory and source.folder:
+            config = json.loads((source.folder / CONFIG_NAME).read_bytes())
+            require(config == self.inventory["config"], "its config.json has changed")
+
     def _without_base(self, error: UserError) -> Self:
         has_all_weights = self.unsaved_digest is None
         alone = {"adapters": [], "random_init": True}
         if self.spare_files:
-            terminal.note(f"{self.name} cannot be loaded, so the config and tokenizer come from the checkpoint")
+            terminal.note(f"{self.name} is gone or has changed, so the config and tokenizer come from the checkpoint")
             alone |= {"random_init": False, "config_overrides": {}, "revision": None}
             return replace(self, files=self.spare_files, origin=self.origin | alone)
         if has_all_weights and isinstance(error, MissingWeights):

@@ -16,8 +16,8 @@ def export(arguments: list[str]) -> None:
     given.checkpoint = Path(given.checkpoint).expanduser()
     given.folder = Path(given.folder).expanduser()
     require(
-        not (given.adapter and (given.dtype or given.quantize)),
-        "--dtype and --quantize are for a merged model; an adapter is written as it was trained",
+        not (given.adapter and (given.dtype or given.quantize or given.gguf)),
+        "--dtype, --quantize and --gguf are for a merged model; an adapter is written as it was trained",
     )
     require(not (given.adapter and given.merge_into), "--merge_into is for a merged model, and not for an adapter")
     options = ExportOptions(**{name: given[name] for name in _OPTIONS - {"model", "checkpoint"}})
@@ -65,7 +65,7 @@ def _export_parser() -> FlagParser:
     add("--trust_remote_code", action="store_true", help="allow the model to run code that comes with it")
     add("--overwrite", action="store_true", help="replace an earlier export in the folder")
     add("--no_compare", dest="compare", action="store_false", help="skip the check (by default compare=%(default)s)")
-    _add_options(parser, {"dtype", "quantize", "merge_into", "license", "hub_repo", "metrics_repo"})
+    _add_options(parser, {"dtype", "quantize", "merge_into", "gguf", "license", "hub_repo", "metrics_repo"})
     return parser
 
 

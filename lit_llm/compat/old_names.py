@@ -59,6 +59,8 @@ OLD_NAMES = {
     "export.text": "export.markdown",
     "export.verification.Verification.doubt": "export.verification.Verification.warning",
     "export.verification.Verification.fault": "export.verification.Verification.error",
+    "export.writing.Chat": "policy.Chat",
+    "export.writing.save_tokenizer": "export.tokenizer_files.save_tokenizer",
     "footprint": "forecast.memory",
     "footprint.Census": "tuning.parameter_counts.ParameterCounts",
     "footprint.Footprint": "forecast.memory.MemoryEstimate",

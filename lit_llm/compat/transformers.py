@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Collection
 
-from transformers import GenerationConfig, PreTrainedModel
+from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming
+from transformers.core_model_loading import WeightRenaming, revert_weight_conversion
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.utils import cached_file
 
 
@@ -37,9 +39,16 @@ def gemma_norm_method(norm_class: type) -> Callable:
     return norm_class._norm  # type: ignore[attr-defined]
 
 
-def mark_as_edited(generation_config: GenerationConfig) -> None:
-    """Otherwise it counts as a copy of the model's config, and loaders may prefer the stop token in that config."""
-    generation_config._from_model_config = False
+def saved_weights(model: PreTrainedModel) -> dict[str, Tensor]:
+    """The tensors that `save_pretrained` would write, under the model's own names: a tied weight only once."""
+    ignored = model._keys_to_ignore_on_save or ()
+    weights = {name: weight for name, weight in model.state_dict().items() if name not in ignored}
+    return remove_tied_weights_from_state_dict(weights, model)
+
+
+def as_in_files(model: PreTrainedModel, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Some of the model's weights, named and stacked as its files have them. `save_pretrained` does all at once."""
+    return revert_weight_conversion(model, weights)
 
 
 def optional_file(model: str, name: str, **options: str | None) -> str | None:

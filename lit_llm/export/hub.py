@@ -22,6 +22,8 @@ _SUPERSEDED = [
     "config.json",
     "generation_config.json",
     "chat_template.jinja",
+    "model-*.gguf",
+    "Modelfile",
     "earlier/*",
     "earlier_adapters.json",
     METRICS,
@@ -58,14 +60,15 @@ def _require_write_access(account: dict[str, Any], repo: str) -> None:
     token = account.get("auth", {}).get("accessToken", {})
     require(token.get("role") != "read", "the hub token can only read; uploading needs one that can write")
     owner = repo.partition("/")[0].lower()
-    organisations = [one["name"] for one in account.get("orgs", []) if one.get("roleInOrg") != "read"]
-    owners = [account["name"], *organisations]
-    problem = f"the hub token is {account['name']}'s, who cannot write to {repo}"
-    require(owner in map(str.lower, owners), f"{problem}; name a repository of {' or '.join(owners)}")
     if token.get("role") == "fineGrained":
         scopes = token.get("fineGrained", {}).get("scoped", [])
         writable = {one["entity"].get("name", "").lower() for one in scopes if "repo.write" in one["permissions"]}
         require(writable & {owner, repo.lower()}, f"the fine-grained hub token has no permission to write to {repo}")
+        return
+    organisations = [one["name"] for one in account.get("orgs", []) if one.get("roleInOrg") != "read"]
+    owners = [account["name"], *organisations]
+    problem = f"the hub token is {account['name']}'s, who cannot write to {repo}"
+    require(owner in map(str.lower, owners), f"{problem}; name a repository of {' or '.join(owners)}")
 
 
 def publish(folder: str | Path, options: ExportOptions) -> str | None:

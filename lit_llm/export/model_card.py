@@ -60,6 +60,7 @@ class ModelCard:
             _write_metrics(curves, folder / METRICS)
         sections = {
             "Use": fenced(self._usage(), "python"),
+            "Serve": self._serving() if self.dtype else "",
             "Serve the adapter": self._adapter_serving(),
             "Results": self._results(has_plot=bool(plot)),
             "Data": self._data(),
@@ -142,6 +143,16 @@ class ModelCard:
         revision = base_revision(self.policy.source)
         command = self.served.command(self._base_to_load, revision, self.options.hub_repo or ".")
         return "\n\n".join(filter(None, [self.served.warning, command and fenced(command, "sh")]))
+
+    def _serving(self) -> str:
+        trust = " --trust-remote-code" if self.policy.source.trust_remote_code else ""
+        commands = [f"vllm serve {self.options.hub_repo or '.'}{trust}"]
+        if self.options.gguf:
+            commands += [
+                f"llama-server --jinja -m model-{self.options.gguf}.gguf",
+                "ollama create my-model -f Modelfile",
+            ]
+        return fenced("\n".join(commands), "sh")
 
     def _adapter_loading(self, trust: str) -> str:
         source = bare_base(self.policy.source)

@@ -10,8 +10,9 @@ from lit_llm.errors import require
 from lit_llm.export.licenses import license_problem
 from lit_llm.extras import require_package
 
-Dtype = Literal["float32", "bfloat16", "float16"]
+Dtype = Literal["float32", "bfloat16", "float16", "base"]
 Quantization = Literal["int8", "int4"]
+Gguf = Literal["f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m"]
 Which = Literal["last", "best"]
 
 ORIGINAL = "original"
@@ -25,7 +26,8 @@ class ExportOptions:
     Attributes:
         model: Write `model/`, the result for plain transformers.
         checkpoint: Export the last step, or the checkpoint with the lowest validation loss.
-        dtype: The dtype of the model's weights. By default as trained; float16 beside int8, bfloat16 beside int4.
+        dtype: The dtype of the model's weights, or `base` for the base checkpoint's. By default as trained; float16
+            beside int8, bfloat16 beside int4.
         quantize: Store the linear layers in 8 or 4 bits, with bitsandbytes.
         compare: Load the export again, and compare it with the trained model on a few rows.
         license: The licence to name in the model card, as the hub spells it, such as apache-2.0.
@@ -34,6 +36,7 @@ class ExportOptions:
         public: Make those repositories public. By default they are private, and a public one is refused.
         merge_into: With `original`, a QLoRA adapter is merged into the unquantised base, and not the rounded one.
             For a base whose files are quantised, the name or folder of the model that it was made from.
+        gguf: Add a GGUF file of this type, by llama.cpp's converter, and a Modelfile for Ollama.
     """
 
     model: bool = True
@@ -46,14 +49,16 @@ class ExportOptions:
     metrics_repo: str | None = None
     public: bool = False
     merge_into: str | None = None
+    gguf: Gguf | None = None
 
     def __post_init__(self) -> None:
-        for name, kind in (("checkpoint", Which), ("dtype", Dtype), ("quantize", Quantization)):
+        for name, kind in (("checkpoint", Which), ("dtype", Dtype), ("quantize", Quantization), ("gguf", Gguf)):
             value = getattr(self, name)
             choices = get_args(kind)
             is_unset = value is None and name != "checkpoint"
             require(is_unset or value in choices, f"the export's {name} is one of {', '.join(choices)}, not {value}")
-        for name in ("dtype", "quantize", "merge_into"):
+        require(not (self.gguf and self.quantize), "llama.cpp cannot convert a quantised model; set gguf or quantize")
+        for name in ("dtype", "quantize", "gguf", "merge_into"):
             require(self.model or not getattr(self, name), f"export.{name} is set, but export.model is false")
         for name in ("hub_repo", "metrics_repo"):
             # The value is not repeated, since a token may have been pasted in its place.

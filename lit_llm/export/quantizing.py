@@ -7,6 +7,7 @@ import torch
 from transformers import AutoConfig, BitsAndBytesConfig, PreTrainedModel
 
 from lit_llm import terminal
+from lit_llm.export.configs import read_json, write_json
 from lit_llm.export.options import Quantization
 from lit_llm.inference.loading import device_with_room, weight_files
 from lit_llm.model.architecture import auto_class
@@ -36,8 +37,10 @@ def quantize(folder: Path, kind: Quantization, dtype: torch.dtype, device: torch
         model.save_pretrained(scratch)
         for file in unquantized:
             file.unlink()
-        for file in [*weight_files(Path(scratch)), Path(scratch, "config.json")]:
+        for file in weight_files(Path(scratch)):
             file.replace(folder / file.name)
+        added = {"quantization_config": read_json(Path(scratch, "config.json"))["quantization_config"]}
+    write_json(read_json(folder / "config.json") | added, folder / "config.json")
 
 
 def _quantized_share(model: PreTrainedModel) -> float:

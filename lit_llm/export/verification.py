@@ -15,8 +15,10 @@ from transformers import AutoTokenizer, PreTrainedModel
 from lit_llm.errors import first_line, require
 from lit_llm.export.adapter_files import bare_base
 from lit_llm.export.comparison import LIMITS, Difference, ReferenceLogits, precision_of, probe_rows
+from lit_llm.export.inventory_check import compare_with_base
 from lit_llm.export.options import Quantization
 from lit_llm.inference.loading import device_with_room, load_model, weight_files
+from lit_llm.model.base_folder import BaseFolder
 from lit_llm.model.config import listed_ids
 from lit_llm.policy import Policy
 
@@ -57,7 +59,7 @@ class Verification:
             is_close = difference.error <= LIMITS[self._reference.coarsest(precision_of(merged))]
             require(is_close, f"merging changed the model: {difference}")
 
-    def model(self, folder: Path, quantization: Quantization | None) -> None:
+    def model(self, folder: Path, quantization: Quantization | None, base: BaseFolder | None = None) -> None:
         with self._recording():
             self._require_tokenizer(folder)
             size = sum(file.stat().st_size for file in weight_files(folder))
@@ -67,6 +69,10 @@ class Verification:
                 stops = set(self.policy.chat.stop_token_ids if self.policy.chat else [])
                 require(stops <= set(listed_ids(model.generation_config.eos_token_id)), "it lacks the stop token")
                 self._compare(model, quantization)
+            if base:
+                is_quantized = quantization or "quantization_config" in base.inventory.config
+                has_same_tensors = not is_quantized and not self.policy.source.config_overrides
+                self.warning = compare_with_base(folder, base, has_same_tensors) or self.warning
 
     def adapter(self, folder: Path) -> None:
         source = bare_base(self.policy.source)

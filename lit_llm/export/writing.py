@@ -1,22 +1,30 @@
-"""Writes a trained model the way that plain transformers loads it."""
+"""Writes a merged model as its base's own folder, with the trained tensors and the changed settings put in."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError
-from torch import nn
-from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.dynamic_module_utils import custom_object_save
 
-from lit_llm.compat.transformers import fp32_module_patterns, mark_as_edited
+from lit_llm import storage, terminal
 from lit_llm.errors import UserError, first_line, require
-from lit_llm.model.config import listed_ids
-from lit_llm.model.spilling import spill, spill_saved_weights
-from lit_llm.model.towers import with_towers
-from lit_llm.policy import Chat
+from lit_llm.export.configs import write_config, write_generation_config
+from lit_llm.export.tokenizer_files import save_tokenizer
+from lit_llm.model.architecture import auto_class, text_model
+from lit_llm.model.base_folder import BaseFolder
+from lit_llm.model.loading import ModelSource
+from lit_llm.model.weight_files import local_folder
+from lit_llm.policy import Policy
 from lit_llm.storage import atomically, require_local
+from lit_llm.terminal import listing
+
+
+class FlawedExport(UserError):
+    """The files are all written, and worth keeping, but they are not what was asked for."""
 
 
 def require_vacant(folder: Path, overwrite: bool = False) -> None:
@@ -26,14 +34,25 @@ def require_vacant(folder: Path, overwrite: bool = False) -> None:
 
 
 @contextmanager
-def staging_folder(folder: Path, overwrite: bool) -> Iterator[Path]:
-    """A temporary folder to write in, which becomes `folder` once all its files are written."""
-    require_vacant(folder, overwrite)
-    folder = folder.resolve()
+def staging_folder(given: Path, overwrite: bool) -> Iterator[Path]:
+    """A temporary folder to write in, which becomes the `given` one once all its files are written and checked.
+
+    A flawed export is kept, since it may be the only copy of the weights, but never in the place of an earlier one.
+    """
+    require_vacant(given, overwrite)
+    folder = given.resolve()
     with atomically(folder) as staging:
         staging.mkdir()
         try:
             yield staging
+        except FlawedExport as flaw:
+            has_earlier = folder.is_dir() and any(folder.iterdir())
+            place = folder.with_name(f"{folder.name}-flawed") if has_earlier else folder
+            _apply_umask(staging)
+            storage.replace(staging, place)
+            shown = place if has_earlier else given
+            earlier = f". The earlier export in {given} is as it was." if has_earlier else ""
+            raise UserError(f"{shown} is written, but {flaw}{earlier}") from None
         except Exception as error:
             # On a full disk, tokenizers raises a bare Exception, and safetensors an error of its own.
             if type(error) is not Exception and not isinstance(error, SafetensorError | OSError):
@@ -42,36 +61,56 @@ def staging_folder(folder: Path, overwrite: bool) -> Iterator[Path]:
         _apply_umask(staging)
 
 
-def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, chat: Chat | None, folder: Path) -> None:
-    with spill_saved_weights():
-        model.save_pretrained(folder)
-    save_tokenizer(tokenizer, chat, folder)
-    generation = copy.deepcopy(getattr(model, "generation_config", None)) or GenerationConfig()
-    stops = [*(chat.stop_token_ids if chat else []), tokenizer.eos_token_id, *listed_ids(generation.eos_token_id)]
-    stops = list(dict.fromkeys(listed_ids(stops)))
-    generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None
-    if tokenizer.pad_token_id is not None:
-        generation.pad_token_id = tokenizer.pad_token_id
-    mark_as_edited(generation)
-    generation.save_pretrained(folder)
+def as_shipped(model: PreTrainedModel, source: ModelSource) -> PreTrainedModel:
+    """0.1.0 loaded only the text model of some classes. This puts such a one back among its towers."""
+    if not source.as_in_0_1 or not source.can_be_reloaded or auto_class(source.config) is source.auto_class:
+        return model
+    with_towers = replace(source, as_in_0_1=False, adapters=[])
+    shipped, _ = with_towers.load(model.dtype, seed=0, lazily=True)
+    if type(shipped) is type(model):
+        return model
+    layers = text_model(shipped).base_model
+    shipped.set_submodule(next(name for name, part in shipped.named_modules() if part is layers), model.base_model)
+    shipped.set_output_embeddings(model.get_output_embeddings())
+    for config in (shipped.config, shipped.config.get_text_config()):
+        config.tie_word_embeddings = model.config.tie_word_embeddings
+    return shipped
 
 
-def save_tokenizer(tokenizer: PreTrainedTokenizerBase, chat: Chat | None, folder: Path) -> None:
-    if chat and chat.template is not None:
-        tokenizer = copy.deepcopy(tokenizer)
-        tokenizer.chat_template = chat.template
-    tokenizer.save_pretrained(folder)
+def save_side_files(model: PreTrainedModel, policy: Policy, base: BaseFolder | None, dtype: str, folder: Path) -> None:
+    """All of a model's folder but its weights."""
+    if base:
+        base.copy_files(folder)
+    write_config(model, base.inventory.config if base else None, dtype, folder)
+    save_policy_tokenizer(policy, base, folder)
+    write_generation_config(model, policy.source.tokenizer, policy.chat, folder)
+    if model.is_remote_code():
+        custom_object_save(model, folder)
 
 
-def cast(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
-    """A copy to save, since saving changes a model's config. It shares the weights that have `dtype` already."""
-    model = with_towers(model)
-    in_fp32 = fp32_module_patterns(model)
-    weights = {}
-    for name, weight in model.named_parameters():
-        stays = weight.dtype == dtype or not weight.is_floating_point() or any(part in name for part in in_fp32)
-        weights[id(weight)] = weight if stays else nn.Parameter(spill(weight.detach().to("cpu", dtype)))
-    return copy.deepcopy(model, weights)
+def save_policy_tokenizer(policy: Policy, base: BaseFolder | None, folder: Path) -> None:
+    source = policy.source
+    name = source.tokenizer.name_or_path
+    is_own = source.tokenizer_source is None and name == source.name
+    other = Path(name) if name and Path(name).is_dir() else local_folder(name, None, source.cache_dir)
+    origin = base.path if base and (is_own or other is None) else other
+    save_tokenizer(source.tokenizer, policy.chat, folder, origin, source.trust_remote_code)
+
+
+def unloaded_tensors(base: BaseFolder | None, source: ModelSource) -> Iterator[tuple[str, Tensor]]:
+    if base is None or not base.inventory.unloaded or has_other_layers(source):
+        return
+    if "quantization_config" in base.inventory.config:
+        terminal.warn(
+            f"the export lacks quantised tensors that training does not load: {listing(base.inventory.unloaded)}"
+        )
+        return
+    yield from base.unloaded_tensors()
+
+
+def has_other_layers(source: ModelSource) -> bool:
+    """Whether the base's unloaded tensors may be of layers that were cut on purpose."""
+    return "layer" in str(source.config_overrides)
 
 
 def _apply_umask(folder: Path) -> None:

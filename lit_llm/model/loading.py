@@ -24,7 +24,6 @@ from transformers import (
 )
 
 from lit_llm import terminal
-from lit_llm.compat.transformers import optional_file
 from lit_llm.errors import UserError, first_line, require
 from lit_llm.model.adapter_folders import check_adapter, digests, without_contained
 from lit_llm.model.adapter_merge import merge_saved, with_saved_adapter
@@ -120,15 +119,6 @@ class ModelSource:
     def folder(self) -> Path | None:
         """Where the weights' files are on this machine, once they have been loaded."""
         return local_folder(self.name, self.revision, self.cache_dir) if self.can_be_reloaded else None
-
-    def side_file(self, name: str) -> str | None:
-        """A file that comes with the model, if the model can still be found and has it."""
-        if not isinstance(self.pretrained, str):
-            return None
-        try:
-            return optional_file(self.pretrained, name, revision=self.revision, cache_dir=self.cache_dir)
-        except (OSError, ValueError):
-            return None
 
     @cached_property
     def generation_config(self) -> GenerationConfig:
@@ -244,7 +234,7 @@ class ModelSource:
     def unloaded_tensors(self) -> list[str]:
         """The names of the tensors that the model's files have, and its class does not."""
         if not hasattr(self, "_unloaded"):
-            self._pretrained(torch.float32, device_map="meta")
+            self._pretrained(torch.float32, device_map="meta", use_kernels=False)
         return self._unloaded
 
     def require_weights(self) -> None:

@@ -7,11 +7,10 @@ gathered. Each file is named after its contents, so the ranks of a node, which c
 import os
 import shutil
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import torch
@@ -19,7 +18,6 @@ import xxhash
 from filelock import FileLock
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.overrides import TorchFunctionMode
 
 from lit_llm import terminal
 from lit_llm.storage import atomically, cache_folder
@@ -66,18 +64,6 @@ def spill_loaded_weights() -> Iterator[None]:
             stack.enter_context(mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
             stack.enter_context(register_module_parameter_registration_hook(on_registration))
         yield
-
-
-def spill_saved_weights() -> TorchFunctionMode | nullcontext:
-    """Context for `save_pretrained`, which copies all stacked experts to their layout in files before it writes any."""
-    return _SpillCopies() if is_spilling() else nullcontext()
-
-
-class _SpillCopies(TorchFunctionMode):
-    def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **kwargs or {})
-        is_copy = function in (Tensor.contiguous, torch.cat, torch.stack) and result is not args[0]
-        return spill(result) if is_copy else result
 
 
 class _SpillFolder:

@@ -21,9 +21,12 @@ from lit_llm.run_folder import RunFolder
 def policy_in(path: Path, **source: Any) -> Policy:
     """A checkpoint's policy, ready to export. `source` holds changes to its model source."""
     checkpoint = Checkpoint.read(path)
-    if path.is_dir():  # it is sharded, so its model may be larger than CPU memory
-        return checkpoint.policy.mapped(checkpoint.weights, **source).unpacked()
-    return checkpoint.load_policy(**source).unpacked()
+    # A sharded checkpoint's model may be larger than CPU memory.
+    policy = (
+        checkpoint.policy.mapped(checkpoint.weights, **source) if path.is_dir() else checkpoint.load_policy(**source)
+    )
+    policy.kept_extras = RunFolder.around(path).base_extras
+    return policy.unpacked()
 
 
 def best_of(folder: RunFolder, trust_remote_code: bool) -> tuple[Policy, RunHistory]:
@@ -38,6 +41,7 @@ def write_results(
     policy: Policy, history: RunHistory, folder: RunFolder, options: ExportOptions, device: torch.device | None = None
 ) -> None:
     """What a finished run leaves in its folder."""
+    policy.kept_extras = folder.base_extras
     try:
         if policy.tuning.freezes_base:
             export_adapter(policy, folder.adapter, options, history, overwrite=True, device=device)
@@ -59,7 +63,11 @@ def export_checkpoint(
     policy = policy_in(path, **source)
     _require_replaceable(folder, needed=[path, policy.source.name, *policy.source.adapter_folders])
     write = export_adapter if adapter else export_model
-    write(policy, folder, options, Checkpoint.read(path).history, overwrite)
+    try:
+        write(policy, folder, options, Checkpoint.read(path).history, overwrite)
+    except (UserError, OSError) as error:
+        again = "run this command again with --overwrite" if folder.exists() else "run this command again"
+        raise UserError(f"{error}\nThe checkpoint is whole. Once the cause is mended, {again}.") from error
     terminal.out.print(terminal.visible(f"The {'adapter' if adapter else 'model'} is in {folder}"))
     publish(folder, options)
 

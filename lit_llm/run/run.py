@@ -12,6 +12,7 @@ import torch
 import yaml
 
 from lit_llm import terminal
+from lit_llm.callbacks.base_extras import BaseExtras
 from lit_llm.callbacks.checkpoints import CheckpointOptions, CheckpointSaver
 from lit_llm.callbacks.ending import EarlyEnd
 from lit_llm.callbacks.hparams import HParams
@@ -246,6 +247,7 @@ class Run:
             report.Report(folder, step),
             HParams(board),
             EarlyEnd(folder),
+            BaseExtras(folder.base_extras) if saves else None,
             TeardownInPlace(),
             *config.validation.answering(),
             *config.validation.stopping(),

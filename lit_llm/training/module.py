@@ -38,6 +38,7 @@ from lit_llm.module_settings import ModuleSettings
 from lit_llm.optim import OptimizerOptions, ScheduleOptions
 from lit_llm.options import RecordsArguments, as_options, expanded
 from lit_llm.policy import Build, Policy
+from lit_llm.run_folder import RunFolder
 from lit_llm.strategies.backend import Backend
 from lit_llm.strategies.names import backend_of
 from lit_llm.trainer_settings import LoopSettings, TrainerSettings, total_steps
@@ -277,6 +278,7 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         moved = {field.name: changes.pop(field.name) for field in fields(ModelSource) if field.name in changes}
         arguments = checkpoint.module_arguments(cls.__name__, changes)
         policy = checkpoint.policy.untrained(**moved)
+        policy.kept_extras = RunFolder.around(Path(checkpoint_path)).base_extras
         module = cls(policy.source.pretrained, tuning=policy.tuning, **arguments)
         module._adopt(policy)
         module._load(checkpoint)

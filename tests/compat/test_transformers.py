@@ -1,14 +1,16 @@
 import torch
 from huggingface_hub import constants
-from transformers import AutoModelForCausalLM, GenerationConfig
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 
 from lit_llm.compat.transformers import (
+    as_in_files,
     attention_implementation,
     fp32_module_patterns,
     gemma_norm_method,
-    mark_as_edited,
     optional_file,
+    saved_weights,
 )
 from tests import tiny
 
@@ -40,13 +42,11 @@ def test_gemmas_norm_method_holds_the_formula():
     assert gemma_norm_method(GemmaRMSNorm)(norm, x).equal(norm(x))
 
 
-def test_an_edited_generation_config_no_longer_counts_as_a_copy_of_the_models_config():
-    config = GenerationConfig.from_model_config(tiny.model().config)
-    assert config.to_dict()["_from_model_config"] is True
+def test_weights_are_named_and_stacked_as_save_pretrained_writes_them():
+    model = tiny.model("qwen3_moe", tie_word_embeddings=True)
+    model.save_pretrained("saved")
 
-    mark_as_edited(config)
-
-    assert config.to_dict()["_from_model_config"] is False
+    torch.testing.assert_close(as_in_files(model, saved_weights(model)), load_file("saved/model.safetensors"))
 
 
 def test_an_optional_file_is_none_if_it_is_missing_or_the_hub_is_offline(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import torch
 from peft import PeftModel
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lit_llm import LoRA, UserError
 from lit_llm.export import exporting
@@ -66,7 +66,7 @@ def test_a_failure_to_quantise_keeps_the_whole_weights(full, monkeypatch):
         raise RuntimeError("no kernel")
 
     monkeypatch.setattr(exporting, "quantize", refuse)
-    with pytest.raises(UserError, match="quantising failed, so out holds the model in float32: no kernel"):
+    with pytest.raises(UserError, match="out is written, but quantising failed, so it holds the model in float32"):
         export_model(full.policy, "out", ExportOptions(quantize="int4", dtype="float32"))
 
     assert reloaded_logits("out").equal(plain.logits(full.module.model))
@@ -171,7 +171,7 @@ def test_a_full_disk_keeps_the_earlier_export(full, monkeypatch):
         raise SafetensorError("No space left on device")
 
     export_model(full.policy, "out", ExportOptions(compare=False))
-    monkeypatch.setattr(PreTrainedModel, "save_pretrained", fill)
+    monkeypatch.setattr("lit_llm.export.weights.save_file", fill)
     with pytest.raises(UserError, match=r"cannot write .*out: No space left"):
         export_model(full.policy, "out", ExportOptions(dtype="float16"), overwrite=True)
 

@@ -74,7 +74,12 @@ def test_a_base_and_data_from_the_hub_are_in_the_metadata(full):
 def test_without_a_history_the_card_says_only_what_is_known(full):
     export_model(full.policy, "out")
 
-    assert re.findall("^## (.*)", Path("out/README.md").read_text(), re.M) == ["Use", "Settings", "Export check"]
+    assert re.findall("^## (.*)", Path("out/README.md").read_text(), re.M) == [
+        "Use",
+        "Serve",
+        "Settings",
+        "Export check",
+    ]
     assert not Path("out/loss.svg").exists()
 
 

@@ -7,7 +7,7 @@ from lit_llm.export.options import ExportOptions
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"dtype": "bf16"}, "one of float32, bfloat16, float16, not bf16"),
+        ({"dtype": "bf16"}, "one of float32, bfloat16, float16, base, not bf16"),
         ({"quantize": "int2"}, "one of int8, int4"),
         ({"checkpoint": None}, "one of last, best"),
         ({"model": False, "quantize": "int8"}, "export.model is false"),
