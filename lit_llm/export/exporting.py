@@ -98,7 +98,7 @@ def export_model(
             verification.model(staging, options.quantize, base)
             _report(verification, card, staging, folder)
     if options.gguf:
-        add_gguf(policy, options.gguf, folder)
+        add_gguf(policy, options.gguf, folder, history.settings.get("system_prompt"))
     return verification
 
 

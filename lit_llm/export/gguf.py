@@ -25,7 +25,7 @@ def check_tools(kind: str) -> None:
     require(kind in _OF_THE_CONVERTER or shutil.which(_QUANTIZER), problem)
 
 
-def add_gguf(policy: Policy, kind: str, folder: Path) -> None:
+def add_gguf(policy: Policy, kind: str, folder: Path, system_prompt: str | None) -> None:
     path = folder / f"model-{kind}.gguf"
     unquantized = folder / ".unquantized.gguf"
     convert: list[str | Path] = [sys.executable, _converter(), folder, "--outtype"]
@@ -38,7 +38,8 @@ def add_gguf(policy: Policy, kind: str, folder: Path) -> None:
                 _run([_QUANTIZER, unquantized, partial, kind], folder)
             finally:
                 remove(unquantized)
-    (folder / "Modelfile").write_text(modelfile(path.name, policy.source.tokenizer, policy.chat), encoding="utf-8")
+    text = modelfile(path.name, policy.source.tokenizer, policy.chat, system_prompt)
+    (folder / "Modelfile").write_text(text, encoding="utf-8")
     terminal.out.print(terminal.visible(f"{path} is for llama.cpp, and the Modelfile beside it for Ollama"))
 
 

@@ -11,6 +11,7 @@ from lit_llm import terminal
 from lit_llm.data.chat import ChatTemplate
 from lit_llm.data.chat.rendering import Renderer
 from lit_llm.policy import Chat
+from lit_llm.secrets import scrub_text
 
 _MARK = re.compile(r"Text\d[.]")
 _TEMPLATE = """\
@@ -57,7 +58,9 @@ class _Frame:
         return cls(opening, *instructed[:2], *plain[1:]) if is_regular else None
 
 
-def modelfile(weights: str, tokenizer: PreTrainedTokenizerBase, chat: Chat | None) -> str:
+def modelfile(
+    weights: str, tokenizer: PreTrainedTokenizerBase, chat: Chat | None, system_prompt: str | None = None
+) -> str:
     """For the GGUF file called `weights`, in the same folder."""
     lines = [f"FROM ./{weights}"]
     template = _go_template(tokenizer, chat) if chat else "{{ .Prompt }}"
@@ -65,6 +68,10 @@ def modelfile(weights: str, tokenizer: PreTrainedTokenizerBase, chat: Chat | Non
         terminal.warn("the chat template has no plain form for Ollama; write the Modelfile's TEMPLATE by hand")
     else:
         lines.append(f'TEMPLATE """{template}"""')
+    if system_prompt and '"""' in system_prompt:
+        terminal.warn("a Modelfile cannot hold three quotes in a row, so this one lacks the system prompt")
+    elif system_prompt:
+        lines.append(f'SYSTEM """{scrub_text(system_prompt)}"""')
     stops = tokenizer.convert_ids_to_tokens(chat.stop_token_ids) if chat else []
     lines += [f'PARAMETER stop "{stop}"' for stop in dict.fromkeys([*stops, tokenizer.eos_token]) if stop]
     return "\n".join(lines) + "\n"

@@ -27,6 +27,12 @@ def test_quotes_in_the_trained_template_cannot_end_the_modelfile_s_string():
     assert written.count('"""') == 2 and r"\x22\x22\x22<|user|>" in written
 
 
+def test_the_run_s_system_prompt_is_the_default():
+    assert '\nSYSTEM """Route it.\nBe brief."""\n' in modelfile(
+        "m.gguf", tiny.tokenizer(), CHAT, "Route it.\nBe brief."
+    )
+
+
 def test_a_model_of_bare_text_gets_the_bare_prompt():
     assert 'TEMPLATE """{{ .Prompt }}"""' in modelfile("m.gguf", tiny.tokenizer(), None)
 
