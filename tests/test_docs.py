@@ -65,7 +65,7 @@ def pages_with(examples):
 
 
 # These need a cluster, an account, a large model or other data. Other tests run their like, on ranks and mocks.
-ELSEWHERE = re.compile(r"num_nodes|^push|hub_repo|wandb|clips\.pth|alpaca_en_demo|pretrained smollm3")
+ELSEWHERE = re.compile(r"num_nodes|^push|hub_repo|wandb|clips\.pth|alpaca_en_demo|pretrained (smollm3|shapes)")
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests import plain, tiny, video
+from tests import families, plain, tiny, video
 from tests.ranks import on_ranks
-from tests.running import CONFIGS, board, command
+from tests.running import CONFIGS, board, command, rarely
 
 
 def recipe(*names):
@@ -47,6 +47,21 @@ def test_the_dpo_quickstart_raises_the_margin_on_held_out_pairs():
 
     margins = board("run")["val/reward_margin"]
     assert margins[0] == 0 < margins[6]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [rarely("qwen3.5-9b", "Qwen3.5"), rarely("gemma4-e4b", "Gemma 4 E2B, E4B"), ("gpt-oss-20b", "gpt-oss")],
+)
+def test_lora_in_bf16_on_a_small_model_of_each_current_family(name, family, rows):
+    small = "--data.sources chats.jsonl --data.holdout 2 --data.max_length 512 --trainer.accelerator cpu"
+
+    assert command(f"{recipe(f'{name}-h100')} --model.pretrained {families.saved('model', family)} {small}") == 0
+
+    exported = load_file("run/model/model.safetensors")
+    assert exported.keys() == load_file("model/model.safetensors").keys()
+    assert {one.dtype for name, one in exported.items() if "proj.weight" in name} == {torch.bfloat16}
 
 
 @pytest.fixture

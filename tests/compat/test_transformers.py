@@ -9,10 +9,12 @@ from lit_llm.compat.transformers import (
     attention_implementation,
     fp32_module_patterns,
     gemma_norm_method,
+    misnamed_on_loading,
     optional_file,
     saved_weights,
+    skipped_tensor_patterns,
 )
-from tests import tiny
+from tests import families, tiny
 
 
 def test_the_attention_implementation_is_the_one_that_was_last_set():
@@ -56,3 +58,13 @@ def test_an_optional_file_is_none_if_it_is_missing_or_the_hub_is_offline(tmp_pat
     assert optional_file(str(tmp_path), "present.json") == str(tmp_path / "present.json")
     assert optional_file(str(tmp_path), "absent.json") is None
     assert optional_file("some-one/not-cached", "absent.json") is None
+
+
+def test_the_weights_for_multi_token_prediction_are_among_those_that_are_skipped():
+    assert any("mtp" in pattern for pattern in skipped_tensor_patterns(families.model("Qwen3.5")))
+
+
+def test_laguna_still_renames_its_shared_experts_twice():
+    shared, attention = "model.layers.1.mlp.shared_experts.up_proj", "model.layers.1.self_attn.q_proj"
+
+    assert misnamed_on_loading(families.model("Laguna"), [shared, attention]) == [shared]
