@@ -47,7 +47,7 @@ def choose_format(
     found = column_names(first_rows)
     columns = source.get("columns") or {}
     templates = [ColumnTemplate.parse(value, found) for value in columns.values() if is_template(value, found)]
-    settings = _check_columns(columns, [*found, *(one.written for one in templates)], layouts, pairs)
+    settings = _check_columns(columns, found, layouts, pairs)
     in_templates = {column for template in templates for column in template.columns}
     first_rows = [_with_templates(row, templates) for row in first_rows]
     roles = _check_roles(source.get("roles") or {})
@@ -145,6 +145,7 @@ def _layouts_named(name: str, pairs: bool) -> list[Layout]:
 def _check_columns(columns: Mapping[str, str], found: list[str], layouts: list[Layout], pairs: bool) -> dict[str, str]:
     """The `columns` setting, with its keys folded and its values spelled as in the rows."""
     spelling = {"": ""} | {fold(column): column for column in found} | {column: column for column in found}
+    spelling |= {column: column for column in columns.values() if is_template(column, found)}
     settings = {}
     for name, column in columns.items():
         if not any(slot_for(layout, fold(name)) for layout in layouts):
@@ -153,7 +154,8 @@ def _check_columns(columns: Mapping[str, str], found: list[str], layouts: list[L
             slots = ", ".join(dict.fromkeys(slot for layout in layouts for slot in layout.slots))
             raise UserError(f'columns: "{name}" is unknown; write {{OURS: YOURS}}, where OURS is one of {slots}')
         if column not in spelling and fold(column) not in spelling:
-            raise UserError(f'columns: the rows have no column "{column}"; they have {quoted(found)}')
+            remedy = "Correct the name, or add that column"
+            raise UserError(f'columns: the rows have no column "{column}"; they have {quoted(found)}. {remedy}')
         settings[fold(name)] = spelling[column if column in spelling else fold(column)]
     return settings
 

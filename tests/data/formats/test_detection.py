@@ -96,6 +96,7 @@ def test_settings_decide_how_columns_are_read(fields, source):
         (row("text"), {"format": "chatml"}, 'format "chatml" is unknown'),
         (row("a,b"), {"columns": {"a": "prompt"}}, 'columns: "a" is unknown; write {OURS: YOURS}'),
         (row("a,b"), {"columns": {"prompt": "c"}}, 'no column "c"; they have "a", "b"'),
+        (row("a,b"), {"columns": {"prompt": "{a}: {b}", "completion": "c"}}, 'they have "a", "b". Correct the name'),
         ({"messages": CHAT}, {"roles": {"assistant": "bot"}}, '"assistant" cannot mean "bot"'),
         (row("q,chosen,rejected"), {"pairs": True}, "columns: {prompt: COLUMN"),
     ],
