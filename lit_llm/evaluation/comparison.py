@@ -1,5 +1,6 @@
 """Has the base model and each run take the same exam, and measures the differences."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -31,6 +32,8 @@ BASE = "base"
 
 _SCORED_TOKENS_A_ROW = 128  # times the batch size gives the tokens that are scored at once
 _WORDS_OF_A_SHORT_ANSWER = 5
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, Burmese, Khmer, kana, Han
+_WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|[^\s{_UNSPACED}]+")  # with no spaces, two characters count as a word
 
 
 @dataclass
@@ -72,7 +75,7 @@ class Evaluation:
         for name in (*self.own_names, "preference_accuracy", "tool_call_fields", "json_fields"):
             if name in metrics and metrics[name].applies.mean() >= 1 / 2:
                 return name
-        lengths = [len(text.split()) for text in self.references.texts if text is not None]
+        lengths = [len(_WORD.findall(text)) for text in self.references.texts if text is not None]
         if not lengths:
             return "loss"
         return "exact_match" if self.references.labels or median(lengths) <= _WORDS_OF_A_SHORT_ANSWER else "chrf"

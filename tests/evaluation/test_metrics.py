@@ -9,6 +9,7 @@ from torchmetrics.functional import classification, text
 
 from lit_llm.errors import UserError
 from lit_llm.evaluation.answer_text import calls_in
+from lit_llm.evaluation.comparison import Evaluation, ModelResult
 from lit_llm.evaluation.measurement import Change, Measurement, change_between
 from lit_llm.evaluation.metrics import References
 from lit_llm.evaluation.verdict import outcome_of
@@ -132,3 +133,20 @@ def test_an_interval_holds_the_true_difference_about_as_often_as_it_says(is_yes_
 )
 def test_an_outcome_follows_from_the_interval_and_the_rows(metric, change, outcome):
     assert outcome_of(metric, change) == outcome
+
+
+@pytest.mark.parametrize(
+    ("answer", "headline"),
+    [
+        ("Room", "exact_match"),
+        ("The parcel left our store this morning, as number", "chrf"),
+        ("会议室", "exact_match"),
+        ("您的包裹今天早上已经从仓库发出。单号是", "chrf"),
+        ("お荷物は今朝倉庫から発送されました。番号は", "chrf"),
+    ],
+)
+def test_sentences_are_judged_by_overlap_even_in_a_script_without_spaces(answer, headline):
+    references = References([f"{answer} {number}" for number in range(3)])
+    base = ModelResult("base", "base", [], np.zeros((3, 2)))
+
+    assert Evaluation("", None, references, [base], []).headline == headline
