@@ -4,7 +4,7 @@ from pathlib import Path
 
 from lit_llm.cli import generating
 from lit_llm.cli.flags import FlagParser
-from lit_llm.errors import require
+from lit_llm.errors import UserError, require
 
 _READING_FLAGS = ("subset", "split", "encoding", "delimiter")
 
@@ -15,7 +15,7 @@ def predict(arguments: list[str]) -> None:
 
     from lit_llm.data.source import listed
     from lit_llm.inference.predicting import predict_rows
-    from lit_llm.inference.predictions import require_writable
+    from lit_llm.inference.predictions import is_same_file, require_writable
     from lit_llm.inference.prompt_rows import PromptReader, read_rows
     from lit_llm.inference.trained_model import TrainedModel
     from lit_llm.model.config import max_positions
@@ -28,6 +28,8 @@ def predict(arguments: list[str]) -> None:
     require_writable(output, rows)
     placement = generating.placement_of(given)
     trained = TrainedModel.named(given.model, given.trust_remote_code)
+    if trained.run and any(is_same_file(output, path) for path in trained.run.paths):
+        raise UserError(f"{output} holds the data of {given.model}, which would be lost; choose another output")
     needs_features = trained.source.projector_file is not None
     require(not needs_features, f"{given.model} takes features, which only `lit-llm generate --features` can give it")
     settings = trained.run.column_settings if trained.run else []

@@ -26,9 +26,13 @@ def require_writable(output: Path, rows: Iterable[Row]) -> None:
 
 
 def require_not_input(output: Path, inputs: Iterable[str]) -> None:
-    for path in (Path(name).expanduser() for name in inputs):
-        is_same = output.exists() and path.exists() and output.samefile(path)
-        require(not is_same, f"{output} is also the input, which would be lost; choose another output")
+    is_input = any(is_same_file(output, name) for name in inputs)
+    require(not is_input, f"{output} is also the input, which would be lost; choose another output")
+
+
+def is_same_file(output: Path, name: str) -> bool:
+    path = Path(name).expanduser()
+    return output.exists() and path.exists() and output.samefile(path)
 
 
 def json_line(fields: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """Reads the prompts in rows that need have no answers. An answer that a row does have is not shown to the model."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, cast
@@ -44,22 +45,29 @@ def where(row: Row) -> str:
 
 @dataclass(frozen=True)
 class PromptReader:
-    """Turns the rows of one file into token ids, with the formats that training uses."""
+    """Turns the rows of one file into token ids, with the formats that training uses.
+
+    Attributes:
+        hidden: The folded names of the answers' columns, which could pass for a context or a system message.
+    """
 
     format: Format
     prompter: Prompter
     max_positions: int | None
+    hidden: frozenset[str]
 
     @classmethod
     def of(
         cls, rows: Sequence[Row], settings: Sequence[Mapping[str, Any]], prompter: Prompter, max_positions: int | None
     ) -> Self:
         """By the first of `settings` that fits the rows. Each holds a source's `format`, `columns` and `roles`."""
-        first_rows = [row.fields for row in rows[:_ROWS_TO_DETECT_BY]]
         problems = []
         for one in settings or [{}]:
+            hidden = _answer_columns(one.get("columns", {}))
+            first_rows = [_with_stand_in(row.fields, hidden) for row in rows[:_ROWS_TO_DETECT_BY]]
             try:
-                return cls(_prompt_format(first_rows, one, is_chat=bool(prompter.template)), prompter, max_positions)
+                chosen = _prompt_format(first_rows, one, is_chat=bool(prompter.template))
+                return cls(chosen, prompter, max_positions, hidden)
             except UserError as error:
                 problems.append(error)
         advice = "name the prompt's column with --prompt, or join several as in --prompt '{A}: {B}'"
@@ -67,7 +75,10 @@ class PromptReader:
 
     def ids(self, fields: Mapping[str, Any]) -> list[int]:
         """Raises `RowError` for a row that cannot be answered."""
-        record = self.format.parse({**fields, _STAND_IN: _STAND_IN})
+        record = self.format.parse(_with_stand_in(fields, self.hidden))
+        for template in self.format.templates:
+            if template.written == self.format.required[0]:
+                _require_text([cell.text for cell in template.cells(fields)])
         if isinstance(record, SourceTarget):
             _require_text([record.source])
             ids = self.prompter.ids([{"role": "user", "content": record.source}])
@@ -79,10 +90,20 @@ class PromptReader:
         return ids
 
 
+def _answer_columns(columns: Mapping[str, str]) -> frozenset[str]:
+    """But for those that the prompt is made of, too."""
+    answers = {fold(name) for slot, name in columns.items() if fold(slot) in _ANSWER_SLOTS}
+    others = [name for slot, name in columns.items() if fold(slot) not in _ANSWER_SLOTS]
+    return frozenset(answers - {fold(part) for name in others for part in re.split("[{}]", name)})
+
+
+def _with_stand_in(fields: Mapping[str, Any], hidden: frozenset[str]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if fold(name) not in hidden} | {_STAND_IN: _STAND_IN}
+
+
 def _prompt_format(rows: list[dict[str, Any]], settings: Mapping[str, Any], is_chat: bool) -> Format:
-    found = column_names(rows)
+    found = [name for name in column_names(rows) if name != _STAND_IN]
     columns = {slot: name for slot, name in settings.get("columns", {}).items() if fold(slot) not in _ANSWER_SLOTS}
-    rows = [{**row, _STAND_IN: _STAND_IN} for row in rows]
     for name, named in _chat_readings(found, columns, settings) if is_chat else _text_readings(found, columns):
         source = {**settings, "format": name, "columns": named, "keep_empty_prompts": True, "keep_undesirable": True}
         try:
@@ -99,7 +120,9 @@ def _chat_readings(found: list[str], columns: dict[str, str], settings: Mapping[
     readings = [("messages", columns), ("alpaca", answered), ("prompt_completion", answered)]
     if len(found) == 1 and fold(found[0]) not in CHAT and not columns:
         readings.append(("prompt_completion", answered | {"prompt": found[0]}))
-    return sorted(readings, key=lambda reading: reading[0] != settings.get("format"))
+    names_completion = "completion" in map(fold, settings.get("columns", {}))
+    preferred = settings.get("format") or ("prompt_completion" if names_completion else None)
+    return sorted(readings, key=lambda reading: reading[0] != preferred)
 
 
 def _text_readings(found: list[str], columns: dict[str, str]) -> list[tuple[str, dict]]:

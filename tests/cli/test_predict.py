@@ -9,6 +9,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from lit_llm.inference.batching import BatchGenerator
+from lit_llm.inference.chat import Prompter
+from lit_llm.inference.prompt_rows import PromptReader, read_rows
 from tests import routing, tiny
 from tests.routing import TICKETS, chat_of, plain_answers, write_csv
 from tests.running import command
@@ -98,6 +100,33 @@ def test_the_prompt_is_found_in_each_layout_and_the_answer_stays_hidden(row, fla
     assert prompts == [f"{prompt}<|end|>\n<|assistant|>" if prompt else "un="]
 
 
+@pytest.mark.parametrize(
+    ("row", "columns"),
+    [
+        ({"Subject": "hi", "System": "secret"}, {"prompt": "Subject", "completion": "System"}),
+        ({"Question": "hi", "Context": "secret"}, {"output": "Context"}),
+        ({"Question": "hi", "Context": "not trained on", "Team": "secret"}, {"completion": "Team"}),
+        ({"Text": "hi"}, {"prompt": "{Text}", "completion": "Text"}),
+    ],
+)
+def test_a_run_s_prompt_holds_neither_its_answer_nor_a_column_that_training_left_out(row, columns):
+    tokenizer = tiny.tokenizer()
+    rows = read_rows({"path": write_csv("in.csv", [row])})
+
+    reader = PromptReader.of(rows, [{"columns": columns}], Prompter(tokenizer, "chat", None, None), None)
+
+    assert tokenizer.decode(reader.ids(row)) == "<|user|>hi<|end|>\n<|assistant|>"
+
+
+def test_a_template_over_blank_cells_is_an_empty_prompt(routed, capsys):
+    rows = write_csv("new.csv", [UNANSWERED[0] | {"Subject": "", "Message": " "}, UNANSWERED[1] | {"Message": ""}])
+
+    assert command(f"predict {routed} {rows} out.jsonl") == 0
+
+    assert [row["prediction"] is None for row in written()] == [True, False]
+    assert "line 2: the prompt is empty" in capsys.readouterr().err
+
+
 def test_an_interrupted_file_keeps_its_rows_and_the_same_command_goes_on(routed, prompts, monkeypatch, capsys):
     line = f"predict {routed} {write_csv('new.csv', UNANSWERED)} out.jsonl --batch_size 2"
     assert command(line) == 0
@@ -158,6 +187,7 @@ def test_a_row_that_cannot_be_answered_keeps_its_place_and_is_named(llama, capsy
     [
         ("{run} new.csv ./new.csv", "is also the input"),
         ("{run} '*.csv' new.csv", "is also the input"),
+        ("{run} new.csv {run}/../tickets.csv", "holds the data of"),
         ("{run} new.csv out.txt", "must end in .jsonl or .csv"),
         ("{run} other.jsonl out.csv", 'names "Subject", which is no column; the rows have "a", "b".'),
         ("{run}/../tickets.yaml new.csv out.csv", "is not a model's folder"),
