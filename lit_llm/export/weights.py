@@ -72,7 +72,8 @@ def _name_in_base(name: str, prefix: str, base_dtypes: dict[str, str]) -> str:
 
 def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     """Add `tensors` to those that `folder` has, and number and index all of its shards."""
-    files = tensor_files(folder)
+    # In the order of their numbers, so that no shard takes the name of one that is yet to be renamed.
+    files = dict(sorted(tensor_files(folder).items(), key=lambda item: item[1]))
     for number, shard in enumerate(_shards(tensors)):
         path = folder / f"shard-{number}"
         save_file(shard, path, metadata={"format": "pt"})

@@ -153,3 +153,14 @@ def test_a_released_run_of_a_text_model_exports_as_the_shipped_class():
     assert all(exported[name].equal(base[name]) for name in base if "visual" in name)
     trained = dict(AutoModelForCausalLM.from_pretrained("out").named_parameters())
     torch.testing.assert_close(trained, load_file("expected/lora-qwen3_5.stopped.safetensors"), rtol=0, atol=1e-6)
+
+
+def test_a_failed_quantising_leaves_all_shards_whole(monkeypatch):
+    run = train(tiny.saved("base", tie_word_embeddings=False), settings={"max_steps": 1})
+    monkeypatch.setattr(weights, "SHARD_BYTES", 40_000)
+    monkeypatch.setattr(exporting, "quantize", lambda *_: 1 / 0)
+
+    with pytest.raises(UserError, match="quantising failed"):
+        export_model(run.policy, "out", ExportOptions(dtype="float32", quantize="int4"))
+
+    torch.testing.assert_close(reloaded_logits("out"), plain.logits(run.module.model))
