@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, revert_weight_conversion
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.utils import cached_file
 
@@ -49,6 +49,14 @@ def saved_weights(model: PreTrainedModel) -> dict[str, Tensor]:
 def as_in_files(model: PreTrainedModel, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Some of the model's weights, named and stacked as its files have them. `save_pretrained` does all at once."""
     return revert_weight_conversion(model, weights)
+
+
+def names_on_loading(model: PreTrainedModel, names: Collection[str]) -> dict[str, str]:
+    """What the loader calls each of these tensors of a checkpoint. Experts that it stacks share one name."""
+    mapping = get_model_conversion_mapping(model)
+    renamings = [one for one in mapping if isinstance(one, WeightRenaming)]
+    converters = [one for one in mapping if isinstance(one, WeightConverter)]
+    return {name: rename_source_key(name, renamings, converters)[0] for name in names}
 
 
 def optional_file(model: str, name: str, **options: str | None) -> str | None:

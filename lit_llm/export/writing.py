@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
 from lit_llm import storage, terminal
@@ -98,19 +99,24 @@ def save_policy_tokenizer(policy: Policy, base: BaseFolder | None, folder: Path)
 
 
 def unloaded_tensors(base: BaseFolder | None, source: ModelSource) -> Iterator[tuple[str, Tensor]]:
-    if base is None or not base.inventory.unloaded or has_other_layers(source):
+    if base is None or _has_other_layers(source.config, base.inventory.config):
         return
-    if "quantization_config" in base.inventory.config:
-        terminal.warn(
-            f"the export lacks quantised tensors that training does not load: {listing(base.inventory.unloaded)}"
-        )
-        return
-    yield from base.unloaded_tensors()
+    inventory = base.inventory
+    if not inventory.dtypes and source.can_be_reloaded and not source.as_in_0_1 and source.unloaded_tensors():
+        names = listing(source.unloaded_tensors())
+        terminal.warn(f"the base is not in safetensors, so the export lacks what training does not load: {names}")
+    elif inventory.has_quantized_unloaded:
+        terminal.warn(f"the export lacks quantised tensors that training does not load: {listing(inventory.unloaded)}")
+    else:
+        yield from base.unloaded_tensors()
 
 
-def has_other_layers(source: ModelSource) -> bool:
+def _has_other_layers(config: PreTrainedConfig, published: dict[str, Any]) -> bool:
     """Whether the base's unloaded tensors may be of layers that were cut on purpose."""
-    return "layer" in str(source.config_overrides)
+    text = config.get_text_config()
+    key = text.attribute_map.get("num_hidden_layers", "num_hidden_layers")
+    layers = (published.get("text_config") or published).get(key)
+    return layers is not None and layers != getattr(text, key, layers)
 
 
 def _apply_umask(folder: Path) -> None:

@@ -48,6 +48,12 @@ class Inventory:
     dtypes: dict[str, str]
     unloaded: list[str]
 
+    @property
+    def has_quantized_unloaded(self) -> bool:
+        """Whether unloaded tensors are in the base's quantised format, which an export's config no longer names."""
+        is_plain = all(self.dtypes[name] in ("F32", "BF16", "F16") and "scale" not in name for name in self.unloaded)
+        return "quantization_config" in self.config and not is_plain
+
 
 @dataclass(frozen=True)
 class BaseFolder:

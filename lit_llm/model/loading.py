@@ -41,6 +41,7 @@ from lit_llm.model.weight_files import (
     quantization_of,
     require_trainable_weights,
     skipped_tensors,
+    unexpected_tensors,
 )
 from lit_llm.seeds import seeded
 
@@ -330,7 +331,8 @@ class ModelSource:
             replace_bitsandbytes_layers(model, model.dtype)
         if quantized_format:
             drop_quantization(model.config)
-        self._unloaded = sorted({*found["unexpected_keys"], *skipped_tensors(model, self.folder)})
+        unexpected = unexpected_tensors(model, set(found["unexpected_keys"]), self.folder)
+        self._unloaded = sorted({*unexpected, *skipped_tensors(model, self.folder)})
         return model
 
 

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from lit_llm.compat.transformers import skipped_tensor_patterns
+from lit_llm.compat.transformers import names_on_loading, skipped_tensor_patterns
 from lit_llm.extras import require_package
 from lit_llm.model.architecture import untrainable
 
@@ -79,6 +79,12 @@ def tensor_files(folder: Path) -> dict[str, Path]:
         files = json.loads((folder / SAFE_WEIGHTS_INDEX_NAME).read_bytes())["weight_map"]
         return {name: folder / file for name, file in files.items()}
     return {}
+
+
+def unexpected_tensors(model: PreTrainedModel, reported: set[str], folder: Path | None) -> set[str]:
+    """The `reported` tensors as the files name them. transformers reports them after it has renamed them."""
+    renamed = names_on_loading(model, tensor_files(folder)) if folder and reported else {}
+    return {name for name, new in renamed.items() if new in reported} | (reported - set(renamed.values()))
 
 
 def skipped_tensors(model: PreTrainedModel, folder: Path | None) -> list[str]:

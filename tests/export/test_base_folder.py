@@ -8,14 +8,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from lit_llm import UserError
+from lit_llm import LoRA, UserError
 from lit_llm.export import exporting, weights
 from lit_llm.export.exporting import export_model
 from lit_llm.export.options import ExportOptions
 from tests import plain, tiny
 from tests.export import published
 from tests.export.published import read
-from tests.export.runs import reloaded_logits, train
+from tests.export.runs import WIDE, reloaded_logits, train
 from tests.running import command
 
 pytestmark = pytest.mark.usefixtures("rows")
@@ -164,3 +164,45 @@ def test_a_failed_quantising_leaves_all_shards_whole(monkeypatch):
         export_model(run.policy, "out", ExportOptions(dtype="float32", quantize="int4"))
 
     torch.testing.assert_close(reloaded_logits("out"), plain.logits(run.module.model))
+
+
+def test_unloaded_tensors_that_the_loader_renames_are_taken_over():
+    tiny.saved("base", "qwen3_moe", num_hidden_layers=3)  # the last layer stands for one that predicts further tokens
+    published.write("base/config.json", read("base/config.json") | {"num_hidden_layers": 2})
+
+    export_model(train("base", settings={"max_steps": 1}).policy, "out")
+
+    assert dtypes("out") == dtypes("base")
+
+
+@pytest.mark.parametrize(("setting", "value", "stays"), [("layer_norm_epsilon", 0.1, True), ("n_layer", 1, False)])
+def test_only_cutting_layers_leaves_unloaded_tensors_out(setting, value, stays):
+    file = f"{tiny.saved('base', 'gpt2')}/model.safetensors"
+    save_file({name: one.clone() for name, one in load_file(file).items()} | {"mtp.fc.weight": torch.ones(2)}, file)
+
+    export_model(train("base", config_overrides={setting: value}, settings={"max_steps": 1}).policy, "out")
+
+    assert (dtypes("out").keys() == dtypes("base").keys()) == stays
+    assert ("transformer.h.1.ln_1.weight" in dtypes("out")) == stays
+
+
+def test_unloaded_tensors_of_a_pickled_base_are_named(capsys):
+    file = Path(published.saved("base"), "model.safetensors")
+    torch.save(load_file(file), "base/pytorch_model.bin")
+    file.unlink()
+
+    export_model(train("base", settings={"max_steps": 1}).policy, "out", ExportOptions(dtype="base"))
+
+    assert set(dtypes("out").values()) == {torch.bfloat16}
+    assert "the export lacks what training does not load: mtp.fc.weight" in " ".join(capsys.readouterr().err.split())
+
+
+def test_plain_unloaded_tensors_pass_through_a_quantised_export_and_a_run_on_it():
+    file = f"{tiny.saved('base', **WIDE)}/model.safetensors"
+    save_file({name: one.clone() for name, one in load_file(file).items()} | {"mtp.fc.weight": torch.ones(2)}, file)
+    export_model(train("base", settings={"max_steps": 1}).policy, "int4", ExportOptions(quantize="int4"))
+
+    export_model(train("int4", tuning=LoRA(), settings={"max_steps": 1}).policy, "out")
+
+    assert dtypes("out").keys() == dtypes("base").keys()
+    assert "quantization_config" not in read("out/config.json")
