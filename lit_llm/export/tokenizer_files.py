@@ -26,6 +26,7 @@ def save_tokenizer(
     tokenizer: PreTrainedTokenizerBase, chat: Chat | None, folder: Path, origin: Path | None = None, trust: bool = False
 ) -> None:
     """`origin` has the published files. Where they cannot be made to give `tokenizer`, transformers writes new ones."""
+    of_the_base = _written_template(folder)  # its processor's files have that one, wherever the tokenizer is from
     _remove_files(folder)
     if origin:
         for file in _files_in(origin):
@@ -40,8 +41,15 @@ def save_tokenizer(
         tokenizer.save_pretrained(folder)
         saved = tokenizer
     template = chat.template if chat and chat.template is not None else tokenizer.chat_template
-    if isinstance(template, str) and template != saved.chat_template:
+    if isinstance(template, str) and (template != saved.chat_template or of_the_base not in (None, template)):
         _set_template(template, folder)
+
+
+def _written_template(folder: Path) -> str | None:
+    if (folder / _TEMPLATE_FILE).is_file():
+        return (folder / _TEMPLATE_FILE).read_text(encoding="utf-8")
+    template = _read_if_there(folder / "tokenizer_config.json").get("chat_template")
+    return template if isinstance(template, str) else None
 
 
 def _files_in(folder: Path) -> set[Path]:

@@ -206,3 +206,14 @@ def test_plain_unloaded_tensors_pass_through_a_quantised_export_and_a_run_on_it(
 
     assert dtypes("out").keys() == dtypes("base").keys()
     assert "quantization_config" not in read("out/config.json")
+
+
+def test_the_template_of_another_folder_s_tokenizer_reaches_the_processor_s_files():
+    published.write(f"{published.saved('base')}/chat_template.json", {"chat_template": tiny.TEMPLATE})
+    template = "> " + tiny.TEMPLATE
+    tiny.tokenizer(template).save_pretrained("other")
+
+    export_model(train("base", tokenizer="other", settings={"max_steps": 1}).policy, "out")
+
+    assert read("out/chat_template.json") == {"chat_template": template}
+    assert Path("out/tokenizer.json").read_bytes() == Path("other/tokenizer.json").read_bytes()
