@@ -109,7 +109,7 @@ def write_generation_config(
     """With the trained stop tokens first. The base's own file is in `folder` already, if it has one."""
     path = folder / GENERATION_CONFIG_NAME
     own = getattr(model, "generation_config", None) or GenerationConfig()
-    values = read_json(path) if path.is_file() else json.loads(own.to_json_string())
+    values = _with_own_settings(read_json(path), own) if path.is_file() else json.loads(own.to_json_string())
     known_stops = listed_ids(values.get("eos_token_id", own.eos_token_id))
     stops = list(dict.fromkeys(listed_ids([*(chat.stop_token_ids if chat else []), tokenizer.eos_token_id])))
     if not set(stops) <= set(listed_ids(values.get("eos_token_id"))):
@@ -125,6 +125,15 @@ def write_generation_config(
             f"{GENERATION_CONFIG_NAME} leaves out {', '.join(invalid)}, which transformers finds invalid there"
         )
     write_json({key: value for key, value in values.items() if key not in invalid}, path)
+
+
+def _with_own_settings(published: Json, own: GenerationConfig) -> Json:
+    """With what a program has set in the model's `generation_config` since it was loaded."""
+    before, after = (json.loads(one.to_json_string()) for one in (GenerationConfig.from_dict(dict(published)), own))
+    if after.get("_from_model_config") and not before.get("_from_model_config"):
+        return published  # the model has never read this file
+    changed = {key: value for key, value in after.items() if before.get(key) != value and key not in _INCIDENTAL}
+    return published | changed
 
 
 def _invalid_settings(values: Json) -> list[str]:

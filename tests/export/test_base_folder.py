@@ -217,3 +217,13 @@ def test_the_template_of_another_folder_s_tokenizer_reaches_the_processor_s_file
 
     assert read("out/chat_template.json") == {"chat_template": template}
     assert Path("out/tokenizer.json").read_bytes() == Path("other/tokenizer.json").read_bytes()
+
+
+def test_generation_settings_that_a_program_has_set_are_exported():
+    model = AutoModelForCausalLM.from_pretrained(published.saved("base"))
+    model.generation_config.repetition_penalty = 1.25
+
+    export_model(train(model, settings={"max_steps": 1}).policy, "out")
+
+    settings = read("out/generation_config.json")
+    assert (settings["repetition_penalty"], settings["max_length"]) == (1.25, 99)
