@@ -112,8 +112,11 @@ def merge_lora(adapted: PeftModel) -> PreTrainedModel:
         # Untie them, since merging into one of two tied matrices would change the other too.
         head = getattr(head, "base_layer", head)
         head.weight = type(head.weight)(head.weight.detach().clone())
+    # Read before the merge, in which peft may change it, and then not for the text model.
+    was_tied = head is not None and getattr(adapted.config, "tie_word_embeddings", False)
     model = _merge_and_spill(adapted) if is_spilling() else adapted.merge_and_unload()
-    _retie(model)
+    if was_tied:
+        _retie(model)
     return model
 
 
@@ -121,12 +124,12 @@ def _retie(model: PreTrainedModel) -> None:
     """Tie the head to the embeddings again if the merge has left them equal, and otherwise tell the config."""
     embeddings = model.get_input_embeddings()
     head = model.get_output_embeddings()
-    if head is not None and getattr(model.config, "tie_word_embeddings", False):
-        if embeddings.weight.equal(head.weight):
-            head.weight = embeddings.weight
-        else:
-            model.config.tie_word_embeddings = False
-            model.config.get_text_config().tie_word_embeddings = False
+    if embeddings.weight.equal(head.weight):
+        head.weight = embeddings.weight
+        model.config.tie_word_embeddings = True
+    else:
+        model.config.tie_word_embeddings = False
+        model.config.get_text_config().tie_word_embeddings = False
 
 
 def _merge_and_spill(adapted: PeftModel) -> PreTrainedModel:

@@ -12,7 +12,7 @@ from lit_llm import LoRA, UserError
 from lit_llm.export import exporting, weights
 from lit_llm.export.exporting import export_model
 from lit_llm.export.options import ExportOptions
-from tests import plain, tiny
+from tests import families, plain, tiny
 from tests.export import published
 from tests.export.published import read
 from tests.export.runs import WIDE, reloaded_logits, train
@@ -227,3 +227,16 @@ def test_generation_settings_that_a_program_has_set_are_exported():
 
     settings = read("out/generation_config.json")
     assert (settings["repetition_penalty"], settings["max_length"]) == (1.25, 99)
+
+
+def test_a_head_that_lora_unties_is_untied_in_the_text_config_too():
+    families.saved("base", "Qwen3.5", tie_word_embeddings=True)
+    published.write("base/config.json", read("base/config.json") | {"tie_word_embeddings": True})
+    file = "base/model.safetensors"
+    save_file({name: one.clone() for name, one in load_file(file).items() if name != "lm_head.weight"}, file)
+
+    export_model(train("base", tuning=LoRA(target_modules=["lm_head"]), settings={"max_steps": 2}).policy, "out")
+
+    config = read("out/config.json")
+    assert (config["tie_word_embeddings"], config["text_config"]["tie_word_embeddings"]) == (False, False)
+    assert "lm_head.weight" in dtypes("out")
