@@ -24,9 +24,11 @@ from lit_llm.storage import atomically
 _WEIGHTS = "*.safetensors *.index.json *.bin *.pt *.pth *.ckpt *.gguf *.onnx* *.h5 *.msgpack *.ot *.tflite *.npz"
 # What describes the base itself, or the run that made it. An export has its own.
 _OF_THE_BASE = "README.md *.png *.jpg *.jpeg *.gif *.svg *.pdf Modelfile trainer_state.json *_results.json"
+# Servers take these to mean that the weights are still in the base's quantised format.
+_OF_A_FORMAT = "hf_quant_config.json quantize_config.json quant_config.json"
 # A local folder may hold the user's own things, which must not be uploaded with a model.
 _PRIVATE = ".* *.jsonl *.csv *.tsv *.parquet *.xlsx *.ipynb *.log *.tfevents.* *.zip *.tar *.gz"
-_LEFT_OUT = f"{_WEIGHTS} {_OF_THE_BASE} {_PRIVATE} prompt_format.json".split()
+_LEFT_OUT = f"{_WEIGHTS} {_OF_THE_BASE} {_OF_A_FORMAT} {_PRIVATE} prompt_format.json".split()
 _TEMPLATES = "additional_chat_templates"
 # Old checkpoints store these constants, and transformers skips them for every model.
 _CONSTANTS = re.compile(r"(rotary_emb\.inv_freq|position_ids)$")

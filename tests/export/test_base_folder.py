@@ -35,7 +35,7 @@ def dtypes(folder):
 
 @pytest.mark.parametrize("tuning", ["Full", "LoRA"])
 def test_what_training_did_not_change_stays_as_published(tuning, capsys):
-    published.saved("base")
+    published.write(f"{published.saved('base')}/hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}})
 
     assert command(f"{FIT} --model.tuning {tuning} --export.dtype base") == 0
 
@@ -44,6 +44,7 @@ def test_what_training_did_not_change_stays_as_published(tuning, capsys):
     unloaded = load_file("run/model/model.safetensors")["mtp.fc.weight"]
     assert unloaded.equal(load_file("base/model.safetensors")["mtp.fc.weight"])
     assert not Path("run/model/notes.jsonl").exists()
+    assert not Path("run/model/hf_quant_config.json").exists()
     assert "vllm serve ." in Path("run/model/README.md").read_text()
     GenerationConfig.from_pretrained("run/model").validate(strict=True)
     assert read("run/model/generation_config.json")["max_length"] == 99
