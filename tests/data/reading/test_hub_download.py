@@ -133,7 +133,7 @@ def test_a_sample_that_needs_every_row_gets_the_whole_split(selection):
         ("parquet", {"split": "test"}, {"test-0"}),
         ("jsonl", {"split": "train[:2]"}, {"train-0"}),
     ],
-    ids=str,
+    ids=["slice", "sample", "other split", "json lines"],
 )
 def test_the_hub_is_asked_for_the_part_s_files_once_and_not_at_all_offline(
     kind, selection, fetched, monkeypatch, capsys
