@@ -1,6 +1,5 @@
 """The parts of a model that text never reaches, such as a vision tower. They stay frozen, and on the CPU."""
 
-import copy
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -8,6 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from lit_llm.model.architecture import text_model
+from lit_llm.model.copying import copy_with
 from lit_llm.model.layers import layers_of
 
 
@@ -107,7 +107,7 @@ def put_back(model: nn.Module) -> None:
 
 def with_towers(model: PreTrainedModel) -> PreTrainedModel:
     """A model of the same weights, in which no tower is set aside."""
-    whole = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    whole = copy_with(model, {id(weight): weight for weight in model.parameters()})
     put_back(whole)
     return whole
 

@@ -1,12 +1,12 @@
 """Which of a model's weights are quantised during training, and the ways there and back."""
 
-import copy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from lit_llm.model.copying import copy_with
 from lit_llm.model.quantized_tensor import Bits, QuantizedStorage, QuantizedTensor
 from lit_llm.model.spilling import is_spilling, spill
 
@@ -49,7 +49,7 @@ def cpu_copy(model: nn.Module, may_share: bool = False) -> Any:
         elif isinstance(weight, QuantizedTensor):
             plain = spill(plain)
         copies[id(weight)] = nn.Parameter(plain, weight.requires_grad)
-    return copy.deepcopy(model, copies).cpu()
+    return copy_with(model, copies).cpu()
 
 
 class ParameterSlots:
