@@ -70,7 +70,7 @@ def verdict_on(run: ModelResult, evaluation: Evaluation) -> Verdict:
         f"({change.value:+.3f}; {CONFIDENCE:.0%} interval {interval(change)})."
     ]
     if metric == "exact_match" and after == 0:
-        evidence.append("None of its answers is right.")
+        finding = f"None of {run.name}'s answers is right. {finding}"
     if change.rows < FEWEST_ROWS:
         evidence.append(f"A verdict needs at least {FEWEST_ROWS} rows, and a hundred give a firmer one.")
     elif outcome == "unclear":

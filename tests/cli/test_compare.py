@@ -63,8 +63,8 @@ def test_the_base_and_each_run_get_the_figures_of_plain_transformers(routed, lla
         assert [row["models"][number]["prediction"] for row in rows] == answers
     assert found["models"][1]["metrics"]["loss"] == pytest.approx(board(routed)["val/loss"][36], abs=1e-5)
     assert found["verdicts"][0].startswith(f"{routed} is better than the base model.")
-    assert found["verdicts"][1].startswith("There are too few rows to tell")
-    assert "None of its answers is right." in found["verdicts"][1]
+    assert found["verdicts"][1].startswith("None of ")
+    assert "answers is right. There are too few rows to tell" in found["verdicts"][1]
 
 
 def test_the_results_are_printed_and_go_into_the_run_s_folder(routed, capsys):
