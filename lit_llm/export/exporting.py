@@ -31,6 +31,7 @@ from lit_llm.export.writing import (
 )
 from lit_llm.inference.loading import write_format
 from lit_llm.model.base_folder import BaseFolder, download_extras
+from lit_llm.model.projector import FILE as PROJECTOR_FILE
 from lit_llm.model.spilling import spilling
 from lit_llm.model.towers import with_towers
 from lit_llm.policy import Policy
@@ -107,6 +108,8 @@ def _base_of(policy: Policy) -> BaseFolder | None:
     base = policy.base_folder()
     if base and base.lost:
         terminal.warn(f"{policy.source.name} is gone, so the export cannot take over its {listing(base.lost)}")
+    if base and (others := [name for name in base.other_weights if name != PROJECTOR_FILE]):
+        terminal.note(f"The export leaves out {listing(others)}, which the base's index does not name")
     return base
 
 

@@ -37,6 +37,8 @@ def save_tokenizer(
         _add_tokens(tokenizer, saved, folder)
         saved = _loaded(folder, trust)
     if saved is None or _identity(saved) != _identity(tokenizer):
+        if saved is not None:
+            terminal.warn("the tokenizer's files are written anew, in the form of transformers 5, which 4 may not read")
         _remove_files(folder)
         tokenizer.save_pretrained(folder)
         saved = tokenizer

@@ -23,7 +23,7 @@ from lit_llm.storage import atomically
 
 _WEIGHTS = "*.safetensors *.index.json *.bin *.pt *.pth *.ckpt *.gguf *.onnx* *.h5 *.msgpack *.ot *.tflite *.npz"
 # What describes the base itself, or the run that made it. An export has its own.
-_OF_THE_BASE = "README.md *.png *.jpg *.jpeg *.gif *.svg *.pdf Modelfile trainer_state.json *_results.json"
+_OF_THE_BASE = "README.md *.png *.jpg *.jpeg *.gif *.svg Modelfile trainer_state.json *_results.json"
 # Servers take these to mean that the weights are still in the base's quantised format.
 _OF_A_FORMAT = "hf_quant_config.json quantize_config.json quant_config.json"
 # A local folder may hold the user's own things, which must not be uploaded with a model.
@@ -101,6 +101,14 @@ class BaseFolder:
         """The files and unloaded tensors that are no longer to be had."""
         present = {CONFIG_NAME, *self.files, *(tensor_files(self.path) if self.path else ())}
         return [name for name in (*self.inventory.files, *self.inventory.unloaded) if name not in present]
+
+    @property
+    def other_weights(self) -> list[str]:
+        """Files of tensors that are no part of the checkpoint's index, and so of no export."""
+        if self.path is None:
+            return []
+        indexed = set(tensor_files(self.path).values())
+        return sorted(file.name for file in self.path.glob("*.safetensors") if file not in indexed)
 
     def copy_files(self, folder: Path) -> None:
         for name, path in self.files.items():

@@ -48,7 +48,8 @@ def test_what_training_did_not_change_stays_as_published(tuning, capsys):
     assert "vllm serve ." in Path("run/model/README.md").read_text()
     GenerationConfig.from_pretrained("run/model").validate(strict=True)
     assert read("run/model/generation_config.json")["max_length"] == 99
-    assert "leaves out temperature" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "leaves out temperature" in said and "leaves out draft.safetensors" in said
 
 
 def test_changed_settings_are_put_in_in_the_base_s_own_form():
@@ -74,6 +75,7 @@ def test_changed_settings_are_put_in_in_the_base_s_own_form():
 
 def test_a_run_folder_keeps_the_extras_and_a_checkpoint_alone_names_them(capsys):
     published.saved("base")
+    save_file({"head": torch.ones(1)}, "base/draft.safetensors")
     assert command(f"{FIT} --export.model false") == 0
     shutil.move("base", "gone")
     shutil.copy("run/checkpoints/last.ckpt", "alone.ckpt")
