@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
+from lit_llm import terminal
 from lit_llm.export.configs import read_json, write_json
 from lit_llm.policy import Chat
 
