@@ -36,6 +36,7 @@ def dtypes(folder):
 @pytest.mark.parametrize("tuning", ["Full", "LoRA"])
 def test_what_training_did_not_change_stays_as_published(tuning, capsys):
     published.write(f"{published.saved('base')}/hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}})
+    save_file({"head": torch.ones(1)}, "base/draft.safetensors")
 
     assert command(f"{FIT} --model.tuning {tuning} --export.dtype base") == 0
 
@@ -75,7 +76,6 @@ def test_changed_settings_are_put_in_in_the_base_s_own_form():
 
 def test_a_run_folder_keeps_the_extras_and_a_checkpoint_alone_names_them(capsys):
     published.saved("base")
-    save_file({"head": torch.ones(1)}, "base/draft.safetensors")
     assert command(f"{FIT} --export.model false") == 0
     shutil.move("base", "gone")
     shutil.copy("run/checkpoints/last.ckpt", "alone.ckpt")

@@ -116,6 +116,7 @@ def test_a_full_disk_under_the_tokenizer_s_export_says_how_to_export_again(line,
     with monkeypatch.context() as patch:
         save = lambda tokenizer, _: Tokenizer.save(tokenizer.backend_tokenizer, "/dev/full")  # noqa: E731
         patch.setattr(PreTrainedTokenizerFast, "save_pretrained", save)
+        patch.setattr("lit_llm.export.tokenizer_files._loaded", lambda *_: None)  # so that it is written anew
         assert command(line) == 1
 
     said, advice = capsys.readouterr().err.split("To export it again:")
