@@ -47,7 +47,11 @@ def spill(tensor: Tensor) -> Tensor:
     if folder is None or not tensor.is_cpu or not tensor.numel():
         return tensor
     is_mapped = not tensor.untyped_storage().resizable()  # torch can resize only what it has allocated
-    return tensor if is_mapped else folder.mapped(tensor)
+    if is_mapped:
+        return tensor
+    # Writing a view would leave its storage unresizable, and the other views of it would pass for mapped ones.
+    is_view = tensor.nbytes < tensor.untyped_storage().nbytes()
+    return folder.mapped(tensor.clone() if is_view else tensor)
 
 
 @contextmanager
