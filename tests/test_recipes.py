@@ -97,7 +97,7 @@ def test_its_long_context_overlay(smollm3):
     on_ranks(2, f"{recipe('smollm3-h100', 'smollm3-long-context')} {smollm3} --trainer.strategy.context 2")
 
     config = json.loads(Path("run/model/config.json").read_text())
-    assert (config["max_position_embeddings"], config["rope_parameters"]["rope_type"]) == (131072, "yarn")
+    assert (config["max_position_embeddings"], config["rope_scaling"]["rope_type"]) == (131072, "yarn")  # as published
 
 
 @pytest.mark.slow
