@@ -10,6 +10,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, Pr
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from lit_llm import terminal
+from lit_llm.checkpoint.format import as_plain_data
 from lit_llm.model.config import listed_ids
 from lit_llm.policy import Chat
 
@@ -65,7 +66,7 @@ def _patched(published: Json, config: PreTrainedConfig, path: Path) -> Json | No
 
 def _settings(values: Json) -> Json:
     """As JSON holds them, at every level, and without what says nothing of the model."""
-    plain = json.loads(json.dumps(values, default=str))
+    plain = as_plain_data(values)
     kept = {key: value for key, value in plain.items() if key not in _INCIDENTAL}
     return {key: _settings(value) if isinstance(value, dict) else value for key, value in kept.items()}
 

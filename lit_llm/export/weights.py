@@ -27,9 +27,11 @@ def base_dtype(inventory: Inventory | None) -> str | None:
         return None
     floats = Counter(_FLOATS[dtype] for dtype in inventory.dtypes.values() if dtype in _FLOATS)
     named = inventory.config.get("dtype") or inventory.config.get("torch_dtype")
-    if "quantization_config" in inventory.config and named in _FLOATS.values():  # most floats are then scales
+    if named not in _FLOATS.values():
+        named = None
+    if named and "quantization_config" in inventory.config:  # most floats are then scales
         return named
-    return floats.most_common(1)[0][0] if floats else named if named in _FLOATS.values() else None
+    return floats.most_common(1)[0][0] if floats else named
 
 
 def file_tensors(
