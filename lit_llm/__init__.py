@@ -9,11 +9,13 @@ from lit_llm.compat.importer import OldNameFinder
 if TYPE_CHECKING:
     from lit_llm.batch import Batch as Batch
     from lit_llm.data.loader import LoaderOptions as LoaderOptions
+    from lit_llm.data.module import FeedbackData as FeedbackData
     from lit_llm.data.module import PreferenceData as PreferenceData
     from lit_llm.data.module import SFTData as SFTData
     from lit_llm.data.source import Source as Source
     from lit_llm.errors import UserError as UserError
     from lit_llm.objectives.dpo import DPOModule as DPOModule
+    from lit_llm.objectives.kto import KTOModule as KTOModule
     from lit_llm.objectives.sft import RotationModule as RotationModule
     from lit_llm.objectives.sft import SFTModule as SFTModule
     from lit_llm.optim import OptimizerOptions as OptimizerOptions
@@ -37,8 +39,10 @@ _HOMES = {
     "DDP": "strategies.ddp",
     "DPOModule": "objectives.dpo",
     "FSDP": "strategies.fsdp",
+    "FeedbackData": "data.module",
     "FrozenModel": "training.frozen_model",
     "Full": "tuning",
+    "KTOModule": "objectives.kto",
     "LoRA": "tuning",
     "LoaderOptions": "data.loader",
     "ModelParallel": "strategies.parallel.strategy",

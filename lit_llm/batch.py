@@ -50,12 +50,18 @@ class Tokens:
 class Example:
     """One unit of training: a chat, a window of text or a pair, whose chosen sequences come first.
 
-    Every sequence has at least one target token. `index` is the example's place in its split.
+    A row that is labelled bad has only a rejected side. Every sequence has at least one target token. `index` is the
+    example's place in its split.
     """
 
     sequences: tuple[Tokens, ...]
     index: int = 0
     frames: Tensor | None = None  # [frames, width] what the negative ids of its sequences stand for, in order
+
+    @property
+    def side(self) -> int:
+        """REJECTED for a row that is labelled bad, and CHOSEN for any other."""
+        return self.sequences[0].side
 
 
 class Segment(NamedTuple):
@@ -94,6 +100,11 @@ class Batch:
         precise = torch.float32 if values.device.type == "mps" else torch.float64
         sums = values.new_zeros(2 * len(self.indices), dtype=precise)
         return sums.index_add(0, 2 * self.example_ids + self.sides, values.to(precise)).view(-1, 2).float()
+
+    @property
+    def has_side(self) -> Tensor:
+        """[examples, 2]: whether each has a chosen side, and a rejected one. A labelled row has one of them."""
+        return self.by_side(torch.ones_like(self.targets)) > 0
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
         changed: dict = {name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)}

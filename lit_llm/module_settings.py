@@ -1,11 +1,13 @@
 """The settings of a LightningModule, and what follows from them before any weight is loaded."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, get_args
 
 from lit_llm.data.module import PostTrainingData
+from lit_llm.data.prepared import Prepared
 from lit_llm.errors import UserError, require
 from lit_llm.model.config import max_positions
 from lit_llm.model.loading import ModelSource
@@ -26,6 +28,8 @@ class ModuleSettings:
         frozen_models: The names of the second models that stay loaded during training.
         has_reference: Whether each example is scored once more, before training, by a reference model.
         reference: The name of that model. With None, the reference is the policy at step 0.
+        extra_forwards: How often each step goes forward without gradients too, which the dry run must know.
+        data_checks: The objective's own refusals and warnings, for the start of a run and for `check`.
     """
 
     source: ModelSource
@@ -47,6 +51,8 @@ class ModuleSettings:
     frozen_models: list[str] = field(default_factory=list)
     has_reference: bool = False
     reference: str | None = None
+    extra_forwards: int = 0
+    data_checks: list[Callable[[Prepared], None]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if (self.source.projector or {}).get("alone"):

@@ -56,6 +56,14 @@ def pairs():
 
 
 @pytest.fixture
+def feedback():
+    """Ten labelled rows, also in feedback.jsonl."""
+    rows = tiny.feedback(10)
+    tiny.write("feedback.jsonl", rows)
+    return rows
+
+
+@pytest.fixture
 def check(capsys):
     def run(arguments):
         capsys.readouterr()

@@ -82,3 +82,48 @@ def dpo_loss(reference, loss="sigmoid", beta=0.1, label_smoothing=0, target_marg
         return dpo_weight * sum(values) / len(rows) - sft_weight * sum(chosen) / sum(counts)
 
     return of_step
+
+
+def orpo_loss(beta=0.1):
+    """A `loss_of` for `train`."""
+
+    def odds(log_prob, count):
+        probability = (log_prob / count).exp()
+        return probability / (1 - probability)
+
+    def of_step(model, rows):
+        chosen, rejected = ([answer_score(model, row, side) for row in rows] for side in ("chosen", "rejected"))
+        ratios = [odds(*good) / odds(*bad) for good, bad in zip(chosen, rejected, strict=True)]
+        cross_entropy = -sum(log_prob for log_prob, _ in chosen) / sum(count for _, count in chosen)
+        return cross_entropy - beta * sum(torch.sigmoid(ratio.log()).log() for ratio in ratios) / len(rows)
+
+    return of_step
+
+
+def log_ratio(model, reference, row, side="completion"):
+    with torch.no_grad():
+        of_reference, _ = answer_score(reference, row, side)
+    return answer_score(model, row, side)[0] - of_reference
+
+
+@torch.no_grad()
+def kto_baseline(model, reference, rows):
+    """Each row has another's answer under `partner`."""
+    return max(sum(log_ratio(model, reference, row, "partner").item() for row in rows) / len(rows), 0)
+
+
+def kto_loss(reference, loss="kto", beta=0.1, desirable_weight=1, undesirable_weight=1):
+    """A `loss_of` for `train`."""
+
+    def of_step(model, rows):
+        z = kto_baseline(model, reference, rows) if loss == "kto" else 0
+        total = 0
+        for row in rows:
+            h = log_ratio(model, reference, row)
+            if row["label"]:
+                total += desirable_weight * (1 - torch.sigmoid(beta * (h - z)))
+            else:
+                total += undesirable_weight * (1 - torch.sigmoid(beta * (z - h)))
+        return total / len(rows)
+
+    return of_step

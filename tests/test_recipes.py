@@ -40,6 +40,18 @@ def test_rotation_on_a_small_pythia(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["orpo", "kto"])
+def test_the_orpo_and_kto_quickstarts_lower_the_loss_on_held_out_rows(name):
+    small = f"--model.pretrained {tiny.saved('model')} --model.optimizer.lr 0.01"
+
+    assert command(f"{recipe(f'quickstart-{name}')} {small}") == 0
+
+    losses = board("run")["val/loss"]
+    assert losses[6] < losses[0] - 0.01
+    assert f"- {name}\n" in Path("run/model/README.md").read_text()
+
+
+@pytest.mark.slow
 def test_the_dpo_quickstart_raises_the_margin_on_held_out_pairs():
     assert (
         command(f"{recipe('quickstart-dpo')} --model.pretrained {tiny.saved('model')} --model.optimizer.lr 0.003") == 0

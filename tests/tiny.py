@@ -109,3 +109,11 @@ def pairs(count, seed=0):
             sides["yes"] += [{"role": "user", "content": "and?"}, {"role": "assistant", "content": words(draw, 3)}]
         rows.append({"prompt": chat["messages"][:-1], "chosen": sides["yes"], "rejected": sides["no"]})
     return rows
+
+
+def feedback(count, seed=0):
+    """Chats whose last answer is labelled. Two rows of three are good."""
+    return [
+        {"prompt": chat["messages"][:-1], "completion": chat["messages"][-1:], "label": number % 3 != 1}
+        for number, chat in enumerate(chats(count, seed))
+    ]

@@ -71,7 +71,7 @@ def _sources(config: Section, key: str, setting: str, usual_split: str) -> list[
         dataset = config.within(f"{key}[{number}]", given)
         require(dataset.get("path", str), f"{key}[{number}] has no path")
         dataset.use("path", "type")
-        layout = layout_of(dataset, pairs=bool(config.get("rl")))
+        layout = layout_of(dataset, config.get("rl", str))
         if layout is None:
             continue
         if layout.template:

@@ -27,6 +27,8 @@ _PAIR_TYPES = {
     "prompt_pairs": "prompt",
     "ultra": "prompt",
 }
+# Likewise for KTO. In argilla_chat, `completion` holds the whole chat.
+_FEEDBACK_TYPES = {"argilla": "instruction", "intel": "question", "prompt_pairs": "prompt", "ultra": "prompt"}
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
 # The keys of a message that are read without being named, as docs/formats.md lists them.
 _MESSAGE_KEYS = {
@@ -47,15 +49,17 @@ class RowLayout:
     roles: dict[str, str] = field(default_factory=dict)
 
 
-def layout_of(dataset: Section, pairs: bool) -> RowLayout | None:
-    """None if the type is refused."""
+def layout_of(dataset: Section, method: str | None) -> RowLayout | None:
+    """`method` is the config's `rl`. None if the type is refused."""
+    readers = {None: (_supervised, _own_instructions), "kto": (_feedback, _own_feedback)}
+    by_name, by_mapping = readers.get(method, (_pairs, _own_pairs))
     kind = dataset.get("type", (str, dict))
     if isinstance(kind, dict):
         own = dataset.within("type", kind)
-        spelled_out = _own_pairs(own) if pairs else _own_instructions(own)
+        spelled_out = by_mapping(own)
         settle_the_rest(own, {}, {})
         return spelled_out
-    layout = _pairs(dataset, kind) if pairs else _supervised(dataset, kind)
+    layout = by_name(dataset, kind)
     if layout is None:
         is_for_rewards = kind.startswith(("bradley_terry", "stepwise_supervised"))
         remedy = "a source's `columns` take templates"
@@ -81,9 +85,9 @@ def _supervised(dataset: Section, kind: str | None) -> RowLayout | None:
 def _pairs(dataset: Section, kind: str | None) -> RowLayout | None:
     family, _, variant = (kind or "passthrough").partition(".")
     variant = variant or "default"
-    if family == "chat_template" and variant in ("default", "argilla_chat"):
+    if family == "chat_template" and variant in ("default", "argilla_chat", "argilla"):
         columns = _columns(dataset, chosen=("field_chosen", "chosen"), rejected=("field_rejected", "rejected"))
-        if variant == "argilla_chat":
+        if variant != "default":
             return RowLayout("implicit_preference", RUN_S_CHOICE, columns, _chat_keys(dataset))
         columns |= _columns(dataset, prompt=("field_messages", "messages"))
         return RowLayout("preference", RUN_S_CHOICE, columns, _chat_keys(dataset))
@@ -96,6 +100,22 @@ def _pairs(dataset: Section, kind: str | None) -> RowLayout | None:
         dataset.differs("pairs go through the chat template unless their text has been through it already", "type")
         return RowLayout(None, RUN_S_CHOICE)
     return None
+
+
+def _feedback(dataset: Section, kind: str | None) -> RowLayout | None:
+    if kind is None:
+        dataset.differs("rows go through the chat template unless their text has been through it already", "type")
+        return RowLayout(None, RUN_S_CHOICE)
+    family, _, variant = kind.partition(".")
+    if family not in ("chatml", "llama3"):
+        return None
+    if variant == "argilla_chat":
+        return RowLayout("messages", family, {"messages": "completion"})
+    return (
+        RowLayout("prompt_completion", family, {"prompt": _FEEDBACK_TYPES[variant]})
+        if variant in _FEEDBACK_TYPES
+        else None
+    )
 
 
 def _columns(dataset: Section, **slots: tuple[str, str]) -> dict[str, str]:
@@ -150,12 +170,20 @@ def _own_instructions(own: Section) -> RowLayout:
 
 
 def _own_pairs(own: Section) -> RowLayout:
-    slots = ("prompt", "chosen", "rejected")
+    return RowLayout("preference", "none", _own_columns(own, "prompt", "chosen", "rejected"))
+
+
+def _own_feedback(own: Section) -> RowLayout:
+    columns = _own_columns(own, "prompt", "completion") | _columns(own, label=("field_label", "label"))
+    return RowLayout("prompt_completion", "none", columns)
+
+
+def _own_columns(own: Section, *slots: str) -> dict[str, str]:
     fields = {name: "{" + own.get(f"field_{name}", str, name) + "}" for name in (*slots, "system")}
     columns = {slot: _template(own.get(f"{slot}_format", str, f"{{{slot}}}"), fields) for slot in slots}
     keys = [*(f"field_{name}" for name in fields), *(f"{slot}_format" for slot in slots)]
     own.use(*keys)
-    return RowLayout("preference", "none", columns | {"system": ""})
+    return columns | {"system": ""}
 
 
 def _template(written: str, fields: dict[str, str]) -> str:

@@ -63,8 +63,6 @@ NOT_NEEDED: KeyTable = {
 MISSING: KeyTable = {
     ONLINE_RL: "trl vllm ebft nemo_gym_*",
     REWARD_MODELS: "reward_model process_reward_model num_labels center_rewards_coefficient",
-    "KTO": "kto_*",
-    "ORPO": "orpo_alpha",
     "weighted or length-normalised DPO": "dpo_use_weighting dpo_norm_loss",
     "distillation": "kd_*",
     "diffusion training": "diffusion diffusion_*",

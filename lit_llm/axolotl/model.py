@@ -8,7 +8,9 @@ from lit_llm.axolotl.keys import NO_EFFECT, ONLINE_RL, REWARD_MODELS, settle_the
 _STORED_QUANTISED = re.compile(r"(?<![a-z])(?:nvfp4|gptq|awq)(?![a-z])", re.IGNORECASE)
 _HARMLESS_PLUGINS = ("Liger", "CutCrossEntropy", "Kernels", "ExpertParallel", "SwanLab", "LMEval")
 _PAIR_LOSSES = ("sigmoid", "hinge", "ipo")
-_OTHER_RL = {"kto": "KTO", "orpo": "ORPO", "grpo": ONLINE_RL, "gdpo": ONLINE_RL, "ebft": ONLINE_RL}
+_OTHER_RL = {"grpo": ONLINE_RL, "gdpo": ONLINE_RL, "ebft": ONLINE_RL}
+_CLASSES = {None: ("SFTModule", "SFTData"), "kto": ("KTOModule", "FeedbackData")}
+_KTO_WEIGHTS = {"kto_desirable_weight": "model.desirable_weight", "kto_undesirable_weight": "model.undesirable_weight"}
 _LORA_KEYS = {
     "lora_r": (int, "r"),
     "lora_alpha": ((int, float), "alpha"),
@@ -146,10 +148,11 @@ def _targets(config: Section) -> None:
 def translate_objective(config: Section) -> None:
     method = config.get("rl", str)
     pair_keys = ("rl_beta", "dpo_beta", "dpo_label_smoothing", "dpo_loss_type", "dpo_loss_weights", "rpo_alpha")
-    config.put("model.class_path", "DPOModule" if method else "SFTModule", "rl")
-    config.put("data.class_path", "PreferenceData" if method else "SFTData")
-    if method in ("dpo", "ipo", "simpo"):
-        for key in ("dpo_beta", "rl_beta"):
+    module, data = _CLASSES.get(method, ("DPOModule", "PreferenceData"))
+    config.put("model.class_path", module, "rl")
+    config.put("data.class_path", data)
+    if method in ("dpo", "ipo", "simpo", "orpo", "kto"):
+        for key in ("orpo_alpha", "dpo_beta", "rl_beta"):  # of which Axolotl prefers the last
             config.copy(key, float, "model.beta")
         _trl_section(config)
     elif method:
@@ -162,7 +165,15 @@ def translate_objective(config: Section) -> None:
         config.put("model.loss", "simpo", "rl")
         config.put("model.target_margin", config.get("simpo_gamma", float, 0.5), "simpo_gamma")
         config.put("model.sft_weight", config.get("cpo_alpha", float, 1.0), "cpo_alpha")
-    config.skip(NO_EFFECT, *pair_keys, "simpo_gamma", "cpo_alpha")
+    elif method == "orpo":
+        config.put("model.loss", "orpo", "rl")
+        config.differs("ORPO's cross-entropy is over the chosen answers, without their prompts", "rl")
+    elif method == "kto":
+        for key, setting in _KTO_WEIGHTS.items():
+            if config.get(key, float):  # Axolotl takes 0 for 1
+                config.copy(key, float, setting)
+        config.differs("KTO's baseline is a mean over the whole step, and not over a micro-batch", "rl")
+    config.skip(NO_EFFECT, *pair_keys, *_KTO_WEIGHTS, "simpo_gamma", "cpo_alpha", "orpo_alpha")
 
 
 def _trl_section(config: Section) -> None:

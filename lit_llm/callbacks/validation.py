@@ -18,7 +18,7 @@ from lit_llm.evaluation.metrics import ANSWER_METRICS, LOWER_IS_BETTER, metric_n
 from lit_llm.evaluation.questions import warn_of_long_references
 from lit_llm.trainer_settings import Monitor
 
-_ALWAYS_LOGGED = ("loss", "token_accuracy", "reward_accuracy")  # the last for pairs only
+_ALWAYS_LOGGED = ("loss", "token_accuracy", "reward_accuracy")  # the last for pairs and labelled rows only
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,9 @@ class ValidationOptions:
         is_wanted = is_timed or self.prompts or self.metrics or self.monitor or picks_best
         remedy = "set data.holdout or data.val_sources"
         require(count or not is_wanted, f"validation is configured, but there are no validation rows: {remedy}")
-        is_for_pairs = "reward_accuracy" in (self.monitored, *(self.metrics or []))
-        require(data.pairs or not is_for_pairs, "validation: reward_accuracy needs preference pairs")
+        needs_rewards = "reward_accuracy" in (self.monitored, *(self.metrics or []))
+        has_rewards = data.row_kind != "supervised"
+        require(has_rewards or not needs_rewards, "validation: reward_accuracy needs preference pairs or labelled rows")
         if self.answer_metrics:
             questions = AnswerMetrics(self.answer_metrics).questions(data, "validation")
             warn_of_long_references(questions, self.max_new_tokens, "validation.max_new_tokens")

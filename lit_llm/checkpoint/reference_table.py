@@ -1,4 +1,4 @@
-"""The reference's log-probs by pair, in memory, in a checkpoint and in the cache."""
+"""The reference's log-probs by example, in memory, in a checkpoint and in the cache."""
 
 import json
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from lit_llm import terminal
 from lit_llm.errors import first_line
 from lit_llm.storage import atomically, cache_home
 
-# A pair is known by the digest of its tokens, so an entry holds whichever file or split the pair turns up in.
+# An example is known by the digest of its tokens, so an entry holds whichever file or split the example turns up in.
 Table = dict[int, tuple[float, float]]
 
 

@@ -56,8 +56,10 @@ USUAL = {
 _EXAMPLES = """\
 A spreadsheet, with columns joined into the prompt:
   --data.sources '{path: a.csv, columns: {prompt: "{Subject}: {Message}", completion: Team}}'
-Preference pairs, by DPO (put these two first):
-  --model DPOModule --data PreferenceData"""
+Preference pairs, by DPO or with --model.loss orpo by ORPO (put these two first):
+  --model DPOModule --data PreferenceData
+Answers that are labelled good or bad, by KTO:
+  --model KTOModule --data FeedbackData"""
 _CONFIGS = [
     ("--config my.yaml", "settings from a file; `lit-llm recipes` has examples"),
     ("--print_config", "print every setting as YAML, and stop"),

@@ -9,7 +9,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from rich.text import Text
 from transformers import PreTrainedTokenizerBase
 
-from lit_llm.batch import Tokens
+from lit_llm.batch import CHOSEN, Tokens
 from lit_llm.cli.parsing import CommandLine
 from lit_llm.data.packing import common_start
 from lit_llm.data.prepared import Prepared
@@ -19,6 +19,7 @@ from lit_llm.terminal import counted, out, visible
 
 _FRAME = -200  # what a frame is in JSON, as in LLaVA
 _SIDES = ("chosen", "rejected")
+_LABELS = ("good", "bad")
 _EXAMPLES_PER_SOURCE = 3
 _DROPPED_PER_SOURCE = 50
 _TARGET_STYLE = "bold green"
@@ -49,7 +50,7 @@ def preview(arguments: list[str]) -> None:
     for corpus, entry in islice(entries, options.limit):
         count += 1
         if options.json:
-            print(json.dumps(_as_object(corpus, entry, data.pairs)))
+            print(json.dumps(_as_object(prepared, corpus, entry, data.pairs)))
         elif options.dropped:
             status = corpus.status(entry)
             out.print(visible(f"{status.where}: {status.dropped}" + (f" ({status.detail})" if status.detail else "")))
@@ -70,7 +71,7 @@ def _listed(corpus: Corpus, dropped: bool) -> np.ndarray:
     return np.flatnonzero(corpus.column("length") == 0) if dropped else corpus.kept
 
 
-def _as_object(corpus: Corpus, entry: int, pairs: bool) -> dict[str, object]:
+def _as_object(prepared: Prepared, corpus: Corpus, entry: int, pairs: bool) -> dict[str, object]:
     status = corpus.status(entry)
     if status.dropped:
         return status.as_object(corpus.name)
@@ -80,7 +81,8 @@ def _as_object(corpus: Corpus, entry: int, pairs: bool) -> dict[str, object]:
         for one in corpus.sequences(entry)
     ]
     features = {"features": status.feature_id} if status.feature_id else {}
-    return {"source": corpus.name, "row": status.row, "sequences": sequences} | features
+    label = {"label": corpus.sequences(entry)[0].side == CHOSEN} if prepared.has_labels else {}
+    return {"source": corpus.name, "row": status.row, "sequences": sequences} | label | features
 
 
 def _print_example(prepared: Prepared, corpus: Corpus, entry: int, pairs: bool) -> None:
@@ -91,6 +93,7 @@ def _print_example(prepared: Prepared, corpus: Corpus, entry: int, pairs: bool) 
     tokens = sum(len(one.ids) for one in sequences)
     targets = sum(int(one.loss_mask.sum()) for one in sequences)
     size = f"{counted(tokens, 'token')}, {counted(targets, 'target')}"
+    size += f", labelled {_LABELS[sequences[0].side]}" if prepared.has_labels else ""
     size += f', with the features of "{status.feature_id}"' if status.feature_id else ""
     out.print(visible(f"── {status.where} ({split}): {size}{', truncated' if status.truncated else ''}"), style="bold")
     shared = min(common_start(sequences[0].ids, one.ids) for one in sequences) if pairs else 0

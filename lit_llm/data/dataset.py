@@ -9,7 +9,7 @@ from itertools import accumulate
 import numpy as np
 import xxhash
 
-from lit_llm.batch import Example
+from lit_llm.batch import CHOSEN, REJECTED, Example
 from lit_llm.data.features import Features
 from lit_llm.data.flat import FlatExamples
 from lit_llm.data.store import Corpus, flattened
@@ -76,6 +76,11 @@ class Split:
         columns = [part.column(name) for part in self.parts] or [np.zeros(0, np.int64)]
         return np.concatenate(columns) if len(columns) > 1 else columns[0]
 
+    @property
+    def digests(self) -> np.ndarray:
+        """[examples] Each is equal for examples with the same tokens."""
+        return self.column("digest")
+
     @cached_property
     def lengths(self) -> np.ndarray:
         return self.column("length")
@@ -83,6 +88,14 @@ class Split:
     @cached_property
     def rows(self) -> int:
         return sum(part.rows for part in self.parts)
+
+    def label_counts(self) -> tuple[int, int]:
+        """The good and the bad examples of an epoch, in which a source counts as often as its weight says."""
+        good, bad = (
+            round(sum(part.weight * np.count_nonzero(part.column("side") == side) for part in self.parts))
+            for side in (CHOSEN, REJECTED)
+        )
+        return good, bad
 
     @cached_property
     def fingerprint(self) -> str:

@@ -104,7 +104,7 @@ def _apportion(count: int, sizes: np.ndarray) -> np.ndarray:
     return shares
 
 
-def overlaps(name: str, held_out: Split, train: Split) -> Iterator[str]:
+def overlaps(name: str, held_out: Split, train: Split, answers_may_differ: bool = False) -> Iterator[str]:
     """Warnings of held-out rows that occur in training, whole or with another answer.
 
     A row is compared by its first example, since a document's last window may be just a full stop.
@@ -118,7 +118,7 @@ def overlaps(name: str, held_out: Split, train: Split) -> Iterator[str]:
         yield f"{is_repeated.sum():,} of {total} also occur in training, which flatters their loss"
     prompts = held_out.column("prompt")[firsts]
     is_contradicted = _occurs_in(train, "prompt", prompts) & (prompts != NO_PROMPT) & ~is_repeated
-    if is_contradicted.any():
+    if is_contradicted.any() and not answers_may_differ:
         first = is_contradicted.argmax()
         other = (train.column("prompt") == prompts[first]).argmax()
         yield (

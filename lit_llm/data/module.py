@@ -10,8 +10,9 @@ import lightning as L
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from lit_llm.batch import BatchSpec
+from lit_llm.batch import BatchSpec, Step
 from lit_llm.data.chat import ChatTemplate
+from lit_llm.data.dataset import Split
 from lit_llm.data.features import Features
 from lit_llm.data.holdout import HoldoutBy, Holdouts
 from lit_llm.data.loader import LoaderOptions, StepLoader, Steps, evaluation_steps, rest_of_epoch
@@ -21,6 +22,7 @@ from lit_llm.data.packing import Packer
 from lit_llm.data.placeholder import Placeholder
 from lit_llm.data.plan import Plan
 from lit_llm.data.prepared import Prepared, prepare
+from lit_llm.data.preprocess import RowKind
 from lit_llm.data.source import Sources, listed
 from lit_llm.data.system_prompt import read_system_prompt
 from lit_llm.data.tokenize import Encoder, Overflow
@@ -185,6 +187,10 @@ class PostTrainingData(L.LightningDataModule, RecordsArguments):
         self._least_micro_batches = 1
         self._overridden: dict[str, Any] = {}
 
+    @property
+    def row_kind(self) -> RowKind:
+        return "pairs" if self.pairs else "supervised"
+
     def prepare(self, tokenizer: PreTrainedTokenizerBase, max_positions: int | None = None) -> Prepared:
         """Read, tokenise and split the rows, and report on them."""
         template = ChatTemplate(tokenizer, self.chat_template, self.chat_template_kwargs, self.date)
@@ -203,7 +209,7 @@ class PostTrainingData(L.LightningDataModule, RecordsArguments):
         self.seed = run_seed()
         wanted = encoder.fingerprint(), self.seed
         if self._prepared_for != wanted:
-            self.prepared = prepare(self.sources, self.holdouts, encoder, self.pairs, self.seed, self.cache_dir)
+            self.prepared = prepare(self.sources, self.holdouts, encoder, self.row_kind, self.seed, self.cache_dir)
             self.prepared.report()
             self._prepared_for = wanted
         return self.prepared
@@ -283,13 +289,23 @@ class PostTrainingData(L.LightningDataModule, RecordsArguments):
         most = self.max_val_examples if split == "validation" else None
         return evaluation_steps(self.prepared.splits[split], self.splitter(), most, self.seed)
 
-    def loader_of(self, split: str, steps: Sequence[np.ndarray], prefix_trees: bool | None = None) -> StepLoader:
-        """Serves `steps`, each of which lists examples of `split`. `prefix_trees` is for a second model."""
+    def loader_of(
+        self, split: str, steps: Sequence[np.ndarray], prefix_trees: bool | None = None, examples: Split | None = None
+    ) -> StepLoader:
+        """Serves `steps`, each of which lists examples of `split`.
+
+        `prefix_trees` is for a second model, and `examples` take the places of the split's own.
+        """
         spec = self._attached_spec
         if prefix_trees is not None:
             spec = replace(spec, prefix_trees=prefix_trees)
-        packed = Steps(self.prepared.splits[split], self.splitter(spec), spec.data_rank, one_source=split != "train")
+        examples = examples or self.prepared.splits[split]
+        packed = Steps(examples, self.splitter(spec), spec.data_rank, one_source=split != "train")
         return StepLoader(packed, lambda: steps, len(steps), self.loader, spec.device)
+
+    def packed(self, examples: Split, indices: np.ndarray) -> Step:
+        """This rank's part of one step, packed at once and not by a loader."""
+        return Steps(examples, self.splitter(), self._attached_spec.data_rank)[indices]
 
     def state(self, plan: Plan | None) -> DataState:
         train = self.prepared.splits["train"]
@@ -359,9 +375,31 @@ class SFTData(PostTrainingData):
 
 
 class PreferenceData(PostTrainingData):
-    """Pairs of a chosen and a rejected answer, for DPO."""
+    """Pairs of a chosen and a rejected answer, for DPO and ORPO."""
 
     pairs = True
+
+
+class FeedbackData(PostTrainingData):
+    """Rows in any of SFT's layouts, each with a `label` that says whether its answer is good or bad, for KTO."""
+
+    pairs = False
+
+    def __init__(self, sources: Sources | None = None, *, score: Score = "last", **kwargs: Any) -> None:
+        """Name the rows. All other settings are those of `SFTData`.
+
+        Args:
+            sources: The training rows: a path, a hub name or a `datasets.Dataset`, or a list of these or of sources.
+            score: The turns that a row's label is about: the `last` answer, or with `assistant` every answer.
+        """
+        super().__init__(sources, score=score, **kwargs)
+        problem = "would make the prompt a part of what is labelled"
+        require(score != "all", f"score: all {problem}; use last or assistant")
+        require(not self.encoding["score_source"], f"score_source {problem}; remove it")
+
+    @property
+    def row_kind(self) -> RowKind:
+        return "feedback"
 
 
 _NOT_ATTACHED = "the data takes its tokenizer from a module: pass both to a Trainer, or call `prepare`"

@@ -13,7 +13,7 @@ from lit_llm.data.formats.open_assistant import NOT_BEST, PROMPT_ROW
 from lit_llm.data.holdout import Holdouts, overlaps
 from lit_llm.data.notes import LEGACY_ADVICE, corrections_among, warnings_among
 from lit_llm.data.placeholder import NO_FEATURES
-from lit_llm.data.preprocess import EXCLUDED, NOT_SAMPLED, TOO_CLOSE, tokenised
+from lit_llm.data.preprocess import EXCLUDED, NOT_SAMPLED, TOO_CLOSE, RowKind, tokenised
 from lit_llm.data.reading import open_source
 from lit_llm.data.reading.split_names import SPLITS
 from lit_llm.data.source import Source, tag_of
@@ -55,6 +55,11 @@ class Prepared:
     encoder: Encoder
     corpora: list[Corpus]
     splits: dict[str, Split]
+    kind: RowKind
+
+    @property
+    def has_labels(self) -> bool:
+        return self.kind == "feedback"
 
     @property
     def row_counts(self) -> RowCounts:
@@ -80,7 +85,10 @@ class Prepared:
         return f'{first.where}: the features of "{first.feature_id}"' if first else None
 
     def largest(self, total: Literal["longest", "largest_id"]) -> int:
-        return max(getattr(corpus.totals, total) for corpus in self.corpora)
+        largest = max(getattr(corpus.totals, total) for corpus in self.corpora)
+        if total == "longest" and self.has_labels:  # a prompt may be followed by another row's answer
+            return min(2 * largest, self.encoder.max_length)
+        return largest
 
     def report(self) -> None:
         """Say how each source was read, and all that may surprise the user."""
@@ -102,7 +110,7 @@ class Prepared:
             for warning in warnings_among(corpus.summary.notes):
                 terminal.warn(f"{corpus.name}, {warning}")
         for name in SPLITS[1:]:
-            for warning in overlaps(name, self.splits[name], self.splits["train"]):
+            for warning in overlaps(name, self.splits[name], self.splits["train"], answers_may_differ=self.has_labels):
                 terminal.warn(warning)
 
     def require_rows(self) -> None:
@@ -137,7 +145,7 @@ def prepare(
     sources: dict[str, list[Source]],
     holdouts: Holdouts,
     encoder: Encoder,
-    pairs: bool,
+    kind: RowKind,
     seed: int,
     cache_dir: str | None,
 ) -> Prepared:
@@ -155,7 +163,7 @@ def prepare(
             selection = _selection(source, seed, sampled=split == use)
             label = f"{name} ({split})" if len(tables) > 1 and split not in name else name
             hashes = holdouts.by == "hash" and split == "train"
-            corpus = tokenised(label, table, selection, encoder, pairs, hashes)
+            corpus = tokenised(label, table, selection, encoder, kind, hashes)
             parts[split].append(Part(name, corpus, corpus.kept, source.get("weight", 1.0)))
 
     corpora = [part.corpus for use in SPLITS for part in parts[use]]
@@ -164,7 +172,7 @@ def prepare(
         parts["validation"] += validation
         parts["test"] += test
     features = encoder.placeholder.features if encoder.placeholder else None
-    return Prepared(encoder, corpora, {use: Split(parts[use], features) for use in SPLITS})
+    return Prepared(encoder, corpora, {use: Split(parts[use], features) for use in SPLITS}, kind)
 
 
 def _selection(source: Source, seed: int, sampled: bool) -> Source:

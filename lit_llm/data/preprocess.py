@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from lit_llm import terminal
 from lit_llm.batch import Example
 from lit_llm.data.cache import cached
 from lit_llm.data.formats import Format, choose_format, has_column, is_true
+from lit_llm.data.formats.feedback import choose_feedback_format
 from lit_llm.data.formats.score_gap import SCORE_COLUMNS, score_gap
 from lit_llm.data.notes import DroppedRow
 from lit_llm.data.placeholder import NO_FEATURES, with_times
@@ -24,6 +26,8 @@ from lit_llm.data.store import Corpus, CorpusWriter, EntryBatch, EntryTotals, Ro
 from lit_llm.data.tokenize import Encoded, Encoder
 from lit_llm.data.workers import map_in_order
 from lit_llm.errors import RowError, UserError, require
+
+RowKind = Literal["supervised", "pairs", "feedback"]
 
 EXCLUDED = "excluded"
 TOO_CLOSE = "scores too close"
@@ -41,22 +45,22 @@ _Selection = Iterator[tuple[Row, str | None]]  # each row, with the reason to dr
 _Chunk = list[tuple[int, Row, str | None]]  # the same, after the row's number
 
 
-def tokenised(name: str, table: Table, source: Source, encoder: Encoder, pairs: bool, hashes: bool) -> Corpus:
+def tokenised(name: str, table: Table, source: Source, encoder: Encoder, kind: RowKind, hashes: bool) -> Corpus:
     """The corpus of `table`, from the cache if it is there. With `hashes`, it has the hash of each row's content."""
     unkeyed = ("path", "name", "token", "weight")
     settings = {key: value for key, value in source.items() if key not in unkeyed}
     if "sample" in source and source.keys().isdisjoint(_FILTERS):
         table = table.sampled(source["sample"], source["seed"])
-    facts = [settings, encoder.fingerprint(), pairs, hashes]
-    fill = partial(build, name=name, table=table, source=source, encoder=encoder, pairs=pairs, hashes=hashes)
+    facts = [settings, encoder.fingerprint(), kind, hashes]
+    fill = partial(build, name=name, table=table, source=source, encoder=encoder, kind=kind, hashes=hashes)
     return Corpus(name, cached(name, table, facts, fill))
 
 
-def build(folder: Path, name: str, table: Table, source: Source, encoder: Encoder, pairs: bool, hashes: bool) -> None:
+def build(folder: Path, name: str, table: Table, source: Source, encoder: Encoder, kind: RowKind, hashes: bool) -> None:
     log = ReadingLog()
     rows = _read(table, source, log)
     first = _first_rows(rows)
-    format_ = _format_of(name, first, source, pairs, encoder)
+    format_ = _format_of(name, first, source, kind, encoder)
     format_ = format_.linked(
         lambda: (row.fields for row in _read(table.unsampled, source, ReadingLog()) if not row.error)
     )
@@ -96,15 +100,16 @@ def _first_rows(rows: Iterator[Row]) -> list[Row]:
     return first
 
 
-def _format_of(name: str, first: list[Row], source: Source, pairs: bool, encoder: Encoder) -> Format:
+def _format_of(name: str, first: list[Row], source: Source, kind: RowKind, encoder: Encoder) -> Format:
     require(first, f"{name} has no rows")
     valid = [row.fields for row in first if row.error is None]
     if not valid:
         raise UserError(f"{first[0].file}, {first[0].place} {first[0].line}: {first[0].error}")
     used_elsewhere = {*(SCORE_COLUMNS if "min_score_gap" in source else ())}
     used_elsewhere |= encoder.placeholder.columns(valid) if encoder.placeholder else set()
+    choose = choose_feedback_format if kind == "feedback" else partial(choose_format, pairs=kind == "pairs")
     try:
-        format_ = choose_format(valid, source, pairs=pairs, used_elsewhere=used_elsewhere, legacy=encoder.legacy_rows)
+        format_ = choose(valid, source, used_elsewhere=used_elsewhere, legacy=encoder.legacy_rows)
     except UserError as error:
         raise UserError(f"{name}: {error}") from error
     return replace(format_, has_features=encoder.placeholder is not None)

@@ -80,4 +80,11 @@ class RecordGroup:
     records: tuple["Record", ...]
 
 
-Record = Conversation | SourceTarget | Document | Segments | Pretokenized | Pair | RecordGroup
+@dataclass(frozen=True)
+class Undesirable:
+    """A row that is labelled bad. Its sequences go on the rejected side."""
+
+    record: "Record"
+
+
+Record = Conversation | SourceTarget | Document | Segments | Pretokenized | Pair | RecordGroup | Undesirable

@@ -23,7 +23,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from lit_llm.batch import Example, Tokens
+from lit_llm.batch import CHOSEN, REJECTED, Example, Tokens
 from lit_llm.data.checksums import mark_damaged
 from lit_llm.data.flat import FlatExamples
 from lit_llm.errors import UserError
@@ -52,6 +52,7 @@ _INDEX = np.dtype(
         ("row", "<i8"),
         ("content", "<u8"),
         ("prompt", "<u8"),
+        ("side", "<i1"),
         ("length", "<i4"),
         ("targets", "<i4"),
         ("digest", "<u8"),
@@ -132,7 +133,13 @@ class EntryBatch:
         self.dropped = "".join(lines).encode()
         self.tokens = bytearray()
         index = [
-            (status.row, content_hashes.get(status.row, 0), _prompt_digest(example, status), *self._append(example))
+            (
+                status.row,
+                content_hashes.get(status.row, 0),
+                _prompt_digest(example, status),
+                example.side if example else CHOSEN,
+                *self._append(example),
+            )
             for status, example in entries
         ]
         self.index = np.array(index, _INDEX)
@@ -158,6 +165,8 @@ class EntryBatch:
             targets += int(np.count_nonzero(one.loss_mask))
             digest.update(content)
             stored += _HEADER.pack(len(one.ids), one.side) + content
+        if example and example.side == REJECTED:
+            digest.update(b"bad")  # the same tokens with another label are another example
         if stored:
             self.tokens += stored + xxhash.xxh3_64_digest(stored)
         return length, targets, digest.intdigest(), len(self.tokens)
@@ -250,7 +259,7 @@ class Corpus:
         return self._batch_starts[-1]
 
     def column(self, name: str) -> np.ndarray:
-        """[entries] `row`, `content`, `prompt`, `length`, `targets` or `digest`."""
+        """[entries] `row`, `content`, `prompt`, `side`, `length`, `targets` or `digest`."""
         return np.fromfile(self.folder / f"{name}.index", _INDEX[name])
 
     @cached_property

@@ -16,7 +16,17 @@ from lit_llm.data.loss_mask import MaskedTexts, Score, has_templated_prompt, mas
 from lit_llm.data.notes import Correction, DroppedRow, RowNotes
 from lit_llm.data.passages import Passage, tokenize, tokenize_branches
 from lit_llm.data.placeholder import Placeholder, length_within
-from lit_llm.data.records import Conversation, Document, Pair, Pretokenized, Record, RecordGroup, Segments, SourceTarget
+from lit_llm.data.records import (
+    Conversation,
+    Document,
+    Pair,
+    Pretokenized,
+    Record,
+    RecordGroup,
+    Segments,
+    SourceTarget,
+    Undesirable,
+)
 from lit_llm.data.system_prompt import HAS_OWN, IS_TEMPLATED, NO_CHAT, has_system_message, with_system_prompt
 from lit_llm.data.token_ids import opening_ids, tokenizer_digest
 from lit_llm.data.word_cache import WordCache
@@ -102,10 +112,13 @@ class Encoder:
 
     def encode(self, records: Sequence[Record], feature_ids: Sequence[str | None] = ()) -> list[Encoded]:
         """One result for each record, which may have features. Their texts are tokenised together."""
-        members = [record.records if isinstance(record, RecordGroup) else (record,) for record in records]
+        members = list(map(_members, records))
         ids = feature_ids or [None] * len(records)
         results = self._encode_each([(one, id_) for group, id_ in zip(members, ids, strict=True) for one in group])
-        return [_combined(list(islice(results, len(group)))) for group in members]
+        rows = [_combined(list(islice(results, len(group)))) for group in members]
+        return [
+            _as_rejected(row) if isinstance(one, Undesirable) else row for one, row in zip(records, rows, strict=True)
+        ]
 
     def _encode_each(self, records: list[tuple[Record, str | None]]) -> Iterator[Encoded]:
         notes = [RowNotes(self.legacy_rows) for _ in records]
@@ -289,6 +302,17 @@ def _passage_of(record: Segments) -> Passage:
     ends = accumulate(len(text) for text, _ in record.segments)
     spans = [(end - len(text), end) for (text, is_target), end in zip(record.segments, ends, strict=True) if is_target]
     return Passage("".join(text for text, _ in record.segments), [(start, end) for start, end in spans if start < end])
+
+
+def _members(record: Record) -> tuple[Record, ...]:
+    if isinstance(record, Undesirable):
+        return _members(record.record)
+    return record.records if isinstance(record, RecordGroup) else (record,)
+
+
+def _as_rejected(result: Encoded) -> Encoded:
+    examples = [Example(tuple(replace(one, side=REJECTED) for one in example.sequences)) for example in result.examples]
+    return replace(result, examples=tuple(examples))
 
 
 def _combined(results: list[Encoded]) -> Encoded:

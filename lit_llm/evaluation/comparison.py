@@ -72,7 +72,7 @@ class Evaluation:
     def headline(self) -> str:
         """The metric that says most about these rows, by which the verdict goes."""
         metrics = self.models[0].metrics
-        for name in (*self.own_names, "preference_accuracy", "tool_call_fields", "json_fields"):
+        for name in (*self.own_names, "preference_accuracy", "reward_accuracy", "tool_call_fields", "json_fields"):
             if name in metrics and metrics[name].applies.mean() >= 1 / 2:
                 return name
         lengths = [len(_WORD.findall(text)) for text in self.references.texts if text is not None]
@@ -150,8 +150,9 @@ def _common_references(names: Sequence[str], exams: list[Exam]) -> References:
         agreeing = sum(row[number] == row[0] for row in answered)
         problem = f"{name} was taught other answers to these rows than {names[0]}"
         require(2 * agreeing >= len(answered), f"the runs cannot be compared: {problem}; evaluate each alone")
-    if 0 < len(answered) < len(texts):
-        lacking = counted(len(texts) - len(answered), "row")
+    good_rows = sum(case.example.side == CHOSEN for case in exams[0].cases)
+    if 0 < len(answered) < good_rows:
+        lacking = counted(good_rows - len(answered), "row")
         terminal.note(f"Only the loss counts {lacking} with no prompt, or with an answer that max_length cuts")
     for exam in exams:
         for row, case in enumerate(exam.cases):
@@ -195,7 +196,10 @@ def _log_probs(model: PreTrainedModel, exam: Exam, batch_tokens: int, title: str
 def _log_prob_metrics(log_probs: np.ndarray, of_base: np.ndarray, exam: Exam) -> dict[str, Measurement]:
     sequences = [case.example.sequences for case in exam.cases]
     tokens = [sum(one.loss_mask.sum() for one in row if one.side == CHOSEN) for row in sequences]
-    metrics = {"loss": Measurement(np.stack([-log_probs[:, CHOSEN], tokens], axis=1))}
+    metrics = {"loss": Measurement(np.stack([-log_probs[:, CHOSEN], tokens], axis=1))} if any(tokens) else {}
+    if exam.has_labels:
+        sides = np.array([case.example.side for case in exam.cases])
+        metrics |= _feedback_metrics((log_probs - of_base).sum(1), sides)
     if exam.has_pairs:
         margins = log_probs[:, CHOSEN] - log_probs[:, REJECTED]
         base_margins = of_base[:, CHOSEN] - of_base[:, REJECTED]
@@ -203,3 +207,11 @@ def _log_prob_metrics(log_probs: np.ndarray, of_base: np.ndarray, exam: Exam) ->
         # A tie counts half, so the base itself stands at chance.
         metrics["reward_accuracy"] = Measurement.mean(np.heaviside(margins - base_margins, 0.5).tolist())
     return metrics
+
+
+def _feedback_metrics(log_ratios: np.ndarray, sides: np.ndarray) -> dict[str, Measurement]:
+    """Both labels count alike, so a model gains nothing by making every answer likelier."""
+    gains = np.where(sides == CHOSEN, log_ratios, -log_ratios)
+    weights = 1 / np.bincount(sides)[sides]
+    values = {"reward_accuracy": np.heaviside(gains, 0.5), "log_prob_gain": gains}
+    return {name: Measurement(np.stack([weights * value, weights], axis=1)) for name, value in values.items()}

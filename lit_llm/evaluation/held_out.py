@@ -61,6 +61,7 @@ class Exam:
     cases: list[Case]
     template: ChatTemplate
     has_pairs: bool
+    has_labels: bool = False
 
 
 @dataclass(frozen=True)
@@ -265,4 +266,4 @@ def _exam(data: PostTrainingData, entries: dict[Place, int]) -> Exam:
         status = corpus.status(entry)
         example = Example(corpus.sequences(entry))
         cases.append(Case(status, example, question_in(example, status.truncated, template)))
-    return Exam(cases, template, data.pairs)
+    return Exam(cases, template, data.pairs, data.prepared.has_labels)

@@ -24,7 +24,9 @@ def stop_token_ids(template: ChatTemplate) -> list[int]:
 
 
 def question_in(example: Example, is_truncated: bool, template: ChatTemplate) -> Question | None:
-    """Of a pair, its chosen side. A document has no prompt, and an answer that was cut is no reference."""
+    """Of a pair, its chosen side. A document has no prompt, and an answer that is bad or was cut is no reference."""
+    if example.side != CHOSEN:
+        return None
     sequence = [one for one in example.sequences if one.side == CHOSEN][-1]
     end = np.flatnonzero(sequence.loss_mask)[-1] + 1
     start = np.flatnonzero(~sequence.loss_mask[:end])[-1] + 1

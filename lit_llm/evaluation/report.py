@@ -7,6 +7,7 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
+from lit_llm.batch import CHOSEN
 from lit_llm.evaluation import verdict
 from lit_llm.evaluation.comparison import Evaluation
 from lit_llm.inference.predictions import json_line
@@ -36,6 +37,7 @@ def _row(evaluation: Evaluation, row: int) -> dict[str, Any]:
         case.status.place: case.status.line,
         "prompt": evaluation.prompts[row],
         "reference": case.question.reference if case.question else None,
+        **({"label": case.example.side == CHOSEN} if evaluation.exam.has_labels else {}),
         "models": models,
     }
 
@@ -71,6 +73,8 @@ def _shown_row(evaluation: Evaluation, number: int, row: dict[str, Any]) -> dict
         for model, entry in zip(evaluation.models, row["models"], strict=True)
     ]
     where = evaluation.exam.cases[number].status.where
+    if "label" in row:
+        where += ", labelled good" if row["label"] else ", labelled bad"
     return {"where": where, "prompt": row["prompt"], "reference": row["reference"], "answers": answers}
 
 

@@ -24,7 +24,8 @@ TITLES = {
     "chrf": ("chrF", "Overlap with the right answer in character n-grams, from 0 to 1."),
     "never_stops": ("answers that never stop", "Answers that were cut at the token limit. Lower is better."),
     "preference_accuracy": ("preference accuracy", "Pairs whose chosen answer is likelier than the rejected one."),
-    "reward_accuracy": ("reward accuracy", "Pairs that moved towards the chosen answer. The base stands at 0.5."),
+    "reward_accuracy": ("reward accuracy", "Rows that moved the way that their labels ask. The base stands at 0.5."),
+    "log_prob_gain": ("log-prob gain", "How far the log-probs of good answers rose, and those of bad ones fell."),
 }
 
 

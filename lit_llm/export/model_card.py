@@ -22,6 +22,7 @@ from lit_llm.terminal import counted
 PLOT = "loss.svg"
 METRICS = "metrics.csv"
 
+_METHOD_LOSSES = ("ipo", "simpo", "orpo", "apo_zero")  # known as methods of their own
 _QUANTIZATIONS = {"int8": "int8 (LLM.int8)", "int4": "4 bits (NF4)"}
 _USAGE = """\
 {peft}from transformers import {auto_class}, AutoTokenizer
@@ -84,7 +85,9 @@ class ModelCard:
 
     def _metadata(self) -> dict[str, Any]:
         objective = self.history.settings.get("module", "").removesuffix("Module")
-        methods = [name.lower() for name in (objective, type(self.policy.tuning).__name__) if name not in ("", "Full")]
+        loss = self.history.settings.get("loss", "")
+        names = (objective, loss if loss in _METHOD_LOSSES else "", type(self.policy.tuning).__name__)
+        methods = [name.lower() for name in names if name not in ("", "Full")]
         has_hub_base = self._base_is_on_hub and not self.policy.source.random_init
         return {
             "library_name": "transformers" if self.dtype else "peft",

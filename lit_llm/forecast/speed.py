@@ -30,9 +30,11 @@ class Stopwatch:
     gpu: Gpu
     tf32: bool = False
 
-    def training(self, steps: StepBatches, update_bytes: float) -> Speed:
+    def training(self, steps: StepBatches, update_bytes: float, extra_forwards: int = 0) -> Speed:
         """The mean over `steps`. `update_bytes` is what clipping and the optimizer move."""
         seconds = self._seconds_per_step(steps, backward=True) + update_bytes / self.gpu.bytes_per_second
+        if extra_forwards:
+            seconds += extra_forwards * self.seconds_forward(steps)
         flops = fmean(sum(training_flops(self.tracer.model, batches) for batches in step) for step in steps)
         return Speed(seconds, flops / seconds / (self.tracer.trainer_settings.ranks * self._peak_flops))
 

@@ -17,7 +17,8 @@ from lit_llm.inference.chat import Prompter
 from lit_llm.terminal import note, warn
 
 _STAND_IN = "(no answer)"  # the name and the value of a column that takes the answer's place, as every format needs one
-_ANSWER_SLOTS = {*ANSWER, *SIDES["chosen"], *SIDES["rejected"], "target", "tgt", "answers", "reasoning_content"}
+_ABOUT_ANSWERS = ("target", "tgt", "answers", "reasoning_content", "label")
+_ANSWER_SLOTS = {*ANSWER, *SIDES["chosen"], *SIDES["rejected"], *_ABOUT_ANSWERS}
 _SOURCE_NAMES = ("source", "src", "input", "inputs", "input_text", "text", *PROMPT)
 _ROWS_TO_DETECT_BY = 100
 

@@ -5,30 +5,24 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from lit_llm.batch import CHOSEN, REJECTED, Batch
-from lit_llm.checkpoint.format import Checkpoint
-from lit_llm.data.loader import steps_until_repeats
 from lit_llm.data.module import PreferenceData
 from lit_llm.errors import require
 from lit_llm.objectives.pair_loss import PairLoss
-from lit_llm.objectives.reference import Reference
-from lit_llm.options import expanded
+from lit_llm.objectives.with_reference import ModuleWithReference
 from lit_llm.training.loss_normalization import Sums
-from lit_llm.training.module import PostTrainingModule
 
 
-class DPOModule(PostTrainingModule):
+class DPOModule(ModuleWithReference):
     """Preference training: the mean of a loss over a step's pairs."""
 
     objective = "DPO"
     data_class = PreferenceData
     default_lr = 1e-6
-    uses_dropout = False
 
     def __init__(
         self,
@@ -47,12 +41,12 @@ class DPOModule(PostTrainingModule):
 
         Args:
             pretrained: A hub name, a folder, or a model that is built already.
-            beta: The higher, the closer the policy stays to the reference.
-            loss: `sigmoid`, `hinge`, `ipo`, `simpo`, or a function of `(margin, beta)` or its import path.
+            beta: The higher, the closer the policy stays to the reference. For `orpo`, the weight of the odds ratio.
+            loss: `sigmoid`, `hinge`, `ipo`, `simpo`, `orpo`, or a function of `(margin, beta)` or its import path.
             label_smoothing: For `sigmoid`, the share of pairs that are taken to be labelled the wrong way round.
             target_margin: For `simpo`, the reward margin to aim for.
             dpo_weight: The weight of that loss.
-            sft_weight: The weight of the mean cross-entropy over the chosen answers.
+            sft_weight: The weight of the mean cross-entropy over the chosen answers, beyond what `orpo` has itself.
             reference: The reference model's hub name or folder. By default, the policy as it is at step 0.
         """
         super().__init__(pretrained, **kwargs)
@@ -61,12 +55,13 @@ class DPOModule(PostTrainingModule):
         require(min(dpo_weight, sft_weight) >= 0, "dpo_weight and sft_weight cannot be negative")
         require(dpo_weight or sft_weight, "dpo_weight and sft_weight are both 0, which leaves nothing to learn")
         self.loss = PairLoss(loss, beta, label_smoothing=label_smoothing, target_margin=target_margin)
-        require(self.loss.uses_reference or reference is None, "simpo has no reference; leave `reference` unset")
         self.dpo_weight = dpo_weight
         self.sft_weight = sft_weight
-        self.settings.has_reference = self.loss.uses_reference
-        self.settings.reference = expanded(reference)
-        self.reference = Reference(self.settings.reference) if self.loss.uses_reference else None
+        self.settings.objective = self.loss.method
+        if self.loss.uses_reference:
+            self.use_reference(reference)
+        else:
+            require(reference is None, f"{self.loss.name} has no reference; leave `reference` unset")
 
     def measure(self, batch: Batch) -> Sums:
         per_token, correct = self.score(batch)
@@ -88,38 +83,12 @@ class DPOModule(PostTrainingModule):
             "log_prob_chosen": log_probs[:, CHOSEN],
             "log_prob_rejected": log_probs[:, REJECTED],
         }
-        of_tokens = {
-            "loss": -self.sft_weight * log_probs[:, CHOSEN],
-            "token_accuracy": correct & (batch.sides == CHOSEN),
-        }
+        cross_entropy = -log_probs[:, CHOSEN]
+        sft_weight = self.sft_weight + self.dpo_weight * self.loss.own_sft_weight
+        of_tokens = {"loss": sft_weight * cross_entropy, "token_accuracy": correct & (batch.sides == CHOSEN)}
+        if sft_weight:
+            of_tokens["sft_loss"] = cross_entropy
         return Sums(of_tokens, of_pairs).map(Tensor.sum)
-
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
-        if self.reference:
-            self.reference.forget_indices()
-
-    def on_train_start(self) -> None:
-        super().on_train_start()
-        # The validation rows come now too, while the policy may still be its own reference.
-        self._require_reference("train", "validation")
-
-    def on_validation_start(self) -> None:
-        self._require_reference("validation")
-
-    def on_test_start(self) -> None:
-        self._require_reference("test")
-
-    def _require_reference(self, *splits: str) -> None:
-        if self.reference:
-            work = {split: self._steps_to_come(split) for split in splits if not self.reference.has(split)}
-            self.reference.require(work, self.runner.placed, self.data, self.is_fitting)
-
-    def _steps_to_come(self, split: str) -> list[np.ndarray]:
-        """The reference takes training's own steps, so that the first margin is exactly 0 in any precision."""
-        if split == "train":
-            return steps_until_repeats(self.data.plan, self.global_step, self.total_steps)
-        return self.data.evaluation_steps(split)
 
     @property
     def objective_settings(self) -> dict[str, Any]:
@@ -131,13 +100,3 @@ class DPOModule(PostTrainingModule):
             "dpo_weight": self.dpo_weight,
             "sft_weight": self.sft_weight,
         }
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        if self.reference:
-            Checkpoint(checkpoint).write_reference(self.reference.state)
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        if self.reference:
-            self.reference.restore(Checkpoint(checkpoint).reference, self.policy)

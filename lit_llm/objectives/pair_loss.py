@@ -21,7 +21,9 @@ class PairLoss:
         is_ours = self.function in losses.BY_NAME.values()
         named = self.function if hasattr(self.function, "__qualname__") else type(self.function)
         self.name = named.__name__ if is_ours else f"{named.__module__}.{named.__qualname__}"
-        self.uses_reference = self.function is not losses.simpo
+        self.uses_reference = self.function not in losses.WITHOUT_REFERENCE
+        self.own_sft_weight = 1.0 if self.function is losses.orpo else 0.0
+        self.method = "ORPO" if self.function is losses.orpo else "DPO"
         self._named = list(inspect.signature(self.function).parameters)[2:]
         for setting, value in settings.items():
             require(not value or setting in self._named, f"{setting} has no effect on the loss {self.name}")

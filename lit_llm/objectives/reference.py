@@ -1,9 +1,10 @@
-"""DPO's reference: a table of log-probs, filled before they are needed, so that no second model stays in memory."""
+"""The reference: a table of log-probs, filled before they are needed, so that no second model stays in memory."""
 
 import gc
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -16,6 +17,7 @@ from lit_llm import terminal
 from lit_llm.batch import Batch, Step
 from lit_llm.checkpoint import reference_table as tables
 from lit_llm.checkpoint.reference_table import ReferenceState
+from lit_llm.data.dataset import Split
 from lit_llm.data.module import PostTrainingData
 from lit_llm.errors import require
 from lit_llm.model.scoring import Scores
@@ -27,8 +29,18 @@ from lit_llm.training.setup import PlacedPolicy
 _SECONDS_BETWEEN_SAVES = 300  # so that a long computation that is cut short goes on from there
 _ROUNDING = 2  # in the cache's key; raise it when the same settings come to round differently
 
-Work = dict[str, list[np.ndarray]]  # for each split, steps of its pairs
 Scorer = Callable[[Batch], Scores]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The `examples` of a split whose log-probs are needed, in the `steps` that will take them."""
+
+    examples: Split
+    steps: list[np.ndarray]
+
+
+Work = dict[str, Wanted]  # by split
 
 
 class Reference:
@@ -37,54 +49,58 @@ class Reference:
     def __init__(self, name: str | None) -> None:
         self.name = name
         self.state = ReferenceState(name)
+        self.examples: dict[str, Split] = {}  # by split, what it has scored
         self._by_index: dict[str, Tensor] = {}
 
     def of(self, batch: Batch, split: str) -> Tensor:
-        """[pairs, 2]: the log-probs of the chosen and the rejected answers."""
+        """[examples, 2]: the log-probs of the chosen and the rejected side."""
         return self._by_index[split][batch.indices]
 
     def forget_indices(self) -> None:
         """At the start of each stage, whose data may be new."""
+        self.examples.clear()
         self._by_index.clear()
 
     def has(self, split: str) -> bool:
         return split in self._by_index
 
-    def restore(self, saved: ReferenceState | None, policy: Policy) -> None:
+    def restore(self, saved: ReferenceState | None, policy: Policy, objective: str) -> None:
         if saved and saved.name == self.name:
             self.state = saved
         if self.name is None and policy.digest is None:  # the policy itself was made from this checkpoint
             require(
                 self.state.digest,
-                "the checkpoint is not from DPO against its own step 0. To start DPO from it, export it and name the "
-                "export as `pretrained` or in `adapters`; or name a `reference`",
+                f"the checkpoint is not from {objective} against its own step 0. To start {objective} from it, export "
+                "it and name the export as `pretrained` or in `adapters`; or name a `reference`",
             )
             policy.digest = self.state.digest
 
     def require(self, work: Work, placed: PlacedPolicy, data: PostTrainingData, is_fitting: bool) -> None:
-        """Make sure of the log-probs of all pairs in `work`. Every rank must call this."""
+        """Make sure of the log-probs of all examples in `work`. Every rank must call this."""
         precision = placed.backend.precision
         if self.state.precision not in (None, precision) and not is_fitting:
             self.state = ReferenceState(self.name)  # a margin must not hold the difference between two precisions
         self.state.precision = precision
-        if self._unknown(work, data):
+        if self._unknown(work):
             self._find(work, placed, data)
             gc.collect()  # a second model holds cycles, and training needs that memory now
-        for split in work:
-            values = [self.state.table.get(digest, (torch.nan, torch.nan)) for digest in _digests(data, split).tolist()]
+        for split, wanted in work.items():
+            digests = wanted.examples.digests.tolist()
+            values = [self.state.table.get(digest, (torch.nan, torch.nan)) for digest in digests]
+            self.examples[split] = wanted.examples
             self._by_index[split] = torch.tensor(values, device=placed.backend.device)
 
-    def _unknown(self, work: Work, data: PostTrainingData) -> Work:
-        """`work` without the pairs that are known, and with each other one once."""
+    def _unknown(self, work: Work) -> Work:
+        """`work` without the examples that are known, and with each other one once."""
         seen = set(self.state.table)
         unknown: Work = {}
-        for split, steps in work.items():
-            digests = _digests(data, split)
-            for step in steps:
+        for split, wanted in work.items():
+            digests = wanted.examples.digests
+            for step in wanted.steps:
                 new = {digest: i for i, digest in zip(step, digests[step].tolist(), strict=True) if digest not in seen}
                 seen.update(new)
                 if new:
-                    unknown.setdefault(split, []).append(np.array(list(new.values())))
+                    unknown.setdefault(split, replace(wanted, steps=[])).steps.append(np.array(list(new.values())))
         return unknown
 
     def _find(self, work: Work, placed: PlacedPolicy, data: PostTrainingData) -> None:
@@ -100,7 +116,7 @@ class Reference:
         file = tables.cache_file([reference.at_step_0(), arithmetic])
         cached = backend.strategy.broadcast(tables.read_cache(file) if backend.strategy.is_global_zero else {})
         self.state.table = cached | self.state.table
-        work = self._unknown(work, data)
+        work = self._unknown(work)
         if not work:
             terminal.note("The reference's log-probs come from the cache")
             return
@@ -113,14 +129,16 @@ def _computed(
 ) -> tables.Table:
     table: tables.Table = {}
     saves = backend.strategy.is_global_zero
-    total = sum(len(step) for steps in work.values() for step in steps)
-    terminal.note(f"Computing the reference's log-probs, once, for {counted(total, 'pair')} ({', '.join(work)})")
+    total = sum(len(step) for wanted in work.values() for step in wanted.steps)
+    amount = counted(total, "pair" if data.pairs else "example")
+    terminal.note(f"Computing the reference's log-probs, once, for {amount} ({', '.join(work)})")
     saved_at = time.monotonic()
     with terminal.progress() as bar:
         task = bar.add_task("Reference", total=total)
-        for split, steps in work.items():
-            digests = _digests(data, split)
-            for indices, step in zip(map(np.sort, steps), data.loader_of(split, steps, supports_trees), strict=True):
+        for split, wanted in work.items():
+            digests = wanted.examples.digests
+            loader = data.loader_of(split, wanted.steps, supports_trees, wanted.examples)
+            for indices, step in zip(map(np.sort, wanted.steps), loader, strict=True):
                 log_probs = _step_log_probs(step, indices, backend, score)
                 table.update(zip(digests[indices].tolist(), map(tuple, log_probs.tolist()), strict=True))
                 bar.update(task, advance=len(indices), refresh=True)
@@ -133,7 +151,7 @@ def _computed(
 
 
 def _step_log_probs(step: Step, sorted_indices: np.ndarray, backend: Backend, score: Scorer) -> Tensor:
-    """[pairs, 2], for the pairs of all ranks."""
+    """[examples, 2], for the examples of all ranks."""
     order = torch.from_numpy(sorted_indices).to(backend.device)
     found = torch.zeros(len(order), 2, device=backend.device)
     for batch in step.to(backend.device).micro_batches:
@@ -160,14 +178,10 @@ def _scorer(placed: PlacedPolicy, named: Policy | None) -> Iterator[tuple[Scorer
     else:
         require(
             isinstance(policy.source.pretrained, str),
-            "these pairs are new to the run, and its model, which was handed over built, is no longer as it was at "
+            "these rows are new to the run, and its model, which was handed over built, is no longer as it was at "
             "step 0; name the original model with `reference`",
         )
         original = Policy(policy.source, policy.tuning, policy.build, lazily=placed.backend.shards)
         placement = placed.beside(original, "reference", saves_memory=False)
         with placement as forward, forward.patched(), placed.working_weights(original.model):
             yield forward.score, forward.supports_trees
-
-
-def _digests(data: PostTrainingData, split: str) -> np.ndarray:
-    return data.prepared.splits[split].column("digest")

@@ -178,7 +178,9 @@ class DryRun:
         """None if the model cannot be traced."""
         if not self.memory_estimate.why_rough:
             with suppress(Untraceable):
-                return self._stopwatch.training(self._first_steps[:_STEPS_TO_TIME], self.memory_estimate.update_bytes())
+                steps = self._first_steps[:_STEPS_TO_TIME]
+                update_bytes = self.memory_estimate.update_bytes()
+                return self._stopwatch.training(steps, update_bytes, self.config.model.extra_forwards)
         return None
 
     @cached_property
@@ -188,7 +190,7 @@ class DryRun:
         seconds = self.steps * self.speed.seconds_per_step
         if self.config.model.has_reference:
             forward = self._stopwatch.seconds_forward(self._first_steps[:_STEPS_TO_TIME])
-            seconds += min(self.steps, self.plan.steps_per_epoch) * forward
+            seconds += min(self.steps, self.plan.steps_per_epoch) * forward * (1 + self.config.model.extra_forwards)
         return seconds / 3600
 
     @property

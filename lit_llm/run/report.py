@@ -136,6 +136,9 @@ def rows_line(prepared: Prepared) -> str:
     splits = ", ".join(f"{split.rows:,} {name}" for name, split in prepared.splits.items() if len(split))
     counts = prepared.row_counts
     lost = f"; {counts.read - counts.kept:,} dropped, {counts.truncated:,} truncated"
+    if prepared.has_labels and prepared.splits["train"]:
+        good, bad = prepared.splits["train"].label_counts()
+        splits += f"; {good:,} good and {bad:,} bad an epoch"
     return splits + lost + (f"; template: {prepared.template.name}" if prepared.template else "")
 
 

@@ -1,14 +1,18 @@
 """The names and values of what training and evaluation log."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from lit_llm.data.source import tag_of
 from lit_llm.training.loss_normalization import Totals
 
+Summarize = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
-def evaluation_metrics(prefix: str, by_source: dict[str, Totals]) -> dict[str, Tensor]:
+
+def evaluation_metrics(prefix: str, by_source: dict[str, Totals], summarize: Summarize) -> dict[str, Tensor]:
     """One mean over the whole split for each metric, and with several sources the loss of each."""
-    means = sum(by_source.values(), Totals()).means()
+    means = summarize(sum(by_source.values(), Totals()).means())
     metrics = {f"{prefix}/{name}": mean for name, mean in means.items()}
     if len(by_source) > 1:
         for source, totals in by_source.items():

@@ -1,7 +1,7 @@
 """The base LightningModule of every objective. Its hooks are thin: other parts do the work."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -186,6 +186,17 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         """The log-probs of the batch's targets, or with `summed` their sum, which is cheaper to train on."""
         return self.policy_forward.score(batch, summed)
 
+    def sum_over(self, steps: Iterable[Step], values_of: Callable[[Batch], Tensor]) -> Tensor:
+        """The sum of `values_of`, which may call `score`, over the micro-batches of all ranks, without gradients.
+
+        It is for a loss that depends on its whole step. Every rank must call it, as from `on_train_batch_start`.
+        """
+        return self.runner.total(steps, values_of)
+
+    def summarize(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
+        """What to log, given the means of `measure`'s sums over a step or a split. An override may add their ratios."""
+        return means
+
     def frozen_model(self, name: str | Path) -> FrozenModel:
         """In `__init__`, ask for a second model with the policy's vocabulary: a hub name or a folder."""
         frozen = FrozenModel(expanded(name))
@@ -320,7 +331,7 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
                 asked_tokens=self.data.micro_batch_tokens,
                 prefix_trees=all(forward.supports_trees for forward in forwards),
             )
-        self.runner = StepRunner(placed, self.measure)
+        self.runner = StepRunner(placed, self.measure, self.summarize)
 
     def _place_policy(self) -> PlacedPolicy:
         prepared = self.data.prepared

@@ -91,6 +91,8 @@ def check_data(settings: ModuleSettings, prepared: Prepared) -> None:
             f"the data has the token {token}, which the model has no row for, and resize_embeddings is false"
         )
     _check_projector(source, prepared)
+    for check in settings.data_checks:
+        check(prepared)
     longest = prepared.largest("longest")
     limit = settings.max_positions
     if limit and longest > limit:

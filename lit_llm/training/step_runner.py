@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,17 +16,18 @@ from lit_llm.errors import UserError
 from lit_llm.seeds import run_seed, seeded
 from lit_llm.strategies.backend import with_gradients
 from lit_llm.training.loss_normalization import Sums, Totals, micro_batch_loss
-from lit_llm.training.metrics import evaluation_metrics, expert_load_metrics
+from lit_llm.training.metrics import Summarize, evaluation_metrics, expert_load_metrics
 from lit_llm.training.setup import PlacedPolicy
 
 
 class StepRunner:
     """A step is `begin` and then `optimize`, within which Lightning calls `next_loss` and `clip_gradients`."""
 
-    def __init__(self, placed: PlacedPolicy, measure: Callable[[Batch], Sums]) -> None:
+    def __init__(self, placed: PlacedPolicy, measure: Callable[[Batch], Sums], summarize: Summarize) -> None:
         self.placed = placed
         self._backend = placed.backend
         self._measure = measure
+        self._summarize = summarize
         self._evaluated: dict[str, Totals] = defaultdict(Totals)
 
     def begin(self, step: Step, number: int, optimizer: Optimizer) -> str | None:
@@ -63,7 +65,7 @@ class StepRunner:
             norm = backend.applied_norm()
             self._require_finite(0.0, norm)
             self._metrics["train/grad_norm"] = norm
-        return self._metrics
+        return {f"train/{name}": value for name, value in self._summarize(self._means).items()} | self._metrics
 
     def next_loss(self) -> Tensor:
         return self._backend.next_loss(self._waiting, self._loss)
@@ -101,7 +103,21 @@ class StepRunner:
             for source, totals in self._evaluated.items()
         }
         self._evaluated.clear()
-        return evaluation_metrics(prefix, by_source)
+        return evaluation_metrics(prefix, by_source, self._summarize)
+
+    @torch.no_grad()
+    def total(self, steps: Iterable[Step], values_of: Callable[[Batch], Tensor]) -> Tensor:
+        """The sum of `values_of` over all micro-batches of all ranks, outside Lightning's steps."""
+        backend = self._backend
+        total = torch.zeros((), device=backend.device)
+        with self.placed.patched():
+            for step in steps:
+                for batch in step.to(backend.device).micro_batches:
+                    with backend.autocast():
+                        values = backend.call(partial(values_of, batch))
+                    if not batch.is_dummy:
+                        total += values.sum()
+        return backend.all_reduce(total)
 
     def _loss(self, batch: Batch) -> Tensor:
         sums = self._sums_of(batch)
@@ -119,17 +135,16 @@ class StepRunner:
         return sums.map(lambda value: value.float() * weight)
 
     def _record(self, norm: Tensor | None, lr: float) -> Tensor:
-        """Add the means over all ranks to the step's metrics, and give the loss."""
+        """Keep the step's means over all ranks and its other metrics, and give the loss."""
         backend = self._backend
         sums = Sums(backend.from_last_stage(self._sums.over_tokens), backend.from_last_stage(self._sums.over_examples))
-        means = sums.reduced(backend.all_reduce).means(self._step.target_tokens, self._step.examples)
-        figures = {**means, "grad_norm": norm, "lr": lr}
-        self._metrics |= {f"train/{name}": value for name, value in figures.items()}
+        self._means = sums.reduced(backend.all_reduce).means(self._step.target_tokens, self._step.examples)
+        self._metrics |= {"train/grad_norm": norm, "train/lr": lr}
         routers = self.placed.forward.routers
         if routers:
             self._metrics |= expert_load_metrics(backend.reduce_all_ranks(routers.load, "sum"))
             routers.load = torch.zeros_like(routers.load)
-        return means["loss"]
+        return self._means["loss"]
 
     def _can_skip_on_device(self, optimizer: Optimizer, weights: list[Tensor]) -> bool:
         backend = self._backend

@@ -157,6 +157,7 @@ def test_keys_become_settings(keys, expected):
         ("rl: dpo, dpo_loss_type: [hinge, sft], dpo_loss_weights: [0.5, 2]", {"dpo_weight": 0.5, "sft_weight": 2}),
         ("rl: ipo, trl: {beta: 0.2}", {"loss": "ipo", "beta": 0.2}),
         ("rl: simpo, simpo_gamma: 1.5", {"loss": "simpo", "target_margin": 1.5, "sft_weight": 1}),
+        ("rl: orpo, orpo_alpha: 0.2", {"loss": "orpo", "beta": 0.2}),
     ],
 )
 def test_preference_losses_keep_their_settings(keys, expected):
@@ -235,6 +236,7 @@ SIDES = {side: [ASKED, {"role": "assistant", "content": side}] for side in ("cho
             {"talk": [ASKED], "good": SIDES["chosen"][1], "rejected": SIDES["rejected"][1]},
             [CHAT.format("chosen"), CHAT.format("rejected")],
         ),
+        ("{type: chat_template.argilla}", {"prompt": "q", **SIDES}, [CHAT.format("chosen"), CHAT.format("rejected")]),
         ("{type: chatml.ultra}", {"prompt": "q", **SIDES}, [CHATML.format("chosen"), CHATML.format("rejected")]),
         (
             "{type: {field_prompt: x, prompt_format: 'Q {prompt} A ', chosen_format: '{chosen}!'}}",
@@ -250,6 +252,36 @@ def test_a_data_set_s_type_gives_the_text_that_axolotl_trains_on(keys, row, expe
     found = texts(CommandLine("fit", ["--config=ours.yaml"]).datamodule.prepare(TOKENIZER))
 
     assert [text[-len(ending) :] for text, ending in zip(found, expected, strict=True)] == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "row", "expected"),
+    [
+        ("chatml.intel", {"question": "q", "completion": "rejected", "label": False}, CHATML.format("rejected")),
+        (
+            "chatml.argilla_chat",
+            {"prompt": "x", "completion": SIDES["rejected"], "label": 0},
+            CHATML.format("rejected"),
+        ),
+        (
+            {"field_completion": "y", "field_label": "z", "prompt_format": "Q {prompt} A "},
+            {"prompt": "q", "y": "a", "z": False},
+            "Q q A a<|end|>",
+        ),
+    ],
+)
+def test_kto_keeps_its_settings_its_text_and_its_labels(kind, row, expected, llama, capsys):
+    keys = {"rl": "kto", "rl_beta": 0.5, "kto_desirable_weight": 0.2, "kto_undesirable_weight": 0}
+    dataset = {"path": tiny.write("rows.jsonl", [row]), "type": kind}
+    said = converted({"base_model": llama, "datasets": [dataset], **keys}, capsys)
+
+    cli = CommandLine("fit", ["--config=ours.yaml"])
+
+    prepared = cli.datamodule.prepare(TOKENIZER)
+    assert (cli.model.beta, cli.model.desirable_weight, cli.model.undesirable_weight) == (0.5, 0.2, 1)
+    assert texts(prepared) == [expected]
+    assert prepared.splits["train"].label_counts() == (0, 1)
+    assert "over the whole step" in said.out
 
 
 @pytest.mark.slow
@@ -330,7 +362,7 @@ def test_no_value_of_any_key_ends_in_a_traceback():
     for key in keys:
         for value in draw.sample(values, 2):
             dataset = {"path": "a/b", "type": draw.choice(kinds)}
-            config = LEAST | {"datasets": [dataset], "adapter": "lora", "rl": draw.choice([None, "dpo"])}
+            config = LEAST | {"datasets": [dataset], "adapter": "lora", "rl": draw.choice([None, "dpo", "kto"])}
             draw.choice([config, config, dataset])[key] = value
             try:
                 outcomes.add(type(config_text(convert(config), "a.yml")))

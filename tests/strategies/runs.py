@@ -8,7 +8,10 @@ SGD = (
 OBJECTIVES = {
     "sft": "--data.sources chats.jsonl --data.val_sources chats.jsonl",
     "dpo": "--model DPOModule --data PreferenceData --data.sources pairs.jsonl --data.val_sources pairs.jsonl",
+    "kto": "--model KTOModule --data FeedbackData --data.sources feedback.jsonl --data.val_sources feedback.jsonl"
+    " --model.undesirable_weight 2",
 }
+OBJECTIVES["orpo"] = f"{OBJECTIVES['dpo']} --model.loss orpo"
 TUNINGS = {
     "full": "",
     "lora": "--model.tuning LoRA",

@@ -12,8 +12,8 @@ from lit_llm.strategies.support import obstacle
 from tests.running import CONFIGS, command
 
 ROWS = {
-    "SFT and DPO, Full": (Full(), "adamw", "bf16-mixed"),
-    "SFT and DPO, LoRA": (LoRA(), "adamw", "bf16-mixed"),
+    "SFT, DPO, ORPO and KTO, Full": (Full(), "adamw", "bf16-mixed"),
+    "SFT, DPO, ORPO and KTO, LoRA": (LoRA(), "adamw", "bf16-mixed"),
     "LoRA on a quantised base": (LoRA(quantize="int4"), "adamw", "bf16-mixed"),
     "Rotation": (Rotation(), "adamw", "bf16-mixed"),
     "`adamw_8bit`": (Full(), "adamw_8bit", "bf16-mixed"),

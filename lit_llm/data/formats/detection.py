@@ -8,9 +8,10 @@ from lit_llm.data.formats.candidates import Candidate, Rows, candidates_for, col
 from lit_llm.data.formats.cells import fold, fold_keys, quoted
 from lit_llm.data.formats.column_template import ColumnTemplate, is_template
 from lit_llm.data.formats.format import Format
+from lit_llm.data.formats.labels import LABEL_COLUMNS
 from lit_llm.data.formats.layouts import ANSWER, PAIRED, PROMPT, SIDES, SUPERVISED, Layout, as_released
 from lit_llm.data.formats.messages import ROLES
-from lit_llm.data.formats.screening import LABEL_COLUMNS, are_labels
+from lit_llm.data.formats.screening import are_labels
 from lit_llm.data.source import CONDITIONS, Source
 from lit_llm.errors import RowError, UserError, require
 
@@ -23,7 +24,8 @@ _USE_DPO = (
 )
 _USE_SFT = (
     "DPOModule and PreferenceData need the columns chosen and rejected, with a prompt unless both are whole "
-    "conversations. Train on other rows with SFTModule and SFTData (--model SFTModule --data SFTData)"
+    "conversations. Train on other rows with SFTModule and SFTData (--model SFTModule --data SFTData), or if they are "
+    "labelled good or bad, with KTOModule and FeedbackData"
 )
 
 
@@ -51,7 +53,7 @@ def choose_format(
     in_templates = {column for template in templates for column in template.columns}
     first_rows = [_with_templates(row, templates) for row in first_rows]
     roles = _check_roles(source.get("roles") or {})
-    if not (pairs or name or _names_required_column(settings)) and _has_sides(found):
+    if not (pairs or name or _names_required_column(settings)) and has_sides(found):
         raise UserError(f"the rows are preference pairs, with the columns {quoted(found)}. {_USE_DPO}")
 
     # A column that a template holds is read a second time only if no format can do without it.
@@ -174,7 +176,7 @@ def _names_required_column(settings: Mapping[str, str]) -> bool:
     return any(slot_for(layout, name) in layout.required for layout in SUPERVISED for name in settings)
 
 
-def _has_sides(found: list[str]) -> bool:
+def has_sides(found: list[str]) -> bool:
     return all(any(fold(column) in names for column in found) for names in SIDES.values())
 
 
@@ -186,7 +188,7 @@ def _is_half_a_chat(candidate: Candidate, found: list[str]) -> bool:
 def _nothing_fits(name: str, layouts: list[Layout], rows: Rows, pairs: bool) -> str:
     found = column_names(rows)
     supervised = [layout for layout in SUPERVISED if not layout.is_fallback]
-    if pairs and not _has_sides(found) and any(_fits_by_name(layout, found) for layout in supervised):
+    if pairs and not has_sides(found) and any(_fits_by_name(layout, found) for layout in supervised):
         return (
             f"the rows are not preference pairs: their columns are {quoted(found)}. {_USE_SFT}. "
             "If these are pairs, name their sides with columns: {chosen: COLUMN, rejected: COLUMN}"
@@ -200,7 +202,7 @@ def _nothing_fits(name: str, layouts: list[Layout], rows: Rows, pairs: bool) -> 
     usual = ("prompt", "chosen", "rejected") if pairs or name == CHOSEN else ("prompt", "completion")
     example = ", ".join(f"{slot}: COLUMN" for slot in (layouts[0].required if len(needs) == 1 else usual))
     if len(needs) == 1:
-        hint = "" if pairs or not _has_sides(found) else f". {_USE_DPO}"
+        hint = "" if pairs or not has_sides(found) else f". {_USE_DPO}"
         return (
             f"format {name} needs {needs[name]}, but the columns are {quoted(found)}; set columns: {{{example}}}{hint}"
         )

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, Self
 import xxhash
 
 from lit_llm.data.formats import screening
-from lit_llm.data.formats.cells import Cell, fold, is_blank, is_empty, quoted
+from lit_llm.data.formats.cells import Cell, fold, fold_keys, is_blank, is_empty, quoted
 from lit_llm.data.formats.column_template import ColumnTemplate
 from lit_llm.data.formats.context import Roles, RowContext
+from lit_llm.data.formats.labels import is_good
 from lit_llm.data.formats.layouts import LATER_NAMES, Layout
 from lit_llm.data.formats.messages import ROLES
 from lit_llm.data.notes import Correction
-from lit_llm.data.records import Pair, Record, RecordGroup
+from lit_llm.data.records import Pair, Record, RecordGroup, Undesirable
 from lit_llm.errors import RowError
 
 _MOST_SETS_OF_KEYS = 256
@@ -40,7 +41,8 @@ class Format:
         layout: The format, with its reader.
         required: The rows' own names of the columns that the reader needs, in its order.
         optional: The reader's other cells, each with the names to look under: they may first occur late in a file.
-        labels: The folded names of the columns that mark a row as good or bad.
+        labels: The folded names of the columns that mark a row as good or bad, where only good rows are learned.
+        feedback: Instead, where both are learned, the column that must have each row's label.
         used_elsewhere: The folded names of the columns that other settings use.
         reported: The folded names of the unused columns that `notes` lists.
         roles: The source's own role names, folded, and what they mean.
@@ -57,6 +59,7 @@ class Format:
     required: tuple[str, ...]
     optional: tuple[tuple[str, tuple[str, ...]], ...] = ()
     labels: tuple[str, ...] = ()
+    feedback: str | None = None
     used_elsewhere: frozenset[str] = frozenset()
     reported: frozenset[str] = frozenset()
     roles: tuple[tuple[str, str], ...] = ()
@@ -110,7 +113,7 @@ class Format:
             screening.screen_label(record, Cell(key, fields[key]), row, keep=self.keep_undesirable)
         if not self.keep_empty_prompts:
             screening.screen_prompt(record, row)
-        return record
+        return Undesirable(record) if self._is_labelled_bad(fields) else record
 
     def content_hash(self, fields: Mapping[str, Any], feature_id: str | None) -> int:
         """64 bits that follow from the cells that are used, and not from their names, order or file type."""
@@ -122,6 +125,12 @@ class Format:
             used.update(template.cells(fields))
         texts = sorted(_canonical_text(value) for value in (*used.values(), feature_id) if not is_empty(value))
         return xxhash.xxh3_64_intdigest("\0".join(texts).encode(errors="replace"))
+
+    def _is_labelled_bad(self, fields: Mapping[str, Any]) -> bool:
+        if self.feedback is None:
+            return False
+        value = fields[self.feedback] if self.feedback in fields else fold_keys(fields).get(fold(self.feedback))
+        return not is_good(Cell(self.feedback, value))
 
     def _completed(self, fields: Mapping[str, Any]) -> Mapping[str, Any]:
         if self.templates:

@@ -8,7 +8,6 @@ from lit_llm.data.formats.context import RowContext
 from lit_llm.data.notes import Correction
 from lit_llm.data.records import Conversation, Pair, Record, SourceTarget
 
-LABEL_COLUMNS = ("label", "kto_tag")
 LABELLED_FALSE = "labelled false"
 EMPTY_PROMPT = "empty prompt"
 
@@ -62,8 +61,8 @@ def screen_label(record: Record, label: Cell, row: RowContext, *, keep: bool) ->
     elif not (is_good or keep) and _has_answer(record) and row.corrects(Correction.LABELS):
         row.drop(
             LABELLED_FALSE,
-            f'"{label.column}" is false, which marks the answer as bad, so the row is dropped. KTO is the method that '
-            "learns from such rows; to learn them as good answers, give the source keep_undesirable: true",
+            f'"{label.column}" is false, which marks the answer as bad, so the row is dropped. KTOModule with '
+            "FeedbackData learns from such rows; to learn them as good answers, give the source keep_undesirable: true",
         )
 
 
