@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lit_llm.data.module import SFTData as SFTData
     from lit_llm.data.source import Source as Source
     from lit_llm.errors import UserError as UserError
+    from lit_llm.objectives.distill import DistillModule as DistillModule
     from lit_llm.objectives.dpo import DPOModule as DPOModule
     from lit_llm.objectives.kto import KTOModule as KTOModule
     from lit_llm.objectives.sft import RotationModule as RotationModule
@@ -38,6 +39,7 @@ _HOMES = {
     "Batch": "batch",
     "DDP": "strategies.ddp",
     "DPOModule": "objectives.dpo",
+    "DistillModule": "objectives.distill",
     "FSDP": "strategies.fsdp",
     "FeedbackData": "data.module",
     "FrozenModel": "training.frozen_model",

@@ -11,11 +11,13 @@ from lit_llm.data.prepared import Prepared
 from lit_llm.errors import UserError, require
 from lit_llm.model.config import max_positions
 from lit_llm.model.loading import ModelSource
+from lit_llm.model.logits import ChunkLoss
 from lit_llm.model.self_check import Attention, Kernels
 from lit_llm.optim import OptimizerOptions, ScheduleOptions
 from lit_llm.seeds import run_seed
 from lit_llm.tuning import Full, Tuning
 from lit_llm.tuning.active import ActiveSet
+from lit_llm.tuning.frozen import FrozenSettings
 from lit_llm.tuning.parameter_counts import ParameterCounts, count_parameters
 
 
@@ -25,7 +27,8 @@ class ModuleSettings:
 
     Attributes:
         lr: The peak learning rate, with the objective's default filled in.
-        frozen_models: The names of the second models that stay loaded during training.
+        frozen_models: The second models that stay loaded during training.
+        logit_loss: The loss, if it takes the logits of the policy and the frozen models, and not only log-probs.
         has_reference: Whether each example is scored once more, before training, by a reference model.
         reference: The name of that model. With None, the reference is the policy at step 0.
         extra_forwards: How often each step goes forward without gradients too, which the dry run must know.
@@ -48,7 +51,8 @@ class ModuleSettings:
     data_class: type[PostTrainingData]
     uses_dropout: bool
     sums_log_probs: bool
-    frozen_models: list[str] = field(default_factory=list)
+    frozen_models: list[FrozenSettings] = field(default_factory=list)
+    logit_loss: ChunkLoss | None = None
     has_reference: bool = False
     reference: str | None = None
     extra_forwards: int = 0
@@ -94,10 +98,15 @@ class ModuleSettings:
     @property
     def second_sources(self) -> list[ModelSource]:
         """The models that the run loads beside the policy."""
-        return [self.second_source(name) for name in (*self.frozen_models, self.reference) if name is not None]
+        sources = [frozen.source for frozen in self.frozen_models]
+        return sources if self.reference is None else [*sources, self.second_source(self.reference)]
+
+    def source_named(self, name: str) -> ModelSource:
+        """Another model, which is found as the policy's is."""
+        return ModelSource(name, cache_dir=self.source.cache_dir, trust_remote_code=self.source.trust_remote_code)
 
     def second_source(self, name: str) -> ModelSource:
-        source = ModelSource(name, cache_dir=self.source.cache_dir, trust_remote_code=self.source.trust_remote_code)
+        source = self.source_named(name)
         if source.projector_file is not None:
             return source
         # A model with no projector of its own sees the features as the policy did at step 0.

@@ -61,6 +61,44 @@ def answer_score(model, row, side):
     return -F.cross_entropy(logits, labels[1:], reduction="none").double().sum(), int((labels != -100).sum())
 
 
+def divergences(student, teacher, divergence="forward", temperature=1.0, top_k=None):
+    """[tokens], from both models' logits [tokens, vocabulary]."""
+    shared = min(student.shape[1], teacher.shape[1])
+    q, p = ((logits[:, :shared].double() / temperature).softmax(-1) for logits in (student, teacher))
+    if top_k and top_k < shared:
+        order = p.argsort(-1, descending=True)
+        q, p = (one.gather(1, order) for one in (q, p))
+        q, p = (torch.cat([one[:, :top_k], one[:, top_k:].sum(-1, keepdim=True)], 1) for one in (q, p))
+
+    def kl(first, second):
+        return (first * (first / second).log()).sum(-1)
+
+    return {"forward": kl(p, q), "reverse": kl(q, p), "jsd": (kl(p, (p + q) / 2) + kl(q, (p + q) / 2)) / 2}[divergence]
+
+
+def target_logits(model, rows):
+    """The logits [target tokens, vocabulary] of all rows, and those tokens."""
+    logits, targets = [], []
+    for ids, labels in (encode(row["messages"]) for row in rows):
+        is_target = labels[1:] != -100
+        logits.append(model(input_ids=ids[None], use_cache=False).logits[0, :-1][is_target])
+        targets.append(labels[1:][is_target])
+    return torch.cat(logits), torch.cat(targets)
+
+
+def distill_loss(teacher, divergence="forward", temperature=1.0, sft_weight=0.0, top_k=None):
+    """A `loss_of` for `train`."""
+
+    def of_step(model, rows):
+        student, targets = target_logits(model, rows)
+        with torch.no_grad():
+            taught, _ = target_logits(teacher.eval(), rows)
+        mean = divergences(student, taught, divergence, temperature, top_k).mean()
+        return temperature**2 * mean + sft_weight * F.cross_entropy(student, targets)
+
+    return of_step
+
+
 def dpo_loss(reference, loss="sigmoid", beta=0.1, label_smoothing=0, target_margin=0, dpo_weight=1, sft_weight=0):
     """A `loss_of` for `train`."""
 

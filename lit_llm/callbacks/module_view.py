@@ -18,6 +18,9 @@ class ModuleView(Protocol):
     def policy(self) -> Policy: ...
 
     @property
+    def frozen_forwards(self) -> list[Forward]: ...
+
+    @property
     def data(self) -> PostTrainingData: ...
 
     @property

@@ -58,7 +58,9 @@ class Throughput(L.Callback):
     def on_before_optimizer_step(self, trainer: L.Trainer, pl_module: L.LightningModule, optimizer: Any) -> None:
         # Only now is it certain which weights this step trained: a tuning may change them at either end of it.
         if self._peak:
-            self._flops = _own_flops(view_of(pl_module).policy.model, self._step, backend_of(trainer.strategy))
+            module = view_of(pl_module)
+            self._flops = _own_flops(module.policy.model, self._step, backend_of(trainer.strategy))
+            self._flops += sum(training_flops(one.model, self._step.micro_batches) for one in module.frozen_forwards)
 
     def on_train_batch_end(
         self, trainer: L.Trainer, pl_module: L.LightningModule, _: Any, step: Step, index: int

@@ -1,7 +1,7 @@
 """The differences between a checkpoint's run and the run that would resume it, each with its old and new value."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -36,6 +36,7 @@ class RunDescription:
     data: DataState
     loop: LoopSettings
     policy: Policy | None = None
+    frozen_digests: Sequence[str | None] = ()
 
     @property
     def total_steps(self) -> float:
@@ -159,6 +160,8 @@ def of_validation_loss(checkpoint: Checkpoint, now: RunDescription) -> list[str]
     comparison: Comparison = {
         f"model.{name}": (was, now.objective_settings.get(name)) for name, was in checkpoint.objective_settings.items()
     }
+    digests = zip(now.settings.frozen_models, checkpoint.frozen_digests, now.frozen_digests, strict=False)
+    comparison |= {f"the digest of the {frozen.role}'s weights": (was, new) for frozen, was, new in digests if was}
     comparison["model.router_aux_loss"] = checkpoint.router_aux_loss, now.settings.router_aux_loss
     monitor = checkpoint.loop_settings.get("monitor", "loss")
     comparison["validation.monitor"] = monitor, now.loop.monitor

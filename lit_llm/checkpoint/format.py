@@ -153,6 +153,11 @@ class Checkpoint:
         return ReferenceState.from_stored(stored) if stored else None
 
     @property
+    def frozen_digests(self) -> list[str | None]:
+        """Of the weights of each frozen model, such as a teacher."""
+        return self.stored[KEY].get("frozen_digests", [])
+
+    @property
     def data_state(self) -> DataState | None:
         """It is stored under the name of the data's class, which need not be the class that resumes."""
         entries = (entry for entry in self.stored.values() if isinstance(entry, dict))
@@ -226,6 +231,10 @@ class Checkpoint:
         more = {name: value for name, value in asdict(state).items() if name not in (*_DATA_KEYS, "template_date")}
         entry = self.stored.setdefault(data_class.__qualname__, {})
         entry.update(template_date=state.template_date, steps=steps, more=as_plain_data(more))
+
+    def write_frozen_digests(self, digests: list[str | None]) -> None:
+        if digests:
+            self.stored[KEY]["frozen_digests"] = digests
 
     def write_loop_settings(self, loop: LoopSettings) -> None:
         self.stored[KEY]["loop"] = asdict(loop)

@@ -59,7 +59,9 @@ A spreadsheet, with columns joined into the prompt:
 Preference pairs, by DPO or with --model.loss orpo by ORPO (put these two first):
   --model DPOModule --data PreferenceData
 Answers that are labelled good or bad, by KTO:
-  --model KTOModule --data FeedbackData"""
+  --model KTOModule --data FeedbackData
+Learning from a larger model with the same tokenizer:
+  --model DistillModule --model.teacher NAME"""
 _CONFIGS = [
     ("--config my.yaml", "settings from a file; `lit-llm recipes` has examples"),
     ("--print_config", "print every setting as YAML, and stop"),

@@ -14,6 +14,7 @@ SECTIONS: dict[str, type] = {
     "model: every module": lit_llm.SFTModule,
     "model: DPOModule": lit_llm.DPOModule,
     "model: KTOModule": lit_llm.KTOModule,
+    "model: DistillModule": lit_llm.DistillModule,
     "model.tuning: LoRA": lit_llm.LoRA,
     "model.tuning: Rotation": lit_llm.Rotation,
     "model.optimizer": lit_llm.OptimizerOptions,

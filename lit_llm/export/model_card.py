@@ -75,8 +75,7 @@ class ModelCard:
 
     @property
     def _base_is_on_hub(self) -> bool:
-        name = self.policy.source.name
-        return is_hub_id(name) and not Path(name).exists()
+        return _is_on_hub(self.policy.source.name)
 
     @property
     def _base(self) -> str:
@@ -100,11 +99,11 @@ class ModelCard:
         }
 
     def _introduction(self) -> str:
-        base = inline(self._base)
-        if self._base_is_on_hub:
-            base = f"[{base}](https://huggingface.co/{self._base})"
+        base = _linked(self.policy.source.name)
         start = f"random weights in the shape of {base}" if self.policy.source.random_init else base
         length = f" for {counted(self.history.step, 'step')}" if self.history.step is not None else ""
+        teacher = self.history.settings.get("teacher")
+        taught = f", by distillation from {_linked(teacher)}" if teacher else ""
         if self.dtype is None:
             files = "This is the adapter alone, for peft."
             if self.policy.source.adapter_digests:
@@ -116,7 +115,7 @@ class ModelCard:
             files = f"Its weights are in {self.dtype}."
         if self.dtype and self.options.merge_into:
             files += " Its adapter was trained on a quantised base; it is merged, and checked, on the unquantised one."
-        return f"Trained from {start}{length}, with lit-llm {version('lit-llm')}. {files}"
+        return f"Trained from {start}{length}{taught}, with lit-llm {version('lit-llm')}. {files}"
 
     def _usage(self) -> str:
         chat = self.policy.chat
@@ -200,6 +199,15 @@ class ModelCard:
         if source.init_from:
             tuning["init_args"]["init_from"] = folder_name(source.init_from)
         return self.history.settings | {"tuning": tuning} | model | changes
+
+
+def _is_on_hub(name: str) -> bool:
+    return is_hub_id(name) and not Path(name).exists()
+
+
+def _linked(model: str) -> str:
+    """A link to a hub model, or a folder's name."""
+    return f"[{inline(model)}](https://huggingface.co/{model})" if _is_on_hub(model) else inline(folder_name(model))
 
 
 def _findings(verification: Verification | None) -> str:

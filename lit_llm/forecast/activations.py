@@ -32,7 +32,7 @@ class Activations:
         """With `is_first`, the peak includes the gradients, which the micro-batch is the first to make."""
         if self.why_rough is None:
             try:
-                estimate = self._in_tree if self.tracer.forward.kernel else self._in_rows
+                estimate = self._in_tree if self.tracer.supports_trees else self._in_rows
                 return estimate(tokens, is_first)
             except Untraceable as error:
                 self.why_rough = str(error)
@@ -58,7 +58,7 @@ class Activations:
         return Usage(one.working_weights, saved, saved + max(one.peak - one.saved, two.peak - two.saved))
 
     def _trace(self, lengths: tuple[int, ...], targets: int, is_first: bool) -> Usage:
-        batch = synthetic_batch(lengths, targets, is_tree=self.tracer.forward.supports_trees)
+        batch = synthetic_batch(lengths, targets, is_tree=self.tracer.supports_trees)
         trace = self.tracer.trace(batch, is_first=is_first)
         return Usage(trace.working_weights, trace.activations, trace.peak)
 

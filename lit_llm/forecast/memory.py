@@ -28,7 +28,6 @@ class MemoryEstimate:
     counts: ParameterCounts
     optimizer: OptimizerOptions
     degrees: ShardingDegrees
-    frozen_parameters: int = 0  # of the second models that stay on the device
 
     @property
     def trainer_settings(self) -> TrainerSettings:
@@ -121,12 +120,22 @@ class MemoryEstimate:
         share_quantized = counts.quantized / max(stack, 1)
         layer_bytes = layer * (share_quantized * counts.bits / 8 + (1 - share_quantized) * self._computing_bytes)
         gathered = (2 * layer_bytes + counts.outside * self._computing_bytes) / degrees.tensor * degrees.gathers
-        frozen = self.frozen_parameters * (2 if self.trainer_settings.precision.startswith("bf16") else 4)
+        frozen = sum(self._frozen_bytes(model.counts) for model in self.tracer.frozen_models)
         return {
             "weights": weights * copies / degrees.weights + gathered + frozen,
             "gradients": gradients * copies / degrees.gradients + gathered * counts.active / counts.total,
             "optimizer": moments * copies / degrees.optimizer,
         }
+
+    def _frozen_bytes(self, counts: ParameterCounts) -> float:
+        """Where the policy's weights are sharded, so are a frozen model's layers, over the ranks with other tokens."""
+        degrees = self.degrees
+        size = 2 if self.trainer_settings.precision.startswith("bf16") else 4
+        stack = counts.total - counts.outside
+        layers = (stack - counts.quantized) * size + counts.quantized * counts.bits / 8
+        parts = degrees.weights / (degrees.tensor * degrees.expert * degrees.stages)
+        gathered = 2 * layers * counts.layer / max(stack, 1) if degrees.gathers else 0
+        return counts.outside * size + layers / parts + gathered
 
     @property
     def _trained_bytes(self) -> int:

@@ -35,7 +35,7 @@ class Stopwatch:
         seconds = self._seconds_per_step(steps, backward=True) + update_bytes / self.gpu.bytes_per_second
         if extra_forwards:
             seconds += extra_forwards * self.seconds_forward(steps)
-        flops = fmean(sum(training_flops(self.tracer.model, batches) for batches in step) for step in steps)
+        flops = fmean(sum(self._flops(*batches) for batches in step) for step in steps)
         return Speed(seconds, flops / seconds / (self.tracer.trainer_settings.ranks * self._peak_flops))
 
     def seconds_forward(self, steps: StepBatches) -> float:
@@ -60,15 +60,15 @@ class Stopwatch:
     def _calls(self, batches: Sequence[Batch]) -> Iterator[Batch]:
         """What the model is called with: micro-batches, or on the plain path each of their sequences."""
         for batch in batches:
-            if self.tracer.forward.supports_trees:
+            if self.tracer.supports_trees:
                 yield batch
                 continue
             for start, end, _ in batch.segments:
                 targets = int(((start <= batch.logit_indices) & (batch.logit_indices < end)).sum())
                 yield synthetic_batch([end - start], targets)
 
-    def _flops(self, call: Batch) -> float:
-        return training_flops(self.tracer.model, [call])
+    def _flops(self, *batches: Batch) -> float:
+        return sum(training_flops(tracer.model, batches) for tracer in (self.tracer, *self.tracer.frozen))
 
     def _seconds(self, costs: list[Cost]) -> float:
         return sum(cost.seconds(self.gpu, self.tf32) for cost in costs)

@@ -1,12 +1,12 @@
 """Runs a micro-batch through the real forward and backward passes of a model whose weights are fake."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from lit_llm.batch import Batch
@@ -21,6 +21,7 @@ from lit_llm.model.forward import Forward
 from lit_llm.model.kernels.fusing import Fusing, Kernels
 from lit_llm.model.layers import checkpoint_layers, excerpt, weights_outside
 from lit_llm.model.loading import ModelSource
+from lit_llm.model.logits import ChunkLoss, summed_over_chunks
 from lit_llm.model.scoring import CHUNK_LOGITS, LogitMap
 from lit_llm.model.self_check import Attention, expected_forward, on_plain_path
 from lit_llm.model.towers import put_back, set_aside
@@ -28,6 +29,7 @@ from lit_llm.model.working_weights import working_weights
 from lit_llm.trainer_settings import DTYPES, TrainerSettings
 from lit_llm.tuning import Rotation, Tuning
 from lit_llm.tuning.base import tuned
+from lit_llm.tuning.frozen import FrozenSettings
 from lit_llm.tuning.quantized import ParameterSlots
 
 _CPU = torch.device("cpu")
@@ -68,6 +70,8 @@ class Tracer:
         sums_log_probs: Whether the objective needs only the sum of its targets' log-probs.
         is_sharded: Whether a strategy shards the weights, and all-gathers them in the dtype that they compute in.
         checked_forward: What the self-check has found, once it has run.
+        frozen_models: The second models that compute each micro-batch too.
+        logit_loss: The objective's loss, if that takes all the models' logits.
     """
 
     source: ModelSource
@@ -82,6 +86,22 @@ class Tracer:
     is_sharded: bool = False
     tensor_ranks: int = 1
     checked_forward: Forward | None = None
+    frozen_models: tuple[FrozenSettings, ...] = ()
+    logit_loss: ChunkLoss | None = None
+    _fake_mode: FakeTensorMode = field(default_factory=partial(FakeTensorMode, allow_non_fake_inputs=True))
+
+    @cached_property
+    def frozen(self) -> list["Tracer"]:
+        """One for each frozen model. Their fake tensors mix with this one's."""
+        kernels = "auto" if self.kernels == "compiled" else self.kernels
+        inferring = replace(self, checkpointing=0, with_dropout=False, kernels=kernels, checked_forward=None)
+        alone = replace(inferring, frozen_models=(), logit_loss=None)
+        return [replace(alone, source=one.source, tuning=one.tuning) for one in self.frozen_models]
+
+    @property
+    def supports_trees(self) -> bool:
+        """Whether all the models do."""
+        return all(tracer.forward.supports_trees for tracer in (self, *self.frozen))
 
     @cached_property
     def model(self) -> PreTrainedModel:
@@ -123,7 +143,7 @@ class Tracer:
         cap = getattr(config, "final_logit_softcapping", None)
         forward = replace(forward, logit_map=LogitMap(config.vocab_size, cap=cap))
         try:
-            self._run(excerpt(self.model), forward, synthetic_batch([2]), backward=False)
+            self._run(excerpt(self.model), forward, synthetic_batch([2]), self._log_prob, backward=False)
         except Unsupported as error:
             return on_plain_path(replace(forward, kernel=None, fallbacks=()), str(error))
         except Untraceable:
@@ -132,15 +152,38 @@ class Tracer:
 
     def trace(self, batch: Batch, *, is_first: bool = False, backward: bool = True) -> Trace:
         """With `is_first`, there are no gradients yet to add to, and `peak` includes the new gradients."""
-        return self._run(self.model, self.forward, batch, is_first, backward)
+        frozen = [one._on_fake_tensors(one.model, one.forward) for one in self.frozen]
+        return self._run(self.model, self.forward, batch, partial(self._loss, frozen), is_first, backward)
 
     def most_working_weights(self) -> int:
         """An upper bound on the working weights' bytes, found without a trace."""
         masters = (weight for weight in self.model.parameters() if weight.dtype == torch.float32)
         return sum(2 * master.numel() for master in masters) if self._has_working_weights else 0
 
+    def _log_prob(self, forward: Forward, batch: Batch) -> Tensor:
+        return forward.score(batch, self.sums_log_probs).log_probs.sum()
+
+    def _loss(self, frozen: list[Forward], forward: Forward, batch: Batch) -> Tensor:
+        """Makes the calls that the objective's `measure` makes."""
+        frozen_logits = []
+        for other in frozen:
+            with torch.no_grad(), other.patched():
+                if self.logit_loss:
+                    frozen_logits.append(other.logits(batch))
+                else:
+                    other.score(batch)
+        if self.logit_loss is None:
+            return self._log_prob(forward, batch)
+        return summed_over_chunks(self.logit_loss, batch.targets, forward.logits(batch), *frozen_logits)["loss"]
+
     def _run(
-        self, model: PreTrainedModel, forward: Forward, batch: Batch, is_first: bool = False, backward: bool = True
+        self,
+        model: PreTrainedModel,
+        forward: Forward,
+        batch: Batch,
+        loss_of: Callable[[Forward, Batch], Tensor],
+        is_first: bool = False,
+        backward: bool = True,
     ) -> Trace:
         forward = self._on_fake_tensors(model, forward)
         for weight in model.parameters():
@@ -162,7 +205,7 @@ class Tracer:
             head = model.get_output_embeddings()
             stack.enter_context(head.register_forward_pre_hook(lambda *_: at_head.append(meter.live)))
             with torch.autocast("cpu", self.computing_dtype, enabled=self.trainer_settings.precision.endswith("mixed")):
-                loss = forward.score(batch, self.sums_log_probs).log_probs.sum()
+                loss = loss_of(forward, batch)
             if backward:
                 loss.backward()
         activations = max(at_head) - working
@@ -191,10 +234,6 @@ class Tracer:
     @property
     def _has_working_weights(self) -> bool:
         return self.trainer_settings.precision == "bf16-mixed" and not self.is_sharded
-
-    @cached_property
-    def _fake_mode(self) -> FakeTensorMode:
-        return FakeTensorMode(allow_non_fake_inputs=True)
 
     @property
     def computing_dtype(self) -> torch.dtype:

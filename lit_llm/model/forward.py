@@ -16,6 +16,7 @@ from lit_llm.model.attention import TREE_ATTENTION, Unsupported
 from lit_llm.model.dropout import without_dropout
 from lit_llm.model.kernels.fusing import Fusing, fused
 from lit_llm.model.kernels.recurrence import ScanKernel
+from lit_llm.model.logits import LazyLogits
 from lit_llm.model.mixers import is_purely_recurrent, mixing_trees
 from lit_llm.model.moe import Routers, members_of
 from lit_llm.model.projector import Projector
@@ -83,6 +84,11 @@ class Forward:
                 hidden = torch.cat([_head_input(self.model, row) for row in _rows(batch)])
         self._record_routing(batch)
         return hidden.index_select(0, batch.logit_indices)
+
+    def logits(self, batch: Batch) -> LazyLogits:
+        """The logits of the target tokens, for `summed_over_chunks`. It needs a `logit_map`."""
+        assert self.logit_map is not None
+        return LazyLogits(self.hidden_states(batch), self.model.get_output_embeddings(), self.logit_map)
 
     def score(self, batch: Batch, summed: bool = False) -> Scores:
         """The log-prob of each target token, or with `summed` their sum, which is cheaper to train on."""

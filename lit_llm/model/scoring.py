@@ -1,5 +1,6 @@
 """Log-probs of the target tokens, a chunk at a time, so that memory never grows with tokens times vocabulary."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -34,6 +35,50 @@ class LogitMap:
     def __call__(self, raw: Tensor) -> Tensor:
         logits = raw.float() if self.scale == 1 else raw.float() * self.scale
         return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
+
+    def slope(self, logits: Tensor) -> Tensor | float | None:
+        """The derivative of `logits` by the head's output, or None where that is 1."""
+        if self.cap is None:
+            return None if self.scale == 1 else self.scale
+        return (logits / self.cap).square_().sub_(1).mul_(-self.scale)
+
+
+class ChunkedHead:
+    """A linear head on `hidden` [targets, width], applied a chunk at a time and outside autograd.
+
+    Attributes:
+        gradients: By `hidden`, `weight` and `bias`, in fp32, summed so far. None for one that is not needed.
+    """
+
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, needs_gradient: Sequence[bool] = (False,) * 3
+    ) -> None:
+        self.gradients = [
+            torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and needed else None
+            for tensor, needed in zip((hidden, weight, bias), needs_gradient, strict=True)
+        ]
+        if torch.is_autocast_enabled(hidden.device.type):
+            weight = weight.to(torch.get_autocast_dtype(hidden.device.type))
+        self._hidden = hidden
+        self._weight = weight
+        self._bias = None if bias is None else bias.to(weight.dtype)
+
+    def output(self, chunk: slice) -> Tensor:
+        """[chunk, vocabulary]"""
+        return matmul(self._hidden[chunk].to(self._weight.dtype), self._weight.T, self._bias)
+
+    def add_gradients(self, chunk: slice, d_output: Tensor) -> None:
+        d_hidden, d_weight, d_bias = self.gradients
+        dtype = self._weight.dtype
+        d_output = d_output.to(dtype)
+        if d_hidden is not None:
+            d_hidden[chunk] = matmul(d_output, self._weight)
+        if d_weight is not None and d_weight.dtype == dtype:
+            d_weight.addmm_(d_output.T, self._hidden[chunk].to(dtype))
+        elif d_weight is not None:
+            d_weight += d_output.T @ self._hidden[chunk].to(dtype)
+        if d_bias is not None:
+            d_bias += d_output.sum(0, dtype=torch.float32)
 
 
 def chunk_size(device: torch.device, vocabulary: int, chunk_logits: int | None = None) -> int:
@@ -82,46 +127,31 @@ class _ChunkedLogProbs(torch.autograd.Function):
         summed: bool,
         grad_enabled: bool,
     ) -> tuple[Tensor, Tensor]:
-        gradients = [
-            torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and needed and grad_enabled else None
-            for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        ]
-        d_hidden, d_weight, d_bias = gradients
-        if torch.is_autocast_enabled(hidden.device.type):
-            weight = weight.to(torch.get_autocast_dtype(hidden.device.type))
+        needs_gradient = [needed and grad_enabled for needed in ctx.needs_input_grad[:3]]
+        head = ChunkedHead(hidden, weight, bias, needs_gradient)
         log_probs = torch.empty_like(targets, dtype=torch.float32)
         correct = torch.empty_like(targets, dtype=torch.bool)
-        bias = None if bias is None else bias.to(weight.dtype)
         size = chunk_size(hidden.device, logit_map.vocabulary, logit_map.chunk_logits)
         for start in range(0, len(targets), size):
             chunk = slice(start, start + size)
-            states = hidden[chunk].to(weight.dtype)
             ids = targets[chunk, None]
-            logits = logit_map(matmul(states, weight.T, bias))
+            logits = logit_map(head.output(chunk))
             slope = None if logit_map.cap is None else 1 - (logits / logit_map.cap).square()
             highest, likeliest = logits.max(-1, keepdim=True)
             target_logit = logits.sub_(highest).gather(1, ids)
             total = logits.exp_().sum(-1, keepdim=True)
             log_probs[chunk] = (target_logit - total.log())[:, 0]
             correct[chunk] = (likeliest == ids)[:, 0]
-            if all(gradient is None for gradient in gradients):
+            if not any(needs_gradient):
                 del logits, slope
                 continue
 
             # A log-prob's gradient at the logits is the one-hot target minus the probabilities.
             d_logits = logits.mul_(-logit_map.scale / total)
             d_logits.scatter_add_(1, ids, torch.full_like(target_logit, logit_map.scale))
-            d_logits = (d_logits if slope is None else d_logits.mul_(slope)).to(weight.dtype)
-            if d_hidden is not None:
-                d_hidden[chunk] = matmul(d_logits, weight)
-            if d_weight is not None and d_weight.dtype == weight.dtype:
-                d_weight.addmm_(d_logits.T, states)
-            elif d_weight is not None:
-                d_weight += d_logits.T @ states
-            if d_bias is not None:
-                d_bias += d_logits.sum(0, dtype=torch.float32)
+            head.add_gradients(chunk, d_logits if slope is None else d_logits.mul_(slope))
             del logits, slope, d_logits  # freed before the next chunk is computed
-        ctx.gradients = gradients
+        ctx.gradients = head.gradients
         ctx.mark_non_differentiable(correct)
         return log_probs.sum() if summed else log_probs, correct
 

@@ -57,6 +57,7 @@ class Findings:
             self.lines["Model"] = report.model_line(config.model, config.model.counts)
             model = config.model.active_set.model
             self.lines |= report.tuning_lines(config.model.tuning.summary(model), model)
+            self.lines |= report.frozen_lines(config.model)
         with noted():
             self._data(config, path)
         with noted():
@@ -118,10 +119,14 @@ class Findings:
         size = f"of {gigabytes(total)}" if dry_run.planned_memory else f"with {gigabytes(free)} free"
         strategy = f", {dry_run.backend.name}" if trainer_settings.ranks > 1 else ""
         self.lines["Device"] = f"{trainer_settings.ranks} x {name} {size}; {trainer_settings.precision}{strategy}"
-        forward = dry_run.memory_estimate.tracer.forward
+        tracer = dry_run.memory_estimate.tracer
+        forward = tracer.forward
         for line in forward.fallbacks:
             terminal.note(line)
-        self.figures["path"] = "tree" if forward.supports_trees else "plain"
+        for frozen, its_tracer in zip(tracer.frozen_models, tracer.frozen, strict=True):
+            for line in (line for line in its_tracer.forward.fallbacks if line not in forward.fallbacks):
+                terminal.note(f"For the {frozen.role}: {line}")
+        self.figures["path"] = "tree" if tracer.supports_trees else "plain"
         settings = dry_run.config.model
         with self.problems.noted():
             require_as_asked(forward, settings.attention, settings.fused_kernels)

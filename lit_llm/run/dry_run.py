@@ -138,7 +138,7 @@ class DryRun:
         estimate = self.memory_estimate
         asked_tokens = self.config.data.micro_batch_tokens
         spec = BatchSpec(
-            prefix_trees=estimate.tracer.forward.supports_trees,
+            prefix_trees=estimate.tracer.supports_trees,
             keeps_all_tokens=bool(self.config.model.router_loss_weight),
             token_budget=asked_tokens or estimate.fitting_tokens(nominal_memory(self.memory[0])),
             budget_overflow=memory.budget_overflow(self.trainer_settings.device, asked_tokens),

@@ -57,4 +57,7 @@ def _ways_to_take_less(config: RunConfig) -> Iterator[str]:
         yield "train fewer weights at a time, with model.tuning LoRA or Rotation"
     elif not tuning.quantizes:
         yield "quantise the frozen base, with LoRA's quantize: int4"
+    for frozen in config.model.frozen_models:
+        if frozen.quantize_setting and not frozen.tuning.quantizes:
+            yield f"quantise the {frozen.role}, with model.{frozen.quantize_setting}: int8 or int4"
     yield f"lower data.max_length, and data.micro_batch_tokens with it; the longest sequence has {longest:,} tokens"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import NamedTuple, cast
 
 from lit_llm.errors import UserError
@@ -12,6 +13,7 @@ from lit_llm.strategies.backend import Backend
 from lit_llm.strategies.fsdp import FSDP
 from lit_llm.strategies.support import obstacle
 from lit_llm.tuning import LoRA, Rotation, Tuning
+from lit_llm.tuning.frozen import Frozen, FrozenSettings
 from lit_llm.tuning.parameter_counts import count_parameters
 
 _GPUS_IN_A_NODE = 8
@@ -52,12 +54,14 @@ class Search:
     def remedies(self) -> list[Remedy]:
         now = _Change((), self.dry_run.memory_estimate, self.dry_run.backend)
         fewer_weights = "train fewer weights at a time, with LoRA or Rotation"
+        frozen_models = self.dry_run.config.model.frozen_models
         found = [
             self._smaller_micro_batches(),
             self._first_that_fits("compute activations again, and not keep them", self._checkpointed(now)),
             self._first_that_fits("shard the model over more GPUs", self._on_more_gpus(now)),
             self._first_that_fits(fewer_weights, self._retuned(now, LoRA, "quantize", "int4")),
             self._first_that_fits(fewer_weights, self._retuned(now, Rotation, "quantize_inactive", True)),
+            *(self._first_that_fits(f"quantise the {one.role}", _quantized(now, one)) for one in frozen_models),
             self._shorter_rows(),
         ]
         return [remedy for remedy in found if remedy]
@@ -147,6 +151,17 @@ class Search:
                 change = _with_tuning(change, quantised, f"--model.tuning.{option} {str(value).lower()}")
                 yield change
                 yield from self._checkpointed(change)
+
+
+def _quantized(now: _Change, frozen: FrozenSettings) -> Iterator[_Change]:
+    """A frozen model in fewer bits, if the module has a setting for that."""
+    if not (frozen.quantize_setting and find_spec("bitsandbytes")):
+        return
+    tracer = now.memory_estimate.tracer
+    for tuning in (Frozen("int8"), Frozen("int4")):
+        models = tuple(replace(one, given_tuning=tuning) if one is frozen else one for one in tracer.frozen_models)
+        memory_estimate = replace(now.memory_estimate, tracer=replace(tracer, frozen_models=models))
+        yield _Change((f"--model.{frozen.quantize_setting} {tuning.quantize}",), memory_estimate, now.backend)
 
 
 def _with_tuning(change: _Change, tuning: Tuning, flag: str) -> _Change:

@@ -25,6 +25,7 @@ from lit_llm.training.memory import memory_estimate
 from lit_llm.tuning.parameter_counts import ParameterCounts
 
 _EXAMPLES_TO_SAMPLE = 1000  # the saving by sharing is measured on the first steps that hold this many
+_LABEL_WIDTH = 9
 _FUSINGS = {None: None, "cpu": "our CPU kernels", "liger": "Liger", "compiled": "compiled"}
 
 
@@ -41,6 +42,7 @@ class Report(L.Callback):
         print_table(
             Model=model_line(module.settings, module.policy.counts),
             **tuning_lines(module.policy.summary, module.policy.model),
+            **frozen_lines(module.settings),
             Rows=rows_line(module.data.prepared),
             Tokens=tokens_line(module.data.prepared, module.data.plan) + _sharing(module),
             Steps=steps_line(module.settings, module.data.plan, module.total_steps, module.follows_schedule),
@@ -107,7 +109,7 @@ def _headline(figures: dict[str, float]) -> dict[str, float]:
 def print_table(**lines: str) -> None:
     terminal.out.print()
     for label, text in lines.items():
-        terminal.out.print(Text.assemble((f"{label:<9}", "bold"), terminal.visible(text)))
+        terminal.out.print(Text.assemble((f"{label:<{_LABEL_WIDTH}}", "bold"), terminal.visible(text)))
     terminal.out.print()
 
 
@@ -130,6 +132,19 @@ def tuning_lines(summary: str | None, model: nn.Module) -> dict[str, str]:
         size = abridged(sum(weight.numel() for weight in weights_aside(model)))
         lines["Frozen"] = f"{names}: {size} more parameters that text never reaches, kept on the CPU for the export"
     return lines
+
+
+def frozen_lines(settings: ModuleSettings) -> dict[str, str]:
+    """A line for each role that a frozen model has, such as "Teacher"."""
+    by_label: dict[str, list[str]] = {}
+    for frozen in settings.frozen_models:
+        counts = frozen.counts
+        bits = f", its layers in {counts.bits} bits" if counts.quantized else ""
+        label = frozen.role.capitalize() if len(frozen.role) < _LABEL_WIDTH else "Beside"
+        by_label.setdefault(label, []).append(
+            f"{frozen.source.name}: {abridged(counts.total)} parameters, frozen{bits}"
+        )
+    return {label: "; ".join(models) for label, models in by_label.items()}
 
 
 def rows_line(prepared: Prepared) -> str:

@@ -108,11 +108,14 @@ class Backend:
         return forward
 
     def holding_frozen(self, frozen: Policy, saves_memory: bool) -> AbstractContextManager:
-        """Context in which a second model can run: whole on the device, or streamed to it layer by layer."""
+        """Context in which a second model can run for a while: whole on the device, or streamed layer by layer."""
         if (self.shards or saves_memory) and not frozen.tuning.quantizes:  # quantised weights cannot be streamed
             return streamed(frozen.model, self.device, frozen.settle)
         frozen.place(self.device)
         return nullcontext()
+
+    def shard_frozen(self, frozen: Policy) -> None:
+        """Take a second model that stays for the whole run from the CPU. Only a backend that shards has to."""
 
     def load_weights(self, policy: Policy, weights: dict[str, Tensor]) -> None:
         """Only a backend that shards has to do this itself."""

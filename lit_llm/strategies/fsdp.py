@@ -25,6 +25,7 @@ from lit_llm.model.layers import layers_of, move_buffers
 from lit_llm.module_settings import ModuleSettings
 from lit_llm.policy import Policy
 from lit_llm.strategies.backend import Result
+from lit_llm.strategies.frozen_shards import shard_layers
 from lit_llm.strategies.gathering import gather_shards
 from lit_llm.strategies.quantized_shards import hand_bytes_to_fsdp
 from lit_llm.strategies.sharded import Sharded, ShardedBackend, fresh_state
@@ -48,6 +49,9 @@ class FSDPBackend(ShardedBackend):
         is_offloaded = self.strategy.cpu_offload and trainer_settings.device != "cpu"
         parts = math.inf if is_offloaded else self.strategy.shard_size or trainer_settings.ranks
         return ShardingDegrees(trainer_settings.ranks, weights=parts, gradients=parts, optimizer=parts, gathers=True)
+
+    def shard_frozen(self, frozen: Policy) -> None:
+        shard_layers(frozen, self.strategy.shard_mesh(), self.device, self.strategy.cpu_offload)
 
     def trained_weights(self, policy: Policy, names: list[str]) -> list[Any]:
         shards = self.strategy.local_shards

@@ -46,6 +46,10 @@ class ShardedBackend(DataParallelBackend):
         with streamed(model, self.device, policy.settle):
             yield model
 
+    def shard_frozen(self, frozen: Policy) -> None:
+        """Whole on the device, unless the strategy shards the policy's weights too."""
+        frozen.place(self.device)
+
     @torch.no_grad()
     def load_weights(self, policy: Policy, weights: dict[str, Tensor]) -> None:
         for name, buffer in policy.buffers().items():

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.optim import Optimizer
 
 from lit_llm import terminal
@@ -24,8 +25,10 @@ from lit_llm.errors import UserError, first_line, require
 from lit_llm.extras import require_package
 from lit_llm.model.layers import layers_of, move_buffers
 from lit_llm.module_settings import ModuleSettings
+from lit_llm.policy import Policy
 from lit_llm.strategies import zero_config
 from lit_llm.strategies.backend import Result
+from lit_llm.strategies.frozen_shards import shard_layers
 from lit_llm.strategies.gathering import gather_shards
 from lit_llm.strategies.sharded import Sharded, ShardedBackend, fresh_state
 from lit_llm.trainer_settings import ShardingDegrees, TrainerSettings
@@ -64,6 +67,14 @@ class ZeROBackend(ShardedBackend):
             gathers=self.strategy.stage == 3,
             masters=True,
         )
+
+    def shard_frozen(self, frozen: Policy) -> None:
+        if self.strategy.stage < 3:
+            super().shard_frozen(frozen)
+            return
+        with self.strategy.creating_groups():
+            mesh = init_device_mesh(self.device.type, (self.ranks,))
+        shard_layers(frozen, mesh, self.device, self.strategy.offloads("offload_param"))
 
     def run_micro_batches(self, forward_backward: Callable[[], Result], count: int) -> Result:
         engine = self.strategy.deepspeed_engine

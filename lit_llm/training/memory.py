@@ -40,11 +40,10 @@ def memory_estimate(
         sums_log_probs=settings.sums_log_probs,
         is_sharded=backend.shards,
         tensor_ranks=degrees.tensor,
+        frozen_models=tuple(settings.frozen_models),
+        logit_loss=settings.logit_loss,
     )
-    is_streamed = backend.shards or settings.tuning.quantizes
-    resident = [] if is_streamed else map(settings.second_source, settings.frozen_models)
-    frozen = sum(source.meta_model().num_parameters() for source in resident)
-    return MemoryEstimate(tracer, counts or settings.counts, settings.optimizer, degrees, frozen)
+    return MemoryEstimate(tracer, counts or settings.counts, settings.optimizer, degrees)
 
 
 def fitting_tokens(placed: PlacedPolicy, trainer_settings: TrainerSettings) -> int:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, get_args
 
 import lightning as L
 import torch
@@ -28,9 +28,11 @@ from lit_llm.errors import UserError, require
 from lit_llm.export.exporting import export_adapter, export_model
 from lit_llm.export.hub import publish
 from lit_llm.export.options import ExportOptions
+from lit_llm.extras import require_package
 from lit_llm.model.forward import Forward
 from lit_llm.model.layers import checkpoint_layers
 from lit_llm.model.loading import ModelSource
+from lit_llm.model.logits import LazyLogits
 from lit_llm.model.projector import ProjectorOptions
 from lit_llm.model.scoring import Scores
 from lit_llm.model.self_check import Attention
@@ -56,6 +58,7 @@ from lit_llm.training.setup import (
 )
 from lit_llm.training.step_runner import StepRunner
 from lit_llm.tuning import Tuning
+from lit_llm.tuning.frozen import Frozen, FrozenSettings, Quantize
 from lit_llm.tuning.given import as_tuning
 
 
@@ -197,12 +200,35 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         """What to log, given the means of `measure`'s sums over a step or a split. An override may add their ratios."""
         return means
 
-    def frozen_model(self, name: str | Path) -> FrozenModel:
-        """In `__init__`, ask for a second model with the policy's vocabulary: a hub name or a folder."""
-        frozen = FrozenModel(expanded(name))
-        self._frozen_models.append(frozen)
-        self.settings.frozen_models.append(frozen.name)
-        return frozen
+    def logits(self, batch: Batch) -> LazyLogits:
+        """The logits of the batch's targets, for an objective that sets `settings.logit_loss`."""
+        return self.policy_forward.logits(batch)
+
+    def frozen_model(
+        self,
+        name: str | Path,
+        role: str = "frozen model",
+        quantize: Quantize | None = None,
+        *,
+        quantize_setting: str | None = None,
+    ) -> FrozenModel:
+        """In `__init__`, ask for a second model with the policy's vocabulary.
+
+        Args:
+            name: A hub name or a folder.
+            role: What messages call it.
+            quantize: Keep its layers in 4 bits or in 8.
+            quantize_setting: The argument of the module that gives `quantize`, for messages.
+        """
+        require(isinstance(name, str | Path) and name, f"the {role} must be a hub name or a folder")
+        setting = quantize_setting or "quantize"
+        require(quantize in (None, *get_args(Quantize)), f"{setting} is int4 or int8, not {quantize}")
+        if quantize:
+            require_package("bitsandbytes", setting)
+        settings = FrozenSettings(self.settings.source_named(expanded(name)), Frozen(quantize), role, quantize_setting)
+        self.settings.frozen_models.append(settings)
+        self._frozen_models.append(FrozenModel(settings))
+        return self._frozen_models[-1]
 
     @property
     def objective_settings(self) -> dict[str, Any]:
@@ -226,6 +252,10 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
     @property
     def supports_trees(self) -> bool:
         return self.policy_forward.supports_trees
+
+    @property
+    def frozen_forwards(self) -> list[Forward]:
+        return [frozen.forward for frozen in self._frozen_models]
 
     @property
     def tuning(self) -> Tuning:
@@ -322,14 +352,13 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
             placed = self._place_policy()
             for frozen in self._frozen_models:
                 frozen.load(placed)
-            forwards = [placed.forward, *(frozen.forward for frozen in self._frozen_models)]
             if self.settings.tf32:
                 allow_tf32(placed.backend.device)
             self.data.batch_spec = memory.batch_spec(
                 placed,
                 TrainerSettings.of(self.trainer),
                 asked_tokens=self.data.micro_batch_tokens,
-                prefix_trees=all(forward.supports_trees for forward in forwards),
+                prefix_trees=all(forward.supports_trees for forward in (placed.forward, *self.frozen_forwards)),
             )
         self.runner = StepRunner(placed, self.measure, self.summarize)
 
@@ -476,9 +505,14 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
 
     # Checkpoints.
 
+    @property
+    def _frozen_digests(self) -> list[str | None]:
+        return [frozen.digest for frozen in self._frozen_models]
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         written = Checkpoint(checkpoint)
         written.write_module(self.policy, self.settings, self.objective_settings)
+        written.write_frozen_digests(self._frozen_digests)
         written.write_data_state(type(self.data), self.data.state(getattr(self.data, "plan", None)))
         if self._loop:
             written.write_loop_settings(self._loop)
@@ -502,7 +536,9 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         assert self._loop is not None
         plan = self.data.plan
         data = self.data.state(plan)
-        now = RunDescription(self.settings, self.objective_settings, data, self._loop, self.policy)
+        now = RunDescription(
+            self.settings, self.objective_settings, data, self._loop, self.policy, self._frozen_digests
+        )
         resumption = resume.decide(saved, now)
         resumption.announce()
         self.history.coming_changes = resumption.dated_changes

@@ -8,6 +8,8 @@ from lit_llm import terminal
 from lit_llm.data.prepared import Prepared
 from lit_llm.errors import UserError, require
 from lit_llm.extras import require_package
+from lit_llm.model.config import max_positions
+from lit_llm.model.forward import Forward
 from lit_llm.model.loading import ModelSource
 from lit_llm.model.moe import Routers
 from lit_llm.model.self_check import FLASH_NEEDS
@@ -18,13 +20,15 @@ from lit_llm.strategies.backend import Backend
 from lit_llm.strategies.support import obstacle
 from lit_llm.trainer_settings import DTYPES, LoopSettings, TrainerSettings
 from lit_llm.tuning.active import ActiveSet
+from lit_llm.tuning.frozen import FrozenSettings
 
 
 def check_strategy(settings: ModuleSettings, trainer_settings: TrainerSettings, backend: Backend) -> None:
     """See that the strategy, the device and the precision support the module's settings."""
     clip = trainer_settings.clip
     require(clip >= 0, f"trainer.gradient_clip_val must be above 0, or 0 for no clipping, not {clip}")
-    settings.source.require_trainable()
+    for source in (settings.source, *(frozen.source for frozen in settings.frozen_models)):
+        source.require_trainable()
     precision = trainer_settings.precision
     require(precision in DTYPES, f"precision {precision} is not supported; use {', '.join(DTYPES)}")
     reason = obstacle(backend, settings.tuning, settings.optimizer.name, precision, settings.compile)
@@ -39,6 +43,11 @@ def check_strategy(settings: ModuleSettings, trainer_settings: TrainerSettings, 
 
 def check_routers(settings: ModuleSettings, routers: Routers | None) -> None:
     require(routers or not settings.router_loss_weight, f"router_aux_loss: {settings.source.name} shows no routers")
+
+
+def check_head(settings: ModuleSettings, forward: Forward, name: str) -> None:
+    problem = f"{settings.objective} makes logits a chunk at a time, and those of {name} are not a plain projection"
+    require(forward.logit_map or not settings.logit_loss, f"{problem} of its hidden states; take another model")
 
 
 def warn_of_rounding(precision: str) -> None:
@@ -93,16 +102,58 @@ def check_data(settings: ModuleSettings, prepared: Prepared) -> None:
     _check_projector(source, prepared)
     for check in settings.data_checks:
         check(prepared)
+    _check_positions(
+        source, prepared, remedy="lower data.max_length, or scale its rotary positions with config_overrides"
+    )
+    if settings.reference is not None:
+        reference = settings.second_source(settings.reference)
+        problem = f"the reference {reference.name} has another vocabulary than {source.name}"
+        require(_reads_same_ids(reference, source, largest), problem)
+    for frozen in settings.frozen_models:
+        _check_vocabulary(frozen, source, largest)
+        _check_positions(frozen.source, prepared, remedy="lower data.max_length")
+        _check_frozen_inputs(frozen, prepared)
+
+
+def _check_positions(source: ModelSource, prepared: Prepared, remedy: str) -> None:
     longest = prepared.largest("longest")
-    limit = settings.max_positions
+    limit = max_positions(source.config)
     if limit and longest > limit:
         problem = f"the longest sequence has {longest:,} tokens, and {source.name} was made for {limit:,}"
-        require(getattr(config, "rope_parameters", None), f"{problem}; lower data.max_length")
-        terminal.warn(f"{problem}; lower data.max_length, or scale its rotary positions with config_overrides")
-    for second in settings.second_sources:
-        role = "reference" if second.pretrained == settings.reference else "frozen model"
-        problem = f"the {role} {second.name} has another vocabulary than {source.name}"
-        require(_reads_same_ids(second, source, largest), problem)
+        require(getattr(source.config.get_text_config(), "rope_parameters", None), f"{problem}; lower data.max_length")
+        terminal.warn(f"{problem}; {remedy}")
+
+
+def _check_vocabulary(frozen: FrozenSettings, policy: ModelSource, largest: int) -> None:
+    """Each of its tokens must be the policy's too, with the same id, since it may predict any of them."""
+    problem = f"the {frozen.role} {frozen.source.name} has another vocabulary than {policy.name}"
+    remedy = f"take a {frozen.role} with the same tokenizer"
+    theirs = {number: token for token, number in frozen.source.tokenizer.get_vocab().items()}
+    ours = {number: token for token, number in policy.tokenizer.get_vocab().items()}
+    differing = min((number for number, token in theirs.items() if ours.get(number) != token), default=None)
+    if differing in ours:
+        found = f"its tokenizer has {theirs[differing]!r} at id {differing:,}, and not {ours[differing]!r}"
+        raise UserError(f"{problem}: {found}; {remedy}")
+    if differing is not None:
+        found = f"its tokenizer has further tokens, such as {theirs[differing]!r}"
+        raise UserError(f"{problem}: {found}; {remedy}, or set model.tokenizer to {frozen.source.name}")
+    is_known = largest in theirs and largest < frozen.source.config.get_text_config().vocab_size
+    require(is_known, f"{problem}: it lacks {ours.get(largest)!r}, which the data has; {remedy}")
+
+
+def _check_frozen_inputs(frozen: FrozenSettings, prepared: Prepared) -> None:
+    source = frozen.source
+    if prepared.feature_width is not None:
+        problem = f"the {frozen.role} {source.name} has no projector for the data's features"
+        require(source.projector_file, f"{problem}; take the export of a run that was trained on them")
+        _check_projector(source, prepared)
+    template = prepared.template
+    its_own = source.tokenizer.chat_template
+    if template and its_own and its_own != (template.tokenizer.chat_template if template.is_own else template.text):
+        terminal.note(
+            f"The {frozen.role} reads the rows in the run's chat template ({template.name}), and its own differs. "
+            f"To train in its own, set model.tokenizer to {source.name}, and no data.chat_template"
+        )
 
 
 def _reads_same_ids(second: ModelSource, first: ModelSource, largest: int) -> bool:

@@ -22,7 +22,7 @@ from lit_llm.policy import Build, Chat, Policy
 from lit_llm.seeds import run_seed
 from lit_llm.strategies.backend import Backend
 from lit_llm.trainer_settings import DTYPES
-from lit_llm.training.preflight import check_routers
+from lit_llm.training.preflight import check_head, check_routers
 from lit_llm.tuning import Full
 
 
@@ -52,17 +52,21 @@ class PlacedPolicy:
 
     @contextmanager
     def beside(self, frozen: Policy, role: str, saves_memory: bool) -> Iterator[Forward]:
-        """Context with a second model's forward. Where it can, that has the policy's kernels, so both round alike."""
+        """Context with the forward of a second model that is needed only for a while."""
         with self.backend.holding_frozen(frozen, saves_memory):
-            arguments = frozen.model, self.longest, self.backend.autocast, self.backend.device
-            try:
-                forward = choose_forward(*arguments, self.settings.attention, self.settings.kernels, with_dropout=False)
-            except UserError:
-                forward = choose_forward(*arguments, with_dropout=False)
-            for line in forward.fallbacks:
-                if line not in self.forward.fallbacks:
-                    terminal.note(f"For the {role} model: {line}")
-            yield replace(forward, projector=frozen.projector)
+            yield self.second_forward(frozen, frozen.model, f"{role} model")
+
+    def second_forward(self, frozen: Policy, to_check: PreTrainedModel, role: str) -> Forward:
+        """Where it can, it has the policy's kernels, so both round alike. `to_check` is the model, or an excerpt."""
+        arguments = to_check, self.longest, self.backend.autocast, self.backend.device
+        try:
+            forward = choose_forward(*arguments, self.settings.attention, self.settings.kernels, with_dropout=False)
+        except UserError:
+            forward = choose_forward(*arguments, with_dropout=False)
+        for line in forward.fallbacks:
+            if line not in self.forward.fallbacks:
+                terminal.note(f"For the {role}: {line}")
+        return replace(forward, model=frozen.model, projector=frozen.projector)
 
 
 def load_policy(settings: ModuleSettings, prepared: Prepared, backend: Backend) -> Policy:
@@ -104,6 +108,7 @@ def checked_forward(policy: Policy, settings: ModuleSettings, backend: Backend, 
         )
     routers = Routers.of(policy.model)
     check_routers(settings, routers)
+    check_head(settings, forward, policy.source.name)
     forward = backend.adapt(replace(forward, model=policy.model, routers=routers, projector=policy.projector))
     for line in forward.fallbacks:
         terminal.note(line)
