@@ -16,6 +16,7 @@ from tests.running import command
 
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -75,6 +76,7 @@ def checkout(llama):
     shutil.copytree(ROOT / "examples", "examples")
     Path(MODEL).parent.mkdir()
     Path(MODEL).symlink_to(llama)
+    Path(TEACHER).symlink_to(llama)
     (row,) = blocks(ROOT / "docs/quickstart.md", "json")
     Path("chats.jsonl").write_text(row)
 

@@ -62,6 +62,16 @@ def test_the_dpo_quickstart_raises_the_margin_on_held_out_pairs():
 
 
 @pytest.mark.slow
+def test_the_distillation_quickstart_lowers_the_divergence_on_held_out_rows():
+    models = f"--model.pretrained {tiny.saved('student')} --model.teacher {tiny.saved('teacher', seed=1)}"
+
+    assert command(f"{recipe('quickstart-distill')} {models}") == 0
+
+    divergences = board("run")["val/divergence"]
+    assert divergences[10] < divergences[5] < divergences[0]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "family"),
     [rarely("qwen3.5-9b", "Qwen3.5"), rarely("gemma4-e4b", "Gemma 4 E2B, E4B"), ("gpt-oss-20b", "gpt-oss")],

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from lit_llm import terminal
-from lit_llm.axolotl import data, devices, model, training
+from lit_llm.axolotl import data, devices, distillation, model, training
 from lit_llm.axolotl.conversion import Conversion, Section
 from lit_llm.axolotl.keys import MISSING, NOT_NEEDED, settle_the_rest
 from lit_llm.axolotl.writing import config_text, lines_of
@@ -34,6 +34,7 @@ def convert(given: dict[Any, Any], gpus: int | None = None) -> Conversion:
     config = Section(given, conversion)
     model.translate_model(config)
     model.translate_objective(config)
+    distillation.translate_distillation(config)
     model.translate_tuning(config)
     data.translate_data(config)
     data.translate_step_size(config, devices.data_ranks(config, gpus))

@@ -18,12 +18,12 @@ _NOT_NEEDED: KeyTable = {
         ds_type message_field_* message_property_mappings field_thinking template_thinking_key split_thinking
     """,
     "each answer and its end are learned": "roles_to_train train_on_eos train_on_eot",
+    "a teacher's stored log-probs are not read": "logprobs_field temperature",
     NO_EFFECT: "trust_remote_code preprocess_shards field field_* roles split data_files chat_template* conversation",
 }
 _MISSING: KeyTable = {
     **MISSING,
     "dropping the rows' system messages": "drop_system_message",
-    "distillation": "logprobs_field temperature",
     "code that transforms rows": "input_transform",
 }
 

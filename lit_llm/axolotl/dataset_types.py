@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from string import Formatter
 
+from lit_llm.axolotl import distillation
 from lit_llm.axolotl.conversion import Section
 from lit_llm.axolotl.keys import REWARD_MODELS, settle_the_rest
 from lit_llm.errors import UserError
@@ -73,8 +74,8 @@ def _supervised(dataset: Section, kind: str | None) -> RowLayout | None:
         if style in _STYLES:
             dataset.differs(f"a chat template stands in for Axolotl's {style} style of the Alpaca prompt", "type")
         return RowLayout("alpaca", _STYLES.get(style, "alpaca"), dict(_INSTRUCTION_TYPES[name]))
-    if kind in ("chat_template", "sharegpt"):
-        messages = "messages" if kind == "chat_template" else "conversations"
+    if kind in ("chat_template", "sharegpt", *distillation.ROW_TYPES):
+        messages = "conversations" if kind == "sharegpt" else "messages"
         columns = _columns(dataset, messages=("field_messages", messages), tools=("field_tools", "tools"))
         return RowLayout("messages", RUN_S_CHOICE, columns, _chat_keys(dataset))
     if kind == "completion":

@@ -64,7 +64,6 @@ MISSING: KeyTable = {
     ONLINE_RL: "trl vllm ebft nemo_gym_*",
     REWARD_MODELS: "reward_model process_reward_model num_labels center_rewards_coefficient",
     "weighted or length-normalised DPO": "dpo_use_weighting dpo_norm_loss",
-    "distillation": "kd_*",
     "diffusion training": "diffusion diffusion_*",
     "losses that weigh tokens, such as EAFT and DFT": "use_eaft eaft_* liger_use_token_scaling",
     "training on images, audio or video": "processor_* image_* freeze_mm_modules role_boundaries",

@@ -2,6 +2,7 @@
 
 import re
 
+from lit_llm.axolotl import distillation
 from lit_llm.axolotl.conversion import Section
 from lit_llm.axolotl.keys import NO_EFFECT, ONLINE_RL, REWARD_MODELS, settle_the_rest
 
@@ -94,7 +95,7 @@ def _tokenizer(config: Section) -> None:
 
 
 def _plugins(config: Section) -> None:
-    names = [path.rpartition(".")[2] for path in config.names("plugins")]
+    names = [path.rpartition(".")[2] for path in config.names("plugins") if not path.endswith(distillation.PLUGIN)]
     others = [name for name in names if name.removesuffix("Plugin") not in _HARMLESS_PLUGINS]
     for name in others:
         config.refuse(f"the plugin {name}", "plugins")

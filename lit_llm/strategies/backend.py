@@ -29,12 +29,14 @@ class Backend:
         name: For messages. No code tests it.
         shards: Whether each rank holds only a part of the model's state.
         shards_quantized: Whether it can shard quantised weights too.
+        has_whole_logits: Whether a rank can make all of a target token's logits by itself.
         can_skip_steps_on_device: Whether the optimizer's own step runs, so that a flag on the device can cancel it.
     """
 
     name = "one device"
     shards = False
     shards_quantized = False
+    has_whole_logits = True
     supports_compile = True
     can_skip_steps_on_device = True
 

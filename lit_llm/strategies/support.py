@@ -8,13 +8,17 @@ from lit_llm.tuning import Tuning
 _ELEMENTWISE = ("adamw", "adam", "sgd", "rmsprop", "adamax", "nadam", "radam", "adadelta")
 
 
-def obstacle(backend: Backend, tuning: Tuning, optimizer: str, precision: str, compiles: bool = False) -> str | None:
+def obstacle(
+    backend: Backend, tuning: Tuning, optimizer: str, precision: str, compiles: bool = False, needs_logits: bool = False
+) -> str | None:
     """Why the `backend` cannot train in this way, if it cannot."""
     if compiles and (tuning.quantizes or not backend.supports_compile):
         return "model.compile needs unquantised weights, and one device, ddp or fsdp"
     if not backend.shards:
         return None
     strategy = backend.name
+    if needs_logits and not backend.has_whole_logits:
+        return f"the objective compares whole distributions, which no rank has under {strategy}; use fsdp or zero3"
     if tuning.changes_active_set:
         method = type(tuning).__name__
         return f"{method} cannot run under {strategy}, which fixes what trains when it shards the model; use ddp"

@@ -31,7 +31,8 @@ def check_strategy(settings: ModuleSettings, trainer_settings: TrainerSettings, 
         source.require_trainable()
     precision = trainer_settings.precision
     require(precision in DTYPES, f"precision {precision} is not supported; use {', '.join(DTYPES)}")
-    reason = obstacle(backend, settings.tuning, settings.optimizer.name, precision, settings.compile)
+    needs_logits = settings.logit_loss is not None
+    reason = obstacle(backend, settings.tuning, settings.optimizer.name, precision, settings.compile, needs_logits)
     require(reason is None, reason or "")
     has_flash = trainer_settings.device == "cuda" and precision != "32-true"
     require(has_flash or settings.attention != "flash", f"attention: flash is not supported: {FLASH_NEEDS}")

@@ -71,6 +71,20 @@ def converted(config, capsys):
     return said
 
 
+def test_distillation_converts_and_asks_for_the_teacher_that_axolotl_never_names(capsys):
+    rows = {"path": "a/b", "type": "axolotl.integrations.kd.chat_template", "logprobs_field": "logprobs"}
+    keys = {"plugins": ["axolotl.integrations.kd.KDPlugin"], "kd_trainer": True, "kd_temperature": 2, "kd_beta": 1}
+
+    said = converted(LEAST | keys | {"kd_alpha": 0.8, "kd_ce_alpha": 0.2, "datasets": [rows]}, capsys)
+
+    assert "add model.teacher" in " ".join(said.err.split())
+    module = CommandLine("fit", ["--config=ours.yaml", "--model.teacher=owner/large"]).model
+    expected = {"teacher": "owner/large", "divergence": "reverse", "temperature": 2, "sft_weight": 0.25, "top_k": None}
+    assert module.objective_settings.items() >= expected.items()
+    assert main(["check", "--config=ours.yaml"]) == 1
+    assert "model.teacher is not set" in capsys.readouterr().err
+
+
 def test_a_config_passes_print_config_with_its_values_and_names_each_key(capsys):
     said = converted(QLORA, capsys)
 
@@ -132,6 +146,9 @@ def test_a_config_passes_print_config_with_its_values_and_names_each_key(capsys)
         ("{fsdp_config: {fsdp_offload_params: true}}", {"trainer.strategy.cpu_offload": True}),
         ("{fsdp_config: {activation_checkpointing: true}}", {"model.gradient_checkpointing": True}),
         ("{deepspeed: a/zero3_bf16_cpuoffload_params.json}", {"trainer.strategy.offload_parameters": True}),
+        ("{kd_trainer: false, kd_alpha: 0.9}", {"model.class_path": "SFTModule", "model.sft_weight": None}),
+        ("{kd_trainer: true, kd_beta: 0.5}", {"model.divergence": "jsd", "model.sft_weight": 0}),
+        ("{kd_trainer: true, kd_online_server_base_url: a, kd_online_topk: 20}", {"model.top_k": 20}),
         ("{tensor_parallel_size: 2}", {"trainer.strategy.tensor": 2}),
         ("{fsdp: [full_shard], adapter: qlora}", {"trainer.strategy.class_path": "lit_llm.FSDP"}),
         ("{adapter: lora, lora_model_dir: sft}", {"model.tuning.init_from": "sft"}),
@@ -305,6 +322,10 @@ def test_a_converted_config_trains(llama, rows, capsys):
         ("{model_type: AutoModelForSequenceClassification}", "model_type: reward models"),
         ("{plugins: [mine.OwnLoss]}", "plugins: the plugin OwnLoss"),
         ("{liger_use_token_scaling: true}", "losses that weigh tokens"),
+        ("{kd_trainer: true, kd_beta: 0.3}", "kd_beta: an uneven mixture"),
+        ("{kd_trainer: true, kd_normalize_topk: true}", "kd_normalize_topk: renormalising"),
+        ("{kd_trainer: true, kd_online_server_base_url: a, kd_temperature_min: 1}", "kd_temperature_min: a schedule"),
+        ("{kd_trainer: true, kd_alpha: 0}", "kd_alpha must be above 0"),
         ("{optimizer: muon}", "the optimizer muon"),
         ("{lr_scheduler: rex}", "the schedule rex"),
         ("{load_in_4bit: true}", "a quantised model without an adapter"),

@@ -365,7 +365,7 @@ def with_tokens(folder, *tokens):
         ("river", "usual", "", "it lacks 'river', which the data has"),
         ("usual", "short", "", "short was made for 64; lower data.max_length"),
         ("usual", "./gone", "", "there is no model folder ./gone"),
-        ("usual", "usual", "--trainer.devices 2 --config tensor", "which no model-parallel rank has; use fsdp"),
+        ("usual", "usual", "--trainer.devices 2 --config tensor", "which no rank has under model parallel"),
     ],
 )
 def test_what_cannot_work_is_refused_by_check_and_before_any_step(student, teacher, extra, cause, rows, check, capsys):
@@ -402,28 +402,45 @@ def test_a_bad_setting_is_named(settings, cause, llama):
         DistillModule(llama, **{"teacher": llama} | settings)
 
 
-@pytest.mark.slow
-def test_the_forecast_counts_the_teacher(llama, rows, check):
-    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 4}
+@pytest.fixture
+def large():
+    """The config of a teacher in the folder `large`. Gives its gigabytes in bf16."""
     with torch.device("meta"):
-        large = tiny.model(**sizes)
-    large.config.save_pretrained("large")
+        model = tiny.model(hidden_size=2048, intermediate_size=8192, num_hidden_layers=4)
+    model.config.save_pretrained("large")
     tiny.tokenizer().save_pretrained("large")
-    gigabytes = 2 * large.num_parameters() / 1e9
+    return 2 * model.num_parameters() / 1e9
 
-    def forecast(teacher, extra=""):
-        return check(f"{line(llama, teacher, extra)} --trainer.accelerator auto --gpu H100")
 
-    small, whole = forecast(llama), forecast("large")
+ON_A_GPU = "--trainer.accelerator auto --gpu H100"
+
+
+@pytest.mark.slow
+def test_the_forecast_counts_the_teacher_s_weights_and_time(llama, large, rows, check):
+    found = check(f"{line(llama, 'large')} {ON_A_GPU} --data.micro_batch_tokens 1000")
+
+    assert found["memory_parts_gb"]["weights"] == pytest.approx(large, rel=0.01)
+    seconds_to_read_it = large * 1e9 / 3.35e12
+    assert seconds_to_read_it < found["seconds_per_step"] < 10 * seconds_to_read_it
+
+
+@pytest.mark.exhaustive
+def test_a_teacher_that_leaves_little_room_gets_smaller_micro_batches_or_is_quantised_or_sharded(
+    llama, large, rows, check
+):
+    def forecast(teacher, extra):
+        return check(f"{line(llama, teacher, extra)} {ON_A_GPU}")
+
+    small, whole = (forecast(teacher, "--device-memory 2GB") for teacher in (llama, "large"))
+    cramped = forecast("large", f"--device-memory {1 + 0.9 * large}GB")
     quantised = forecast("large", "--model.teacher_quantize int4")
-    cramped = forecast("large", f"--device-memory {1 + 0.9 * gigabytes}GB")
+    sharded = forecast("large", "--trainer.strategy fsdp --trainer.devices 8")
 
-    assert whole["memory_parts_gb"]["weights"] == pytest.approx(gigabytes, rel=0.01)
-    assert quantised["memory_parts_gb"]["weights"] == pytest.approx(gigabytes / 4, rel=0.02)
-    tokens = whole["largest_micro_batch"]
-    assert whole["seconds_per_step"] - small["seconds_per_step"] > gigabytes * 1e9 * tokens / 2 / 989e12
+    assert whole["micro_batch_tokens"] < small["micro_batch_tokens"]
     assert "--model.teacher_quantize int8" in " ".join(cramped["fits_with"])
-    assert forecast("large", "--device-memory 2GB")["micro_batch_tokens"] < small["micro_batch_tokens"]
+    assert quantised["memory_parts_gb"]["weights"] == pytest.approx(large / 4, rel=0.02)
+    two_of_four_layers = large / 2
+    assert sharded["memory_parts_gb"]["weights"] == pytest.approx(large / 8 + two_of_four_layers, rel=0.02)
 
 
 @pytest.mark.gpu

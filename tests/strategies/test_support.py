@@ -14,6 +14,7 @@ from tests.running import CONFIGS, command
 ROWS = {
     "SFT, DPO, ORPO and KTO, Full": (Full(), "adamw", "bf16-mixed"),
     "SFT, DPO, ORPO and KTO, LoRA": (LoRA(), "adamw", "bf16-mixed"),
+    "distillation, with any teacher": (Full(), "adamw", "bf16-mixed", False, True),
     "LoRA on a quantised base": (LoRA(quantize="int4"), "adamw", "bf16-mixed"),
     "Rotation": (Rotation(), "adamw", "bf16-mixed"),
     "`adamw_8bit`": (Full(), "adamw_8bit", "bf16-mixed"),

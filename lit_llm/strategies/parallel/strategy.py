@@ -30,6 +30,7 @@ from lit_llm.tuning.base import Full, tuned
 class ParallelBackend(FSDPBackend):
     name = "model parallel"
     shards_quantized = False
+    has_whole_logits = False
     supports_compile = False
     can_skip_steps_on_device = False
     strategy: "ModelParallel"
@@ -51,8 +52,6 @@ class ParallelBackend(FSDPBackend):
         return self.strategy.sizes.pipeline
 
     def check(self, settings: ModuleSettings, trainer_settings: TrainerSettings) -> None:
-        problem = f"{settings.objective} compares whole distributions, which no model-parallel rank has"
-        require(settings.logit_loss is None, f"{problem}; use fsdp or zero3")
         sizes = self.strategy.sizes
         sizes.require_fit(settings.source.config, trainer_settings.ranks)
         method = settings.tuning.needs_whole_weights
