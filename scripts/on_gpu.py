@@ -39,7 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--limit", type=float, metavar="SECONDS", help="another time limit for each piece")
     parser.add_argument("--total", type=float, default=math.inf, metavar="SECONDS", help="a limit for the whole call")
     parser.add_argument("--gpu", default="H100", help="the GPU that `forecast` is for (default: %(default)s)")
-    parser.add_argument("-k", dest="keywords", default="", help="for `tests`, pytest's -k")
+    parser.add_argument("-k", dest="keywords", default="", help="for `tests`, pytest's -k; for `recipes`, a name")
     parser.add_argument(
         "--models",
         type=Path,
@@ -54,8 +54,8 @@ def parse_arguments() -> argparse.Namespace:
         args.pieces = [*PIECES, VERDICT]
     if not args.pieces or not set(args.pieces) <= {*PIECES, VERDICT}:
         parser.error(f"give all, or some of these pieces: {', '.join(PIECES)}, {VERDICT}")
-    if args.keywords and "tests" not in args.pieces:
-        parser.error("-k chooses among the tests, so it needs the piece `tests`")
+    if args.keywords and not {"tests", "recipes"} & set(args.pieces):
+        parser.error("-k needs the piece `tests` or `recipes`, among which it chooses")
     if not args.output:
         parser.error("give --output, a folder for the figures and the log")
     if not (args.total > 0 and (args.limit is None or args.limit > 0)):

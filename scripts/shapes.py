@@ -14,7 +14,15 @@ from pathlib import Path
 
 from gpu_suite.model import write_tokenizer
 from gpu_suite.workloads import WORDS
-from transformers import Gemma4Config, GptOssConfig, LlamaConfig, PreTrainedConfig, Qwen3_5Config
+from transformers import (
+    Gemma4Config,
+    GPTNeoXConfig,
+    GptOssConfig,
+    LlamaConfig,
+    PreTrainedConfig,
+    Qwen3_5Config,
+    SmolLM3Config,
+)
 
 GEMMA_E4B = {
     "num_hidden_layers": 42,
@@ -33,6 +41,13 @@ LLAMA_70B = {
     "vocab_size": 128256,
     "max_position_embeddings": 131072,
 }
+PYTHIA_12B = {
+    "num_hidden_layers": 36,
+    "hidden_size": 5120,
+    "intermediate_size": 20480,
+    "num_attention_heads": 40,
+    "vocab_size": 50688,
+}
 ROWS = 1024
 WORDS_BY_ROLE = {"user": (100, 500), "assistant": (200, 1000)}
 
@@ -40,9 +55,11 @@ WORDS_BY_ROLE = {"user": (100, 500), "assistant": (200, 1000)}
 def configs() -> dict[str, PreTrainedConfig]:
     """Each differs from transformers' default for its family only as written here."""
     return {
+        "smollm3": SmolLM3Config(bos_token_id=None, pad_token_id=None, eos_token_id=0),
         "qwen3.5-9b": Qwen3_5Config(text_config={"eos_token_id": 0}, vision_config={"out_hidden_size": 4096}),
         "gemma4-e4b": Gemma4Config(text_config=GEMMA_E4B | {"eos_token_id": 0}, vision_config={}, audio_config={}),
         "gpt-oss-20b": GptOssConfig(num_hidden_layers=24, num_local_experts=32, eos_token_id=0),
+        "pythia-12b": GPTNeoXConfig(**PYTHIA_12B, eos_token_id=0),
         "llama-70b": LlamaConfig(**LLAMA_70B, eos_token_id=0),
     }
 

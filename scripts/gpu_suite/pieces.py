@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.jobs import ALPHA, BEST, COMPILED, DEFAULTS, OURS, PLAIN, PURE_BF16, RANK, Job, write_json
 
 from gpu_suite.runner import FIGURES, Runner
-from gpu_suite.workloads import STEPS, WORKLOADS
+from gpu_suite.workloads import RECIPES, STEPS, WORKLOADS
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,14 @@ def fit_command(runner: Runner) -> None:
         shutil.copy(summary, runner.options.output / "profile.txt")
 
 
+def recipes(runner: Runner) -> None:
+    for name in RECIPES:
+        if runner.options.keywords in name:
+            folder = runner.new_folder()
+            arguments = ["gpu_suite.recipe", name, runner.options.device, folder / FIGURES]
+            runner.measure(f"recipes/{name}", arguments, folder)
+
+
 def forecasts(runner: Runner) -> None:
     model = runner.model(weights=False)
     gpu = runner.options.gpu
@@ -93,6 +101,7 @@ PIECES = {
     "lora": Piece("LoRA, against TRL's best", 300, race("lora", OURS, BEST)),
     "chat": Piece("100-turn chats", 150, race("chat", OURS)),
     "dpo": Piece("LoRA DPO, against TRL's best", 360, race("dpo", OURS, BEST)),
+    "recipes": Piece("the recipes for one GPU, at their models' real sizes", 450, recipes),
     "variants": Piece("sft with kernels: plain, and with compile", 360, race("sft", PLAIN, COMPILED)),
     "trl-variants": Piece("sft with TRL's defaults, and its best in pure bf16", 360, race("sft", DEFAULTS, PURE_BF16)),
     "forecast": Piece("lit-llm check for each workload; needs no GPU", 450, forecasts, needs_gpu=False),

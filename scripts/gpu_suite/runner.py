@@ -29,7 +29,7 @@ class SuiteOptions:
     models: Path  # keeps the random models between calls
     rehearse: bool
     gpu: str  # to forecast for
-    keywords: str  # which choose among the tests
+    keywords: str  # which choose among the tests or the recipes
 
     @property
     def device(self) -> str:

@@ -40,6 +40,7 @@ def verdict(runs: Runs) -> str:
     parts = [
         _heading(runs),
         *(_race(workload, _below(workload, figures)) for workload in WORKLOADS),
+        _recipes(_below("recipes", figures)),
         _forecasts(runs, figures),
         _rates(figures.get("rates")),
         _tests(_below("tests", figures)),
@@ -125,6 +126,14 @@ def _settings(figures: Figures) -> str:
         return figures["settings"]
     sweep = "the fastest" if figures["sweep_finished"] else "**the sweep was cut short**; the fastest"
     return f"{sweep} of {len(figures['trials'])} trials had {figures['settings']}"
+
+
+def _recipes(results: dict[str, Figures]) -> str:
+    rows = [
+        [name, f"{one['tokens_per_second']:,.0f}", _percent(one["mfu"]), f"{one['memory_gb']:.1f}"]
+        for name, one in results.items()
+    ]
+    return section("recipes", ["recipe", "tokens/s", "MFU", "peak GB"], rows, []).strip() if rows else ""
 
 
 def _forecasts(runs: Runs, figures: dict[str, Figures]) -> str:

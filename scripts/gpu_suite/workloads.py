@@ -104,3 +104,12 @@ WORKLOADS = {
     ),
     "dpo": RandomWorkload("LoRA DPO, 32 pairs of about 900 tokens a side in a step", pairs, step_size=32, lora=True),
 }
+
+# Each recipe for one GPU, and its model's name in shapes.py.
+RECIPES = {
+    "smollm3-h100": "smollm3",
+    "qwen3.5-9b-h100": "qwen3.5-9b",
+    "gemma4-e4b-h100": "gemma4-e4b",
+    "gpt-oss-20b-h100": "gpt-oss-20b",
+    "rotation-pythia-12b": "pythia-12b",
+}
