@@ -33,6 +33,11 @@ def is_async_collective(tensor: Tensor) -> bool:
     return isinstance(tensor, AsyncCollectiveTensor)
 
 
+def fills_grad_attributes() -> bool:
+    """Within a backward pass: true under a plain `backward()`, and false under `grad()` or `backward(inputs=...)`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
 def tensors_in(values: Any) -> list[Tensor]:
     """The tensors in nested lists, tuples and dicts. torch's pytree functions are not public."""
     return [value for value in tree_leaves(values) if isinstance(value, Tensor)]

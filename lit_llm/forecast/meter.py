@@ -46,6 +46,8 @@ class Meter(TorchDispatchMode):
         if operator.overloadpacket in _FACTORIES and (kwargs.get("dtype") or torch.float32).is_floating_point:
             with self._fake_mode:
                 result = operator(*args, **kwargs)
+        elif operator is aten.addmm.dtype_out:  # fake tensors take it only in newer versions of torch
+            result = kwargs["out"]
         else:
             result = operator(*args, **kwargs)
         cost = cost_of(operator, args, kwargs, result)

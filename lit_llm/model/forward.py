@@ -94,7 +94,7 @@ class Forward:
         """The log-prob of each target token, or with `summed` their sum, which is cheaper to train on."""
         if self.logit_map is not None:
             head = self.model.get_output_embeddings()
-            return from_hidden(self.hidden_states(batch), batch.targets, head, self.logit_map, summed)
+            return from_hidden(self.hidden_states(batch), batch.targets, head, self.logit_map, summed, self.fusing)
         with self.hooked(batch):
             logits = torch.cat([self.model(input_ids=row, use_cache=False).logits[0] for row in _rows(batch)])
         self._record_routing(batch)

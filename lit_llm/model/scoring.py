@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from lit_llm.model.kernels.accumulating import add_matmul
 from lit_llm.model.kernels.cpu_matmul import matmul
+from lit_llm.model.kernels.fusing import Fusing, log_prob_kernel
 
 # Logits in a chunk. A GPU needs larger matmuls to be kept busy.
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
@@ -73,10 +75,8 @@ class ChunkedHead:
         d_output = d_output.to(dtype)
         if d_hidden is not None:
             d_hidden[chunk] = matmul(d_output, self._weight)
-        if d_weight is not None and d_weight.dtype == dtype:
-            d_weight.addmm_(d_output.T, self._hidden[chunk].to(dtype))
-        elif d_weight is not None:
-            d_weight += d_output.T @ self._hidden[chunk].to(dtype)
+        if d_weight is not None:
+            add_matmul(d_weight, d_output.T, self._hidden[chunk].to(dtype))
         if d_bias is not None:
             d_bias += d_output.sum(0, dtype=torch.float32)
 
@@ -93,13 +93,15 @@ def from_logits(logits: Tensor, targets: Tensor) -> Scores:
     return Scores(log_probs, logits.argmax(-1) == targets)
 
 
-def from_hidden(hidden: Tensor, targets: Tensor, head: nn.Module, logit_map: LogitMap, summed: bool) -> Scores:
+def from_hidden(
+    hidden: Tensor, targets: Tensor, head: nn.Module, logit_map: LogitMap, summed: bool, fusing: Fusing | None = None
+) -> Scores:
     """Score `targets` [targets] by `hidden` [targets, width]. With `summed`, give only the log-probs' sum."""
     grad_enabled = torch.is_grad_enabled()
     head_trains = grad_enabled and any(weight.requires_grad for weight in head.parameters())
     if type(head) is nn.Linear and (summed or not head_trains):
-        results = _ChunkedLogProbs.apply(hidden, head.weight, head.bias, targets, logit_map, summed, grad_enabled)
-        return Scores(*results)
+        settings = logit_map, summed, grad_enabled, fusing
+        return Scores(*_ChunkedLogProbs.apply(hidden, head.weight, head.bias, targets, *settings))
 
     # For an adapted head, or a head that trains on unequally weighted tokens, the backward pass recomputes each chunk.
     # The head's hooks are bypassed, since they may communicate and ranks have different numbers of chunks.
@@ -126,6 +128,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
         logit_map: LogitMap,
         summed: bool,
         grad_enabled: bool,
+        fusing: Fusing | None,
     ) -> tuple[Tensor, Tensor]:
         needs_gradient = [needed and grad_enabled for needed in ctx.needs_input_grad[:3]]
         head = ChunkedHead(hidden, weight, bias, needs_gradient)
@@ -134,23 +137,11 @@ class _ChunkedLogProbs(torch.autograd.Function):
         size = chunk_size(hidden.device, logit_map.vocabulary, logit_map.chunk_logits)
         for start in range(0, len(targets), size):
             chunk = slice(start, start + size)
-            ids = targets[chunk, None]
-            logits = logit_map(head.output(chunk))
-            slope = None if logit_map.cap is None else 1 - (logits / logit_map.cap).square()
-            highest, likeliest = logits.max(-1, keepdim=True)
-            target_logit = logits.sub_(highest).gather(1, ids)
-            total = logits.exp_().sum(-1, keepdim=True)
-            log_probs[chunk] = (target_logit - total.log())[:, 0]
-            correct[chunk] = (likeliest == ids)[:, 0]
-            if not any(needs_gradient):
-                del logits, slope
-                continue
-
-            # A log-prob's gradient at the logits is the one-hot target minus the probabilities.
-            d_logits = logits.mul_(-logit_map.scale / total)
-            d_logits.scatter_add_(1, ids, torch.full_like(target_logit, logit_map.scale))
-            head.add_gradients(chunk, d_logits if slope is None else d_logits.mul_(slope))
-            del logits, slope, d_logits  # freed before the next chunk is computed
+            scores, d_output = _scored(head.output(chunk), targets[chunk], logit_map, any(needs_gradient), fusing)
+            log_probs[chunk], correct[chunk] = scores
+            if d_output is not None:
+                head.add_gradients(chunk, d_output)
+            del d_output  # freed before the next chunk is computed
         ctx.gradients = head.gradients
         ctx.mark_non_differentiable(correct)
         return log_probs.sum() if summed else log_probs, correct
@@ -161,4 +152,29 @@ class _ChunkedLogProbs(torch.autograd.Function):
         factor = upstream[0][:, None] if upstream[0].ndim else upstream[0]
         gradients = [None if gradient is None else gradient.mul_(factor) for gradient in ctx.gradients]
         del ctx.gradients
-        return *gradients, None, None, None, None
+        return *gradients, None, None, None, None, None
+
+
+def _scored(
+    output: Tensor, targets: Tensor, logit_map: LogitMap, with_gradient: bool, fusing: Fusing | None
+) -> tuple[Scores, Tensor | None]:
+    """From the head's `output` [chunk, vocabulary], which it overwrites: the scores, and their gradient by `output`."""
+    if kernel := log_prob_kernel(fusing):
+        scores = Scores(*kernel(output, targets, logit_map.scale, logit_map.cap, with_gradient))
+        return scores, output if with_gradient else None
+
+    ids = targets[:, None]
+    logits = logit_map(output)
+    del output
+    slope = None if logit_map.cap is None else 1 - (logits / logit_map.cap).square()
+    highest, likeliest = logits.max(-1)
+    target_logit = logits.sub_(highest[:, None]).gather(1, ids)
+    total = logits.exp_().sum(-1, keepdim=True)
+    scores = Scores((target_logit - total.log())[:, 0], likeliest == targets)
+    if not with_gradient:
+        return scores, None
+
+    # A log-prob's gradient at the logits is the one-hot target minus the probabilities.
+    d_logits = logits.mul_(-logit_map.scale / total)
+    d_logits.scatter_add_(1, ids, torch.full_like(target_logit, logit_map.scale))
+    return scores, d_logits if slope is None else d_logits.mul_(slope)

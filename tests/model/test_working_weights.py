@@ -60,6 +60,44 @@ def test_a_masters_gradient_is_the_fp32_sum_of_a_bf16_models_gradients(family):
     torch.testing.assert_close({name: one.grad for name, one in model.named_parameters()}, expected, rtol=0, atol=0)
 
 
+def test_asking_for_the_gradient_of_an_input_leaves_the_masters_alone():
+    model = tiny.model()
+    embedded = torch.randn(1, 5, model.config.hidden_size).bfloat16().requires_grad_()
+
+    with working_weights(model):
+        (gradient,) = torch.autograd.grad(model(inputs_embeds=embedded).logits.sum(), embedded)
+
+    assert gradient.any() and all(weight.grad is None for weight in model.parameters())
+
+
+def test_a_layers_gradient_is_ready_for_ddp_before_the_layer_below_goes_backward():
+    model = tiny.model()
+    first, last = (model.model.layers[index].mlp for index in (0, -1))
+    events = []
+    last.up_proj.weight.register_post_accumulate_grad_hook(lambda _: events.append("ready"))
+    first.register_full_backward_pre_hook(lambda *_: events.append("below"))
+
+    with working_weights(model):
+        plain.score(model, tiny.chats(1)[0]["messages"])[0].backward()
+
+    assert events == ["ready", "below"]
+
+
+@pytest.mark.gpu
+def test_on_cuda_a_masters_gradient_is_summed_with_no_rounding_to_bf16():
+    model = tiny.model(hidden_size=256, intermediate_size=128).cuda()
+    linear = model.model.layers[0].mlp.up_proj
+    inputs = torch.randn(3, 500, 256, device="cuda").bfloat16()
+    upstream = torch.randn(3, 500, 128, device="cuda").bfloat16()
+
+    with working_weights(model):
+        for rows, d_output in zip(inputs, upstream, strict=True):
+            linear(rows).backward(d_output)
+
+    expected = upstream.flatten(0, 1).double().T @ inputs.flatten(0, 1).double()
+    torch.testing.assert_close(linear.weight.grad.double(), expected, rtol=0, atol=1e-3)
+
+
 def test_parameters_and_state_are_the_masters_throughout():
     model = tiny.model()
 

@@ -28,6 +28,10 @@ Fusing = Literal["cpu", "liger", "liger-traced", "compiled", "compiled-traced"]
 Kernels = Literal["auto", "liger", "plain", "compiled"]
 
 _LIGER_OPS = {"liger": "liger_kernel.ops", "liger-traced": "lit_llm.model.kernels.liger_fakes"}
+_LOG_PROB_KERNELS = {
+    "liger": "lit_llm.model.kernels.triton_log_probs",
+    "liger-traced": "lit_llm.model.kernels.liger_fakes",
+}
 _SHARDING_PACKAGES = ("deepspeed.", "torch.distributed.")
 
 # For each model and fusing, the parts that fit. The references are weak, since a pipeline stage drops layers.
@@ -85,6 +89,11 @@ def liger_fit(model: PreTrainedModel) -> FusingChoice:
     unfused = [name for name, recognises in kinds.items() if not any(map(recognises, parts))]
     reason = f"Liger's kernels do not fit the model's {' and '.join(unfused)}" if unfused else None
     return FusingChoice("liger", reason)
+
+
+def log_prob_kernel(fusing: Fusing | None) -> Callable | None:
+    """Our Triton kernel runs beside Liger's, so the self-check passes or drops them together."""
+    return import_module(_LOG_PROB_KERNELS[fusing]).log_probs_in_place if fusing in _LOG_PROB_KERNELS else None
 
 
 @contextmanager

@@ -1,6 +1,6 @@
-"""Fakes of Liger's autograd functions, so that a step can be traced with no GPU, Liger or Triton.
+"""Fakes of Liger's autograd functions and of our kernel, so that a step can be traced with no GPU, Liger or Triton.
 
-Each has the name and the leading arguments of Liger's function. It allocates, copies, overwrites and saves the same
+Each has the name and the leading arguments of the real one. It allocates, copies, overwrites and saves the same
 tensors, but computes nothing: in place of each Triton launch it calls `fused_kernel`, for the trace to charge.
 """
 
@@ -79,6 +79,17 @@ class LigerStridedRopeFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         return *_rotated(*upstream, *ctx.saved_tensors), None, None, None, None
+
+
+def log_probs_in_place(
+    output: Tensor, targets: Tensor, scale: float, cap: float | None, with_gradient: bool
+) -> tuple[Tensor, Tensor]:
+    """The gradient takes a second pass over `output`."""
+    log_probs = output.new_empty(len(targets), dtype=torch.float32)
+    likeliest = torch.empty_like(targets)
+    again = [output] if with_gradient else []
+    fused_kernel(reads=[output, targets, *again], writes=[log_probs, likeliest, *again])
+    return log_probs, likeliest == targets
 
 
 def _rotated(*inputs: Tensor) -> tuple[Tensor, ...]:

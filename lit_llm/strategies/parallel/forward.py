@@ -127,7 +127,7 @@ class ParallelForward(Forward):
         if self.groups.shards_vocabulary:
             log_probs, correct = vocabulary.scores(hidden, targets, head, self.logit_map, self.groups.mesh["tensor"])
         else:
-            log_probs, correct = from_hidden(hidden, targets, head, self.logit_map, summed)
+            log_probs, correct = from_hidden(hidden, targets, head, self.logit_map, summed, self.fusing)
 
         def all_gather(values: Tensor) -> Tensor:
             return all_reduce(values.new_zeros(len(batch.targets)).index_copy(0, own, values), group)

@@ -13,6 +13,7 @@ from lit_llm.model.kernels import liger_fakes
 from lit_llm.model.kernels.fusing import fused
 from lit_llm.model.self_check import choose_forward
 from tests.model.kernels.fused_models import assert_own_loss_and_gradients, loss_and_gradients, uneven
+from tests.model.kernels.log_prob_kernel import MAPS, assert_scores_as_log_softmax
 
 CASES = [("smollm3", "checkpointed"), ("qwen3", "lora"), ("gemma2", "full"), ("olmo2", "full"), ("phi", "full")]
 
@@ -43,6 +44,12 @@ def test_so_it_does_for_several_rows():
 
 def test_liger_passes_the_self_check():
     assert choose_forward(uneven(), 100, kernels="liger").fusing == "liger"
+
+
+@pytest.mark.parametrize(("scale", "cap"), MAPS)
+@pytest.mark.parametrize("vocabulary", [50, 20_001])
+def test_the_log_prob_kernel_equals_log_softmax(vocabulary, scale, cap):
+    assert_scores_as_log_softmax(vocabulary, scale, cap, torch.float32, "cpu")
 
 
 class Traffic(TorchDispatchMode):

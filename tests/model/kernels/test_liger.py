@@ -13,6 +13,7 @@ from lit_llm import SFTData, SFTModule, UserError
 from lit_llm.model.kernels.fusing import FusingChoice, choose, fused
 from tests import plain, tiny
 from tests.model.kernels.fused_models import SETTINGS, assert_own_loss_and_gradients, loss_and_gradients, uneven
+from tests.model.kernels.log_prob_kernel import MAPS, assert_scores_as_log_softmax
 from tests.running import fit
 
 needs_liger = pytest.mark.skipif(not find_spec("liger_kernel"), reason="Liger is installed only on Linux")
@@ -107,3 +108,12 @@ def test_a_run_on_a_gpu_takes_liger_by_default(precision, llama, rows):
 
     assert module.policy_forward.fusing == "liger"
     assert curves["train/loss"][0] == pytest.approx(plain.sft_loss(tiny.model(), rows[:4]).item(), rel=0.02)
+
+
+@pytest.mark.gpu
+@needs_liger
+@pytest.mark.parametrize(("scale", "cap"), MAPS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("vocabulary", [50, 50_257, 128_256])
+def test_the_log_prob_kernel_equals_log_softmax_on_a_gpu(vocabulary, dtype, scale, cap):
+    assert_scores_as_log_softmax(vocabulary, scale, cap, dtype, "cuda")
