@@ -10,7 +10,7 @@ Contestants
   trl-defaults  batches of 8 with gradient checkpointing; prepares data in one process
   trl-best      on a CPU, one row a batch and no checkpointing; on a GPU, padding-free SFT, Liger's kernels, LoRA's base
                 in bf16, and the fastest batch size with or without checkpointing; the reference's log-probs
-                precomputed if there are several epochs; prepares data on all cores
+                precomputed if there are several epochs; prepares data on all cores. Its KTO needs two rows a batch
 
   These run only if named in --contestants:
   lit-llm-compile, lit-llm-liger, lit-llm-plain
@@ -45,13 +45,14 @@ Method
   prompt/chosen/rejected) in the same order and steps, fp32 on a CPU and bf16-mixed on a GPU, AdamW at one constant
   rate, and clipping at 1. LoRA is r=8 on all linear layers. TRL also scores whatever a template puts after the end
   token, usually a newline, so that is cut from its rows. Each contestant counts its own tokens and target tokens, and
-  the tables say whether the counts agree. The last step's loss shows that all did the same work.
+  the tables say whether the counts agree. The last step's loss shows that all did the same work. Two
+  losses differ by definition: TRL's ORPO has the prompts in its cross-entropy, and its KTO a baseline for each batch.
 
-  Training is timed from the start of the first step to the end of the last, with DPO's reference pass wherever it
+  Training is timed from the start of the first step to the end of the last, with the reference pass wherever it
   occurs, and without imports, loading, tokenising or saving. Tokens are the examples' own, before padding and
   sharing. Memory is the process's peak resident size, or on a GPU the peak that torch allocated.
 
-  The limit is the matrix work that the steps' distinct tokens need, with one pass of DPO's reference, divided by the
+  The limit is the matrix work that the steps' distinct tokens need, with one pass of the reference, divided by the
   machine's best rate on large square matrices during lit-llm's run: four matmuls before the first step and, on a CPU,
   after each step, outside its time. A shared machine does not keep that rate up, so the mean is given too.
 
@@ -98,7 +99,7 @@ def race_training(
     rows = workload.select(read_rows(args.pairs if workload.pairs else args.data, pairs=workload.pairs))
     if not rows:
         raise UserError(f"{name}: no row suits this workload ({workload.title})")
-    task = "dpo" if workload.pairs else "sft"
+    task = workload.task or ("dpo" if workload.pairs else "sft")
     model = workload.write_model(args.model, folder) if workload.write_model else args.model
     job = Job(task, model, write_rows(rows, folder), args.device, workload.step_size, workload.epochs, workload.lora)
     comparisons = []

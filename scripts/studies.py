@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import features, predict, scaling, startup, tunings
+from benchmarks import features, predict, preferences, scaling, startup, tunings
 from benchmarks.commands import Bench
 from benchmarks.workloads import read_rows
 
@@ -28,7 +28,9 @@ STUDIES = {
     "features": features.sharing,
     "startup": startup.before_the_first_step,
     "predict": predict.against_a_loop,
+    "preferences": preferences.held_out,
 }
+ON_SAMPLES = {"preferences"}  # which bring their own rows
 
 
 def main() -> None:
@@ -37,11 +39,13 @@ def main() -> None:
         description=__doc__, epilog=f"studies:{listed}", formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("studies", nargs="+", choices=STUDIES, metavar="study")
-    parser.add_argument("--data", required=True, help="a file or hub data set of SFT rows")
+    parser.add_argument("--data", help="a file or hub data set of SFT rows")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--plots", type=Path, default=Path(), help="the folder for a study's plot")
     args = parser.parse_args()
-    rows = read_rows(args.data, pairs=False)
+    if not args.data and not ON_SAMPLES.issuperset(args.studies):
+        parser.error("these studies need --data")
+    rows = read_rows(args.data, pairs=False) if args.data else []
     for name in args.studies:
         with tempfile.TemporaryDirectory(prefix="lit-llm-study-") as folder:
             print(f"\n{STUDIES[name](Bench(args.model, rows, Path(folder), args.plots))}", flush=True)

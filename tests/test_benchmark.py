@@ -93,6 +93,8 @@ def test_a_baseline_runs_its_own_code_in_turns_with_the_present_code():
         ("dpo", "2 steps, 784 tokens, 112 target tokens."),
         ("dpo-long-prompts", "2 steps, 784 tokens, 112 target tokens."),
         ("dpo-three-epochs", "6 steps, 2,352 tokens, 336 target tokens."),
+        ("orpo", "2 steps, 784 tokens, 112 target tokens."),
+        ("kto", "2 steps, 392 tokens, 56 target tokens."),
         ("preparation", "100 rows kept.\nA second start takes"),
     ],
 )

@@ -51,7 +51,7 @@ Figures = dict[str, Any]
 
 @dataclass(frozen=True)
 class Job:
-    task: Literal["sft", "dpo", "prepare", "import"]
+    task: Literal["sft", "dpo", "orpo", "kto", "prepare", "import"]
     model: str
     rows: str  # a JSON Lines file
     device: str
@@ -179,7 +179,7 @@ def _cpu_seconds() -> float:
 
 
 def timings(ends: list[float], reference_seconds: float) -> Figures:
-    """`ends` has 0 and then each step's end. `reference_seconds` is DPO's reference pass, if it came before them.
+    """`ends` has 0 and then each step's end. `reference_seconds` is the reference pass, if it came before them.
 
     `seconds_per_step` is from the later half of the steps, after any warming up, with a step's share of that pass.
     """

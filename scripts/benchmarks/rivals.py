@@ -19,6 +19,8 @@ def obstacle(job: Job) -> str | None:
     """Why this rival cannot run the job, if it cannot."""
     if job.task == "dpo" and job.contestant == "litgpt":
         return "it has no DPO"
+    if job.task in ("orpo", "kto"):
+        return "only TRL is set up for this objective"
     if job.task == "prepare":
         return "it is handed tokenised rows"
     if job.device != "cpu" or job.epochs > 1:

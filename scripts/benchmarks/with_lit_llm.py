@@ -27,6 +27,14 @@ from benchmarks.jobs import (
 from lit_llm import SFTData
 
 VARIANT_SETTINGS = {COMPILED: {"compile": True}, LIGER: {"kernels": "liger"}, PLAIN: {"kernels": "plain"}}
+# By name, since a baseline commit may lack some.
+CLASSES = {
+    "sft": ("SFTModule", "SFTData"),
+    "dpo": ("DPOModule", "PreferenceData"),
+    "orpo": ("DPOModule", "PreferenceData"),
+    "kto": ("KTOModule", "FeedbackData"),
+}
+OBJECTIVE_SETTINGS = {"orpo": {"loss": "orpo"}}
 PRODUCT_SIZES = {"cpu": 2048, "cuda": 8192}
 
 
@@ -35,14 +43,14 @@ class Stopwatch(L.Callback):
 
     def __init__(self, job: Job) -> None:
         self.device = job.device
-        self.has_reference = job.task == "dpo"
+        self.has_reference = job.task in ("dpo", "kto")
         self.size = 256 if job.rehearsal else PRODUCT_SIZES[job.device]
         self.reference_seconds = 0.0
         self.product_flops = 2 * self.size**3
         self.product_seconds: list[float] = []
         self.ends = [0.0]
 
-    def on_train_start(self, *_: Any) -> None:  # before DPO's reference pass
+    def on_train_start(self, *_: Any) -> None:  # before the reference pass
         self._time_products()
         self.step_start = now(self.device)
 
@@ -87,17 +95,25 @@ class StepRecord(L.Callback):
         self.losses.append(float(trainer.callback_metrics["train/loss"]))
 
 
-def needed_flops(job: Job, model: Any, data: Any) -> Figures:
+def needed_flops(job: Job, module: Any, data: Any) -> Figures:
     """With each step as one tree, so that what its micro-batches compute twice counts once. And the device's peak."""
     # Imported here, since a baseline commit may not have these internal names.
     from lit_llm.callbacks.throughput import peak_flops
     from lit_llm.data.packing import Packer
+    from lit_llm.data.partners import Mismatched
     from lit_llm.model.flops import training_flops
 
-    examples, plan = data.prepared.splits["train"], data.plan
-    trees = [Packer().pack([examples[i] for i in plan.step(number)]) for number in range(plan.steps_per_epoch)]
-    training = job.epochs * training_flops(model, trees)
-    reference = training_flops(model.requires_grad_(False), trees) if job.task == "dpo" else 0
+    def trees(examples: Any) -> list[Any]:
+        steps = map(data.plan.step, range(data.plan.steps_per_epoch))
+        return [Packer().pack([examples[i] for i in step]) for step in steps]
+
+    training = job.epochs * training_flops(module.model, trees(data.prepared.splits["train"]))
+    frozen = module.model.requires_grad_(False)
+    reference = 0
+    if module.settings.has_reference:
+        reference = training_flops(frozen, trees(module.reference.examples["train"]))
+    if job.task == "kto":
+        training += job.epochs * training_flops(frozen, trees(Mismatched(module.reference.examples["train"])))
     return {"flops": training + reference, "peak_flops": peak_flops(torch.device(job.device), "bf16-mixed")}
 
 
@@ -114,10 +130,9 @@ def path_taken(module: Any, record: StepRecord) -> str:
 
 def train(job: Job) -> Figures:
     L.seed_everything(SEED)
-    module_class = lit_llm.DPOModule if job.task == "dpo" else lit_llm.SFTModule
-    data_class = lit_llm.PreferenceData if job.task == "dpo" else SFTData
+    module_class, data_class = (getattr(lit_llm, name) for name in CLASSES[job.task])
     tuning = lit_llm.LoRA(r=RANK, alpha=ALPHA) if job.lora else lit_llm.Full()
-    variant = VARIANT_SETTINGS.get(job.contestant, {})
+    variant = VARIANT_SETTINGS.get(job.contestant, {}) | OBJECTIVE_SETTINGS.get(job.task, {})
     module = module_class(job.model, tuning=tuning, optimizer={"lr": job.lr}, schedule={"name": "constant"}, **variant)
     data = data_class(job.rows, global_batch_size=job.step_size, shuffle=False, max_length=job.max_length)
     stopwatch = Stopwatch(job)
@@ -152,7 +167,7 @@ def train(job: Job) -> Figures:
     }
     if job.contestant == BASELINE:  # its commit may not have the internal names that the other figures need
         return figures
-    return {**figures, "settings": path_taken(module, record), **needed_flops(job, module.model, data)}
+    return {**figures, "settings": path_taken(module, record), **needed_flops(job, module, data)}
 
 
 def prepare(job: Job) -> Figures:

@@ -11,7 +11,8 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback, set_seed
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrainer
+from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 from benchmarks import varlen
 from benchmarks.jobs import (
@@ -89,6 +90,53 @@ class DPO(DPOTrainer):
         ]
 
 
+class ORPO(ORPOTrainer):
+    reference_seconds = 0.0
+    sides = ("chosen", "rejected")
+
+    def __init__(self, model: str, **arguments: Any) -> None:
+        tokenizer = AutoTokenizer.from_pretrained(model)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        super().__init__(model, processing_class=tokenizer, **arguments)
+
+    def tokenize_row(self, *args: Any) -> dict[str, Any]:
+        """TRL puts a second end token after the template's newline, and lit-llm scores neither."""
+        row = super().tokenize_row(*args)
+        for side in self.sides:
+            length = row[f"{side}_labels"].index(self.processing_class.eos_token_id) + 1
+            row |= {key: value[:length] for key, value in row.items() if key.startswith(side)}
+        return row
+
+    def lengths(self) -> list[tuple[int, int]]:
+        labels = [row[f"{side}_labels"] for row in self.train_dataset for side in self.sides]
+        return [(len(one), len(one) - one.count(UNSCORED)) for one in labels]
+
+
+class KTO(KTOTrainer):
+    reference_seconds = 0.0
+
+    def _prepare_dataset(self, dataset: Dataset, tokenizer: Any, config: KTOConfig, name: str) -> Dataset:
+        """Under another name than "train", TRL leaves the rows in their order."""
+        end = tokenizer.eos_token_id
+        prepared = super()._prepare_dataset(dataset, tokenizer, config, "ordered")
+        return prepared.map(
+            lambda row: {key: up_to_end(row[key], end) for key in ("completion_ids", "KL_completion_ids")}
+        )
+
+    def lengths(self) -> list[tuple[int, int]]:
+        return [
+            (len(row["prompt_ids"] + row["completion_ids"]), len(row["completion_ids"])) for row in self.train_dataset
+        ]
+
+
+TRAINERS = {"sft": (SFT, SFTConfig), "dpo": (DPO, DPOConfig), "orpo": (ORPO, ORPOConfig), "kto": (KTO, KTOConfig)}
+
+
+def least_batch(job: Job) -> int:
+    """TRL's KTO refuses one row a batch, since it takes the partners from the batch."""
+    return 2 if job.task == "kto" else 1
+
+
 def common_settings(job: Job) -> dict[str, Any]:
     return {
         "output_dir": str(Path(job.rows).parent / job.contestant),
@@ -105,7 +153,7 @@ def train(job: Job) -> Iterable[Figures]:
     if job.contestant == DEFAULTS:
         return [train_with(job, TrlSettings(batch=min(8, job.step_size), checkpointing=True))]
     if not job.has_gpu_settings:
-        return [train_with(job, TrlSettings(batch=1, checkpointing=False))]
+        return [train_with(job, TrlSettings(batch=least_batch(job), checkpointing=False))]
     if job.rehearsal:
         from benchmarks import interpreter  # needs Triton, which a run on a CPU does not
 
@@ -114,6 +162,8 @@ def train(job: Job) -> Iterable[Figures]:
 
 
 def gpu_trial(job: Job, batch: int, checkpointing: bool) -> Figures | None:
+    if batch < least_batch(job):
+        return None
     padding_free = job.task == "sft"  # TRL's DPO ignores the setting
     chosen = TrlSettings(
         batch=batch,
@@ -145,7 +195,7 @@ def train_with(job: Job, chosen: TrlSettings) -> Figures:
         "per_device_train_batch_size": chosen.batch,
         "gradient_accumulation_steps": job.step_size // chosen.batch,
         "activation_checkpointing": chosen.checkpointing,
-        "padding_free": chosen.padding_free,
+        **({"padding_free": True} if chosen.padding_free else {}),
         "use_liger_kernel": chosen.liger,
         "optim": "adamw_torch_fused",
         "disable_tqdm": True,
@@ -159,7 +209,7 @@ def train_with(job: Job, chosen: TrlSettings) -> Figures:
         settings["precompute_ref_log_probs"] = True
     lora = LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
     stopwatch = Stopwatch(job.device)
-    trainer_class, config_class = (DPO, DPOConfig) if job.task == "dpo" else (SFT, SFTConfig)
+    trainer_class, config_class = TRAINERS[job.task]
     trainer = trainer_class(
         job.model,
         args=config_class(**settings),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
+from typing import Any, Literal
 
 from benchmarks.hybrid import write_hybrid
 from lit_llm.data.formats import choose_format
@@ -22,12 +23,13 @@ MOST_ROWS = 5000  # of a large data set, the first are enough to choose from
 @dataclass(frozen=True)
 class Workload:
     title: str
-    select: Callable[[list[Row]], list[Row]]
+    select: Callable[[list[Row]], list[Any]]
     pairs: bool = False
     lora: bool = True
     step_size: int = 16
     epochs: int = 1
     write_model: Callable[[str, Path], str] | None = None  # makes the workload's own model, with --model's tokenizer
+    task: Literal["orpo", "kto"] | None = None  # by default DPO on pairs, and SFT on other rows
 
 
 def characters(*parts: list[Message]) -> int:
@@ -40,9 +42,23 @@ def short_rows_behind_system_prompt(rows: list[Row]) -> list[Row]:
     return [{**row, "prompt": [system, *row["prompt"]]} for row in short[:32]]
 
 
-def moderate_pairs(rows: list[Row]) -> list[Row]:
+def pairs_under(rows: list[Row], most_characters: int) -> list[Row]:
     sides = ("chosen", "rejected")
-    return [row for row in rows if all(characters(row["prompt"], row[side]) < 2600 for side in sides)][:16]
+    return [row for row in rows if all(characters(row["prompt"], row[side]) < most_characters for side in sides)]
+
+
+def moderate_pairs(rows: list[Row]) -> list[Row]:
+    return pairs_under(rows, 2600)[:16]
+
+
+def short_pairs(rows: list[Row]) -> list[Row]:
+    return pairs_under(rows, 1000)[:16]
+
+
+def labelled_answers(rows: list[Row]) -> list[dict[str, Any]]:
+    """One answer of each pair, so that no two rows have the same prompt."""
+    sides = zip(short_pairs(rows), cycle(["chosen", "rejected"]))
+    return [{"prompt": row["prompt"], "completion": row[side], "label": side == "chosen"} for row, side in sides]
 
 
 def long_prompts_with_short_answers(rows: list[Row]) -> list[Row]:
@@ -77,6 +93,16 @@ WORKLOADS = {
     ),
     "dpo-three-epochs": Workload(
         "LoRA, the pairs of dpo for three epochs", moderate_pairs, pairs=True, step_size=8, epochs=3
+    ),
+    "orpo": Workload(
+        "LoRA, pairs under 1,000 characters a side, in steps of 8", short_pairs, pairs=True, step_size=8, task="orpo"
+    ),
+    "kto": Workload(
+        "LoRA, a good or a bad answer from each pair of orpo, in steps of 8",
+        labelled_answers,
+        pairs=True,
+        step_size=8,
+        task="kto",
     ),
 }
 
