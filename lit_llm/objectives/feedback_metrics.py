@@ -4,14 +4,16 @@ import torch
 from torch import Tensor
 
 _SIDES = ("chosen", "rejected")
+_TIE = 1e-3  # a smaller log-ratio is rounding, as before the first step, and counts as half right
 
 
-def sums_by_label(is_good: Tensor, rewards: Tensor, log_probs: Tensor) -> dict[str, Tensor]:
+def sums_by_label(is_good: Tensor, log_ratios: Tensor, log_probs: Tensor, beta: float) -> dict[str, Tensor]:
     """[rows] each, and 0 for the rows of the other label."""
+    is_right = torch.where(is_good, log_ratios > 0, log_ratios < 0)
     values = {
-        "rows": torch.ones_like(rewards),
-        "right": torch.where(is_good, rewards > 0, rewards < 0),
-        "reward": rewards,
+        "rows": torch.ones_like(log_ratios),
+        "right": torch.where(log_ratios.abs() < _TIE, 0.5, is_right.float()),
+        "reward": beta * log_ratios,
         "log_prob": log_probs,
     }
     has_side = dict(zip(_SIDES, (is_good, ~is_good), strict=True))

@@ -74,7 +74,7 @@ class KTOModule(ModuleWithReference):
         of_rows = {
             "loss": weights * losses.kto(log_ratios, is_good, self._baseline, self.beta),
             **({"kl": self._baseline.expand_as(log_ratios)} if self.loss == "kto" else {}),
-            **sums_by_label(is_good, self.beta * log_ratios, log_probs),
+            **sums_by_label(is_good, log_ratios, log_probs, self.beta),
         }
         return Sums({"token_accuracy": correct & (batch.sides == CHOSEN)}, of_rows).map(Tensor.sum)
 

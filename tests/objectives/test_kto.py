@@ -46,7 +46,8 @@ def test_three_steps_equal_a_plain_loop(settings, tokens, llama, feedback):
 
     steps = plain.train(expected, partnered(feedback), 4, loss_of=plain.kto_loss(loaded(llama), **settings))
     assert_same_run(curves, module.model, steps, expected)
-    assert curves["train/kl"] == [] if "loss" in settings else max(curves["train/kl"]) > 0.1
+    assert curves["train/reward_accuracy"][0] == 0.5
+    assert max(curves["train/kl"]) > 0.1 if module.loss == "kto" else not curves["train/kl"]
 
 
 @pytest.mark.slow
