@@ -13,7 +13,7 @@ from tests.ranks import free_port
 from tests.running import assert_same_folders, board, command, fit, weights
 from tests.strategies.runs import OBJECTIVES, TUNINGS, alone, line
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("rows", "pairs")]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("rows", "pairs", "feedback")]
 
 IN_FP32 = "--trainer.accelerator cuda --trainer.devices 1 --trainer.precision 32-true"
 IN_BF16 = "--trainer.accelerator cuda --trainer.devices 1 --trainer.precision bf16-mixed"
