@@ -22,7 +22,7 @@ def sums_by_label(is_good: Tensor, log_ratios: Tensor, log_probs: Tensor, beta: 
 
 def means_by_label(means: dict[str, Tensor]) -> dict[str, Tensor]:
     """From the means of those over all rows. What is about a label that no row has is left out."""
-    metrics = {name: mean for name, mean in means.items() if not name.endswith(_SIDES)}
+    metrics = {"loss": means["loss"]} | {name: mean for name, mean in means.items() if not name.endswith(_SIDES)}
     shares = {side: means[f"rows_{side}"] for side in _SIDES if means[f"rows_{side}"] > 0}
     for side, share in shares.items():
         metrics[f"reward_{side}"] = means[f"reward_{side}"] / share

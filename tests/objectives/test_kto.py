@@ -109,7 +109,8 @@ def test_a_step_or_a_split_with_one_label_logs_nothing_of_the_other(llama, feedb
     curves = fit(KTOModule(llama, tuning=LoRA(), optimizer={"lr": 0.01}), data, max_steps=3, val_check_interval=3)
 
     assert all(torch.tensor(curves[tag]).isfinite().all() for tag in curves.points)
-    assert min(curves.points["train/reward_rejected"]) == 2
+    rejected = curves.points["train/log_prob_rejected"]
+    assert rejected == {2: rejected[2], 3: rejected[2]}
     assert curves["val/kl"] == [0] and curves["val/reward_rejected"]
     assert curves["val/reward_chosen"] == curves["val/reward_margin"] == curves["val/token_accuracy"] == []
     assert "the validation split has one row" in capsys.readouterr().err
