@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from lit_llm import DPOModule, LoRA, PreferenceData, Rotation, SFTData, SFTModule, UserError
+from lit_llm import DPOModule, FeedbackData, KTOModule, LoRA, PreferenceData, Rotation, SFTData, SFTModule, UserError
+from lit_llm.data.partners import partners
 from tests import plain, tiny, video
 from tests.ranks import on_ranks
 from tests.running import SGD, assert_same_folders, command, fit, rarely
@@ -66,6 +67,25 @@ def test_sft_equals_a_plain_loop_over_inputs_embeds(family, tokens, clips):
     curves = fit(module, SFTData("chats.jsonl", micro_batch_tokens=tokens, **IN_ORDER))
 
     assert_equal_runs(curves, module, expected, plain.train(expected, video.CHATS, 3, loss_of=loss_of))
+
+
+@pytest.mark.slow
+def test_kto_s_baseline_puts_the_partner_s_answer_after_the_row_s_own_features(llama, clips):
+    rows = [row | {"label": True} for row in video.CHATS]
+    module = KTOModule(llama, projector={"path": "projector.bin"}, **SGD)
+    path = tiny.write("labelled.jsonl", rows)
+
+    curves = fit(module, FeedbackData(path, val_sources=path, **IN_ORDER))
+
+    reference = with_projector(llama)
+    ratios = []
+    for row, other in zip(rows, partners(len(rows), seed=42), strict=True):
+        mismatched = clips[row["video"]], [row["messages"][0], rows[other]["messages"][1]]
+        trained, before = (
+            log_prob(model, reference.mm_projector, *mismatched)[0] for model in (module.model, reference)
+        )
+        ratios.append((trained - before).item())
+    assert curves["val/kl"] == pytest.approx([np.mean(ratios)], abs=1e-4)
 
 
 def test_dpo_scores_every_turn_of_a_chain_and_its_reference_sees_the_features(llama, clips):

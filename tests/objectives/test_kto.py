@@ -75,8 +75,8 @@ def test_a_baseline_below_0_counts_as_0(llama, worse, feedback):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tokens", [1, 10_000])
-def test_validation_has_one_baseline_and_means_by_label(tokens, llama, worse, feedback):
+@pytest.mark.parametrize(("stage", "prefix", "tokens"), [("validate", "val", 1), ("test", "test", 10_000)])
+def test_a_held_out_split_has_one_baseline_and_means_by_label(stage, prefix, tokens, llama, worse, feedback):
     policy, reference = loaded(llama), loaded(worse)
     ratios = torch.tensor([plain.log_ratio(policy, reference, row).item() for row in feedback])
     log_probs = torch.tensor([plain.answer_score(policy, row, "completion")[0].item() for row in feedback])
@@ -91,12 +91,12 @@ def test_validation_has_one_baseline_and_means_by_label(tokens, llama, worse, fe
         "log_prob_chosen": log_probs[is_good].mean(),
         "log_prob_rejected": log_probs[~is_good].mean(),
     }
-    data = FeedbackData(val_sources="feedback.jsonl", micro_batch_tokens=tokens)
+    data = FeedbackData(val_sources="feedback.jsonl", test_sources="feedback.jsonl", micro_batch_tokens=tokens)
 
-    (found,) = trainer().validate(KTOModule(llama, reference=worse), datamodule=data, verbose=False)
+    (found,) = getattr(trainer(), stage)(KTOModule(llama, reference=worse), datamodule=data, verbose=False)
 
     assert expected["kl"] > 1
-    assert {name: found[f"val/{name}"] for name in expected} == pytest.approx(
+    assert {name: found[f"{prefix}/{name}"] for name in expected} == pytest.approx(
         {name: float(value) for name, value in expected.items()}, abs=1e-4
     )
 

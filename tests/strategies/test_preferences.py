@@ -1,6 +1,7 @@
 """ORPO and KTO give one process's run under every strategy and tuning, and after a resume."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ USUAL = [("fsdp", "orpo", "full"), ("fsdp", "kto", "full"), ("zero3", "kto", "lo
 
 def assert_as_alone(arguments, strategy):
     on_ranks(2, f"{arguments} {overlay(strategy)} --trainer.default_root_dir run")
+    assert Path("rank-1.log").read_text() == ""
     shutil.rmtree("cache/reference", ignore_errors=True)
     assert_same_folders("run", alone(arguments))
     found, expected = board("run"), board("alone")
