@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import features, predict, preferences, scaling, startup, tunings
+from benchmarks import distillation, features, predict, preferences, scaling, startup, tunings
 from benchmarks.commands import Bench
 from benchmarks.workloads import read_rows
 
@@ -26,6 +26,7 @@ STUDIES = {
     "balance": scaling.balance,
     "long": scaling.long_sequences,
     "features": features.sharing,
+    "distillation": distillation.held_out,
     "startup": startup.before_the_first_step,
     "predict": predict.against_a_loop,
     "preferences": preferences.held_out,
@@ -34,7 +35,7 @@ ON_SAMPLES = {"preferences"}  # which bring their own rows
 
 
 def main() -> None:
-    listed = "".join(f"\n  {name:<12}{(study.__doc__ or '').splitlines()[0]}" for name, study in STUDIES.items())
+    listed = "".join(f"\n  {name:<14}{(study.__doc__ or '').splitlines()[0]}" for name, study in STUDIES.items())
     parser = argparse.ArgumentParser(
         description=__doc__, epilog=f"studies:{listed}", formatter_class=argparse.RawDescriptionHelpFormatter
     )
