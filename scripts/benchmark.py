@@ -10,7 +10,8 @@ Contestants
   trl-defaults  batches of 8 with gradient checkpointing; prepares data in one process
   trl-best      on a CPU, one row a batch and no checkpointing; on a GPU, padding-free SFT, Liger's kernels, LoRA's base
                 in bf16, and the fastest batch size with or without checkpointing; the reference's log-probs
-                precomputed if there are several epochs; prepares data on all cores. Its KTO needs two rows a batch
+                precomputed if there are several epochs; prepares data on all cores. Its KTO needs two rows a batch.
+                Its distillation is GKDTrainer with lmbda=0 and beta=0, which is handed the rows as tokens
 
   These run only if named in --contestants:
   lit-llm-compile, lit-llm-liger, lit-llm-plain
@@ -52,7 +53,7 @@ Method
   occurs, and without imports, loading, tokenising or saving. Tokens are the examples' own, before padding and
   sharing. Memory is the process's peak resident size, or on a GPU the peak that torch allocated.
 
-  The limit is the matrix work that the steps' distinct tokens need, with one pass of the reference, divided by the
+  The limit is the matrix work that the steps' distinct tokens need, with the reference or teacher, divided by the
   machine's best rate on large square matrices during lit-llm's run: four matmuls before the first step and, on a CPU,
   after each step, outside its time. A shared machine does not keep that rate up, so the mean is given too.
 
@@ -102,6 +103,8 @@ def race_training(
     task = workload.task or ("dpo" if workload.pairs else "sft")
     model = workload.write_model(args.model, folder) if workload.write_model else args.model
     job = Job(task, model, write_rows(rows, folder), args.device, workload.step_size, workload.epochs, workload.lora)
+    if task == "distill":
+        job = replace(job, teacher=args.teacher)
     comparisons = []
     if earlier:
         runs = baseline.race(job, earlier, args.repeats, folder)
@@ -144,6 +147,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--data", help="a file or hub data set of SFT rows")
     parser.add_argument("--pairs", help="a file or hub data set of preference pairs")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="for distill")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument(
         "--contestants",

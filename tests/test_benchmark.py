@@ -62,6 +62,18 @@ def test_a_race_is_on_the_same_tokens_and_may_be_run_one_contestant_at_a_time():
 
 
 @pytest.mark.exhaustive
+def test_distillation_is_raced_on_the_same_tokens_and_loss():
+    shutil.copytree("tiny", "teacher")
+    LlamaForCausalLM(LlamaConfig.from_pretrained("tiny", initializer_range=0.5)).save_pretrained("teacher")
+
+    table = benchmark("distill --data rows.json --teacher teacher")
+
+    assert "The counts agree: 2 steps, 400 tokens, 64 target tokens." in table
+    ours, *theirs = last_losses("distill")
+    assert ours > 0.1 and theirs == pytest.approx([ours, ours], rel=1e-3)
+
+
+@pytest.mark.exhaustive
 def test_a_baseline_runs_its_own_code_in_turns_with_the_present_code():
     """In a repository whose commit has a DPO loss 1 higher than its working tree's, run from that tree's root."""
     for folder in ("lit_llm", "scripts"):

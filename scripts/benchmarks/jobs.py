@@ -51,7 +51,7 @@ Figures = dict[str, Any]
 
 @dataclass(frozen=True)
 class Job:
-    task: Literal["sft", "dpo", "orpo", "kto", "prepare", "import"]
+    task: Literal["sft", "dpo", "orpo", "kto", "distill", "prepare", "import"]
     model: str
     rows: str  # a JSON Lines file
     device: str
@@ -61,6 +61,7 @@ class Job:
     contestant: str = OURS
     max_length: int = MAX_LENGTH
     rehearsal: bool = False  # on a CPU, with the settings that a GPU would get
+    teacher: str | None = None
 
     @property
     def has_gpu_settings(self) -> bool:
@@ -77,6 +78,7 @@ class Job:
         # A workload's own model lies beside its rows, in a folder that is new each time.
         model = self.model.removeprefix(str(Path(self.rows).parent))
         settings = {**asdict(self), "model": model, "rows": rows, "cores": CORES}
+        settings = {name: value for name, value in settings.items() if value is not None}
         return hashlib.sha256(repr(settings).encode()).hexdigest()[:16]
 
 

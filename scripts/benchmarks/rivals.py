@@ -19,13 +19,21 @@ def obstacle(job: Job) -> str | None:
     """Why this rival cannot run the job, if it cannot."""
     if job.task == "dpo" and job.contestant == "litgpt":
         return "it has no DPO"
-    if job.task in ("orpo", "kto"):
+    if job.task in ("orpo", "kto", "distill"):
         return "only TRL is set up for this objective"
     if job.task == "prepare":
         return "it is handed tokenised rows"
     if job.device != "cpu" or job.epochs > 1:
         return "its settings here are chosen for one epoch on a CPU"
     return None
+
+
+def tokens(tokenizer: Any, prompt: list[Any], answer: list[Any]) -> Tokens:
+    start = len(tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"])
+    ids = tokenizer.apply_chat_template(prompt + answer)["input_ids"]
+    if tokenizer.eos_token_id in ids[start:]:
+        ids = ids[: len(ids) - ids[::-1].index(tokenizer.eos_token_id)]
+    return {"input_ids": ids[:MAX_LENGTH], "labels": ([UNSCORED] * start + ids[start:])[:MAX_LENGTH]}
 
 
 def tokenised(job: Job) -> Job:
@@ -35,18 +43,11 @@ def tokenised(job: Job) -> Job:
     tokenizer = AutoTokenizer.from_pretrained(job.model)
     model_folder(job)
 
-    def tokens(prompt: list[Any], answer: list[Any]) -> Tokens:
-        start = len(tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"])
-        ids = tokenizer.apply_chat_template(prompt + answer)["input_ids"]
-        if tokenizer.eos_token_id in ids[start:]:
-            ids = ids[: len(ids) - ids[::-1].index(tokenizer.eos_token_id)]
-        return {"input_ids": ids[:MAX_LENGTH], "labels": ([UNSCORED] * start + ids[start:])[:MAX_LENGTH]}
-
     path = Path(job.rows).with_name("tokens.jsonl")
     with path.open("w") as file:
         for row in read(job.rows):
             prompt = row.pop("prompt")
-            print(json.dumps({side: tokens(prompt, answer) for side, answer in row.items()}), file=file)
+            print(json.dumps({side: tokens(tokenizer, prompt, answer) for side, answer in row.items()}), file=file)
     return replace(job, rows=str(path))
 
 

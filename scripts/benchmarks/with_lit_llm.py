@@ -33,6 +33,7 @@ CLASSES = {
     "dpo": ("DPOModule", "PreferenceData"),
     "orpo": ("DPOModule", "PreferenceData"),
     "kto": ("KTOModule", "FeedbackData"),
+    "distill": ("DistillModule", "SFTData"),
 }
 OBJECTIVE_SETTINGS = {"orpo": {"loss": "orpo"}}
 PRODUCT_SIZES = {"cpu": 2048, "cuda": 8192}
@@ -114,6 +115,9 @@ def needed_flops(job: Job, module: Any, data: Any) -> Figures:
         reference = training_flops(frozen, trees(module.reference.examples["train"]))
     if job.task == "kto":
         training += job.epochs * training_flops(frozen, trees(Mismatched(module.reference.examples["train"])))
+    if job.teacher:
+        teacher = module.teacher.settings.source.meta_model().requires_grad_(False)
+        training += job.epochs * training_flops(teacher, trees(data.prepared.splits["train"]))
     return {"flops": training + reference, "peak_flops": peak_flops(torch.device(job.device), "bf16-mixed")}
 
 
@@ -133,6 +137,8 @@ def train(job: Job) -> Figures:
     module_class, data_class = (getattr(lit_llm, name) for name in CLASSES[job.task])
     tuning = lit_llm.LoRA(r=RANK, alpha=ALPHA) if job.lora else lit_llm.Full()
     variant = VARIANT_SETTINGS.get(job.contestant, {}) | OBJECTIVE_SETTINGS.get(job.task, {})
+    if job.teacher:
+        variant["teacher"] = job.teacher
     module = module_class(job.model, tuning=tuning, optimizer={"lr": job.lr}, schedule={"name": "constant"}, **variant)
     data = data_class(job.rows, global_batch_size=job.step_size, shuffle=False, max_length=job.max_length)
     stopwatch = Stopwatch(job)

@@ -10,11 +10,19 @@ from typing import Any
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback, set_seed
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    DataCollatorForSeq2Seq,
+    TrainerCallback,
+    set_seed,
+)
 from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrainer
+from trl.experimental.gkd import GKDConfig, GKDTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
-from benchmarks import varlen
+from benchmarks import rivals, varlen
 from benchmarks.jobs import (
     ALPHA,
     BEST,
@@ -129,7 +137,28 @@ class KTO(KTOTrainer):
         ]
 
 
-TRAINERS = {"sft": (SFT, SFTConfig), "dpo": (DPO, DPOConfig), "orpo": (ORPO, ORPOConfig), "kto": (KTO, KTOConfig)}
+class GKD(GKDTrainer):
+    """Its own collator would tokenise within the timed steps, and score the newline after the end token."""
+
+    reference_seconds = 0.0
+    lengths = SFT.lengths
+
+    def __init__(self, model: str, args: GKDConfig, train_dataset: Dataset, **arguments: Any) -> None:
+        tokenizer = AutoTokenizer.from_pretrained(model)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        rows = Dataset.from_list([rivals.tokens(tokenizer, row["prompt"], row["completion"]) for row in train_dataset])
+        collator = DataCollatorForSeq2Seq(tokenizer)
+        teacher = args.teacher_model_name_or_path
+        super().__init__(model, teacher, args, collator, rows, processing_class=tokenizer, **arguments)
+
+
+TRAINERS = {
+    "sft": (SFT, SFTConfig),
+    "dpo": (DPO, DPOConfig),
+    "orpo": (ORPO, ORPOConfig),
+    "kto": (KTO, KTOConfig),
+    "distill": (GKD, GKDConfig),
+}
 
 
 def least_batch(job: Job) -> int:
@@ -207,6 +236,9 @@ def train_with(job: Job, chosen: TrlSettings) -> Figures:
     }
     if job.contestant != DEFAULTS and job.task == "dpo" and job.epochs > 1:
         settings["precompute_ref_log_probs"] = True
+    if job.teacher:
+        settings |= {"lmbda": 0.0, "beta": 0.0, "teacher_model_name_or_path": job.teacher}
+        settings["teacher_model_init_kwargs"] = dict(settings["model_init_kwargs"])
     lora = LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
     stopwatch = Stopwatch(job.device)
     trainer_class, config_class = TRAINERS[job.task]

@@ -29,7 +29,7 @@ class Workload:
     step_size: int = 16
     epochs: int = 1
     write_model: Callable[[str, Path], str] | None = None  # makes the workload's own model, with --model's tokenizer
-    task: Literal["orpo", "kto"] | None = None  # by default DPO on pairs, and SFT on other rows
+    task: Literal["orpo", "kto", "distill"] | None = None  # by default DPO on pairs, and SFT on other rows
 
 
 def characters(*parts: list[Message]) -> int:
@@ -103,6 +103,12 @@ WORKLOADS = {
         pairs=True,
         step_size=8,
         task="kto",
+    ),
+    "distill": Workload(
+        "LoRA, forward KL from --teacher on the first rows, in steps of 8",
+        lambda rows: rows[:16],
+        step_size=8,
+        task="distill",
     ),
 }
 
