@@ -137,10 +137,10 @@ def rival_and_python(text: str) -> tuple[str, str]:
 
 
 def parse_arguments() -> argparse.Namespace:
-    titles = "".join(f"\n  {name:<19}{workload.title}" for name, workload in WORKLOADS.items())
+    titles = "".join(f"\n  {name:<23}{workload.title}" for name, workload in WORKLOADS.items())
     parser = argparse.ArgumentParser(
         description=__doc__,
-        epilog=f"workloads:{titles}\n  {PREPARATION:<19}reading and tokenising, a second start, and ten times the rows",
+        epilog=f"workloads:{titles}\n  {PREPARATION:<23}reading and tokenising, a second start, and ten times the rows",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("workloads", nargs="*", help="by default, all that the given rows allow")

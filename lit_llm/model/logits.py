@@ -20,7 +20,7 @@ class LazyLogits:
     """A model's logits for a micro-batch's target tokens, as the head and its input `hidden` [targets, width]."""
 
     hidden: Tensor
-    head: nn.Module
+    head: nn.Linear  # in a policy, perhaps within an adapter
     logit_map: LogitMap
 
 
@@ -30,7 +30,7 @@ def summed_over_chunks(loss: ChunkLoss, targets: Tensor, policy: LazyLogits, *fr
     logits_a_token = sum(model.logit_map.vocabulary for model in models)
     size = chunk_size(targets.device, logits_a_token, policy.logit_map.chunk_logits)
     chunks = [slice(start, start + size) for start in range(0, len(targets), size)]
-    frozen_heads = [ChunkedHead(model.hidden, model.head.weight, model.head.bias) for model in frozen]  # type: ignore[arg-type]
+    frozen_heads = [ChunkedHead(model.hidden, model.head.weight, model.head.bias) for model in frozen]
 
     def of_chunk(raw: Tensor, chunk: slice, with_gradient: bool) -> tuple[dict[str, Tensor], Tensor | None]:
         """The chunk's sums, and the loss's gradient by `raw`, the output of the policy's head."""
@@ -43,27 +43,25 @@ def summed_over_chunks(loss: ChunkLoss, targets: Tensor, policy: LazyLogits, *fr
         return {name: value.sum(dtype=torch.float32) for name, value in values.items()}, gradient
 
     if type(policy.head) is nn.Linear:
-        parts = _with_plain_head(policy, chunks, of_chunk)
-    else:
-        parts = [_with_adapted_head(policy, chunk, of_chunk) for chunk in chunks]
-    return {name: torch.stack([part[name] for part in parts]).sum() for name in parts[0]}
+        return _with_plain_head(policy, chunks, of_chunk)
+    return _total([_with_adapted_head(policy, chunk, of_chunk) for chunk in chunks])
 
 
-def _with_plain_head(policy: LazyLogits, chunks: list[slice], of_chunk: Callable) -> list[dict[str, Tensor]]:
+def _with_plain_head(policy: LazyLogits, chunks: list[slice], of_chunk: Callable) -> dict[str, Tensor]:
     """Forms the gradients while a chunk's logits are in memory, so that the backward pass only scales them."""
-    inputs: list[Any] = [policy.hidden, policy.head.weight, policy.head.bias]
+    inputs = policy.hidden, policy.head.weight, policy.head.bias
     needed = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in inputs]
     parts = []
     with torch.no_grad():
-        head = ChunkedHead(*inputs, needs_gradient=needed)  # type: ignore[misc]
+        head = ChunkedHead(*inputs, needed)
         for chunk in chunks:
             sums, gradient = of_chunk(head.output(chunk), chunk, any(needed))
             if gradient is not None:
                 head.add_gradients(chunk, gradient)
             del gradient  # freed before the next chunk is computed
             parts.append(sums)
-    parts[0]["loss"] = _KnownGradients.apply(parts[0]["loss"], head.gradients, *inputs)
-    return parts
+    total = _total(parts)
+    return total | {"loss": _KnownGradients.apply(total["loss"], head.gradients, *inputs)}
 
 
 def _with_adapted_head(policy: LazyLogits, chunk: slice, of_chunk: Callable) -> dict[str, Tensor]:
@@ -73,11 +71,15 @@ def _with_adapted_head(policy: LazyLogits, chunk: slice, of_chunk: Callable) -> 
         raw = policy.head.forward(states)
         sums, gradient = of_chunk(raw.detach().clone(), chunk, raw.requires_grad)
         if gradient is not None:
-            linear = (raw * gradient).sum()  # has that gradient
+            linear = (raw * gradient).sum()  # has the loss's gradient, and is saved where the checkpoint can drop it
             sums["loss"] = sums["loss"] + (linear - linear.detach())
         return sums
 
     return checkpoint(sums_of, policy.hidden[chunk], use_reentrant=False)
+
+
+def _total(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: torch.stack([part[name] for part in parts]).sum() for name in parts[0]}
 
 
 class _KnownGradients(torch.autograd.Function):

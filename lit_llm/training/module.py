@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self, get_args
+from typing import Any, ClassVar, Literal, Self
 
 import lightning as L
 import torch
@@ -28,7 +28,6 @@ from lit_llm.errors import UserError, require
 from lit_llm.export.exporting import export_adapter, export_model
 from lit_llm.export.hub import publish
 from lit_llm.export.options import ExportOptions
-from lit_llm.extras import require_package
 from lit_llm.model.forward import Forward
 from lit_llm.model.layers import checkpoint_layers
 from lit_llm.model.loading import ModelSource
@@ -221,10 +220,6 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
             quantize_setting: The argument of the module that gives `quantize`, for messages.
         """
         require(isinstance(name, str | Path) and name, f"the {role} must be a hub name or a folder")
-        setting = quantize_setting or "quantize"
-        require(quantize in (None, *get_args(Quantize)), f"{setting} is int4 or int8, not {quantize}")
-        if quantize:
-            require_package("bitsandbytes", setting)
         settings = FrozenSettings(self.settings.source_named(expanded(name)), Frozen(quantize), role, quantize_setting)
         self.settings.frozen_models.append(settings)
         self._frozen_models.append(FrozenModel(settings))

@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import ClassVar, Literal, Self
 
 from transformers import PreTrainedModel
 
+from lit_llm.errors import require
+from lit_llm.extras import require_package
 from lit_llm.model.loading import ModelSource
 from lit_llm.model.prequantized import Prequantized
 from lit_llm.model.quantized_tensor import Bits
+from lit_llm.run_folder import RunFolder
 from lit_llm.tuning.active import ActiveSet
 from lit_llm.tuning.base import Tuning
 from lit_llm.tuning.parameter_counts import ParameterCounts, count_parameters
@@ -67,6 +71,18 @@ class FrozenSettings:
     given_tuning: Frozen
     role: str
     quantize_setting: str | None = None
+
+    def __post_init__(self) -> None:
+        quantize = self.given_tuning.quantize
+        setting = self.quantize_setting or "quantize"
+        require(quantize in (None, *_BITS), f"{setting} is int4 or int8, not {quantize}")
+        if quantize:
+            require_package("bitsandbytes", setting)
+        folder = Path(self.source.name)
+        is_run_or_adapter = RunFolder(folder).model.is_dir() or (folder / "adapter_config.json").is_file()
+        problem = f"the {self.role} {folder} is a run folder or an adapter"
+        is_model = (folder / "config.json").is_file()
+        require(is_model or not is_run_or_adapter, f"{problem}; name a whole model, such as a run's model/ folder")
 
     @property
     def tuning(self) -> Frozen:

@@ -110,6 +110,12 @@ WORKLOADS = {
         step_size=8,
         task="distill",
     ),
+    "distill-system-prompt": Workload(
+        "as distill, on the first half of the rows of sft-system-prompt",
+        lambda rows: short_rows_behind_system_prompt(rows)[:16],
+        step_size=8,
+        task="distill",
+    ),
 }
 
 

@@ -1,5 +1,7 @@
 import copy
 import re
+import shutil
+from functools import wraps
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -9,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaForCausalLM
 
 from lit_llm import DistillModule, LoRA, Rotation, SFTData, UserError
 from lit_llm.checkpoint.format import Checkpoint
 from lit_llm.model import scoring
-from tests import plain, tiny
+from tests import families, plain, tiny, video
 from tests.ranks import on_ranks
 from tests.running import SGD, assert_same_folders, assert_same_run, board, command, fit, rarely, trainer, weights
 from tests.strategies import runs
@@ -236,15 +238,19 @@ def rounded(folder, bits):
     return model
 
 
+def saved_in_nf4(folder):
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    AutoModelForCausalLM.from_pretrained(folder, quantization_config=nf4).save_pretrained("nf4")
+    tiny.tokenizer().save_pretrained("nf4")
+    return "nf4"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("bits", "in_its_files"), [(8, False), rarely(4, False), (4, True)])
 def test_a_quantised_teacher_teaches_as_its_rounded_weights_would(bits, in_its_files, llama, teacher, rows, capsys):
     settings = {"teacher": teacher, "teacher_quantize": f"int{bits}"}
     if in_its_files:
-        nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
-        AutoModelForCausalLM.from_pretrained(teacher, quantization_config=nf4).save_pretrained("nf4")
-        tiny.tokenizer().save_pretrained("nf4")
-        settings = {"teacher": "nf4"}
+        settings = {"teacher": saved_in_nf4(teacher)}
     module = DistillModule(llama, **settings, **SGD)
     expected = load(llama)
 
@@ -298,6 +304,45 @@ def test_a_teacher_may_be_both_quantised_and_sharded(strategy, bits, llama, teac
     assert_same_folders("run", runs.alone(arguments))
     parameters = sum(weight.numel() for weight in load(teacher).model.layers.parameters())
     assert shard_bytes(printed) == pytest.approx(parameters * bits / 8 / 2, rel=0.2)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["Gemma 4 E2B, E4B", "Qwen3.5 MoE", "nf4"])
+def test_a_multimodal_or_prequantised_teacher_is_sharded_and_offloaded(kind, llama, teacher, rows):
+    teacher = saved_in_nf4(teacher) if kind == "nf4" else families.saved("teacher", kind)
+    arguments = f"fit {line(llama, teacher)} --model.tokenizer {teacher}"  # Qwen's class adds a token
+
+    on_ranks(2, f"{arguments} {runs.overlay('fsdp')} --trainer.strategy.cpu_offload true")
+
+    assert_same_folders("run", runs.alone(arguments))
+
+
+@pytest.mark.slow
+def test_a_teacher_sees_features_through_its_own_projector(llama):
+    video.write_files()
+    shutil.copytree(llama, "teacher")
+
+    def first_loss():
+        module = DistillModule(llama, teacher="teacher", projector={"path": "projector.bin"})
+        return fit(module, SFTData("chats.jsonl", features="clips.pth"))["train/loss"][0]
+
+    with pytest.raises(UserError, match="the teacher teacher has no projector for the data's features"):
+        first_loss()
+    shutil.copy("projector.bin", "teacher/mm_projector.bin")
+    assert first_loss() == pytest.approx(0, abs=1e-6)
+    torch.save(video.projector_weights(), "teacher/mm_projector.bin")
+    assert first_loss() > 1e-3
+
+
+@pytest.mark.slow
+def test_a_teacher_with_another_template_gets_a_note(llama, rows, capsys):
+    teacher = tiny.saved("teacher", template=tiny.TEMPLATE.replace("\n", " "))
+
+    trainer().validate(DistillModule(llama, teacher=teacher), datamodule=in_order(val_sources="chats.jsonl"))
+
+    assert "its own differs. To train in its own, set model.tokenizer to teacher" in " ".join(
+        capsys.readouterr().err.split()
+    )
 
 
 @pytest.mark.slow
@@ -400,6 +445,31 @@ def test_what_cannot_work_is_refused_by_check_and_before_any_step(student, teach
 def test_a_bad_setting_is_named(settings, cause, llama):
     with pytest.raises(UserError, match=cause):
         DistillModule(llama, **{"teacher": llama} | settings)
+
+
+@pytest.mark.parametrize("inside", ["model/config.json", "adapter_config.json"])
+def test_a_run_folder_or_an_adapter_is_no_teacher(inside, llama):
+    Path("run", inside).parent.mkdir(parents=True)
+    Path("run", inside).touch()
+
+    with pytest.raises(UserError, match="the teacher run is a run folder or an adapter; name a whole model"):
+        DistillModule(llama, teacher="run")
+
+
+@pytest.mark.slow
+def test_a_teacher_whose_logits_cannot_be_made_in_chunks_is_refused(teacher, rows, monkeypatch):
+    own_forward = LlamaForCausalLM.forward
+
+    @wraps(own_forward)
+    def forward(self, *args, **kwargs):
+        output = own_forward(self, *args, **kwargs)
+        output.logits = output.logits.flip(-1)
+        return output
+
+    monkeypatch.setattr(LlamaForCausalLM, "forward", forward)
+
+    with pytest.raises(UserError, match=f"those of {teacher} are not a plain projection"):
+        fit(DistillModule(tiny.saved("student", "gpt2"), teacher=teacher), in_order())
 
 
 @pytest.fixture
