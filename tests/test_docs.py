@@ -10,6 +10,7 @@ import pytest
 import yaml
 from markdown_it import MarkdownIt
 
+from lit_llm.cli.main import COMMANDS
 from lit_llm.cli.parsing import CommandLine
 from tests.ranks import on_ranks
 from tests.running import command
@@ -41,10 +42,17 @@ def test_links_and_the_project_s_paths_exist(page):
         assert (ROOT / path).exists(), path
 
 
-def test_the_readme_lists_every_page():
-    listed = re.findall(r"\| \[[^]]+\]\(docs/([\w-]+\.md)\)", PAGES[0].read_text(encoding="utf-8"))
+@pytest.mark.parametrize("index", [ROOT / "README.md", ROOT / "docs/index.md"], ids=lambda page: page.name)
+def test_every_page_is_listed(index):
+    targets = re.findall(r"\]\(([\w/-]+\.md)\)", index.read_text(encoding="utf-8"))
 
-    assert sorted(listed) == [page.name for page in PAGES[1:]]
+    assert {index.parent / target for target in targets} == set(PAGES[1:]) - {index}
+
+
+def test_the_index_names_every_command():
+    named = re.findall(r"`(\w+)`", (ROOT / "docs/index.md").read_text(encoding="utf-8"))
+
+    assert set(named) == set(COMMANDS)
 
 
 def test_the_reference_is_what_the_code_says():

@@ -1,4 +1,4 @@
-# Overlay: each pass's tokens divided over two devices.
+# Overlay: each micro-batch's tokens divided over two devices.
 trainer:
   devices: 2  # with a multiple of that, the rest is data parallel
   strategy:

@@ -73,7 +73,7 @@ MISSING: KeyTable = {
         gptq gptq_* model_quantization_config*
     """,
     "sparse fine-tuning": "llmcompressor",
-    "freezing weights by name; a Tuning of your own can, as docs/architecture.md shows": """
+    "freezing weights by name; a Tuning of your own can, as docs/extending.md shows": """
         unfrozen_parameters spectrum_*
     """,
     "LISA; model.tuning: Rotation is its nearest relative": "lisa_*",

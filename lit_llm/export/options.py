@@ -25,7 +25,7 @@ class ExportOptions:
 
     Attributes:
         model: Write `model/`, the result for plain transformers.
-        checkpoint: Export the last step, or the checkpoint with the lowest validation loss.
+        checkpoint: Export the last step, or the checkpoint with the best `validation.monitor`.
         dtype: The dtype of the model's weights, or `base` for the base checkpoint's. By default as trained; float16
             beside int8, bfloat16 beside int4.
         quantize: Store the linear layers in 8 or 4 bits, with bitsandbytes.

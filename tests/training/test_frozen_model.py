@@ -18,7 +18,7 @@ from tests.ranks import on_ranks
 from tests.running import SGD, board, command, fit, rarely, weights
 from tests.strategies import runs
 
-PAGE = (Path(__file__).parents[2] / "docs/architecture.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/extending.md").read_text(encoding="utf-8")
 (EXAMPLE,) = (block for block in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL) if "frozen_model" in block)
 KL_WEIGHT = 0.5
 
