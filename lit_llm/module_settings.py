@@ -128,4 +128,5 @@ class ModuleSettings:
     def require_data_class(self, data: object) -> None:
         wanted = self.data_class.__name__
         problem = f"{self.module_name} needs {wanted} as its data, not {type(data).__name__}"
-        require(isinstance(data, self.data_class), f"{problem}; on the command line, pass --data {wanted}")
+        remedy = f"on the command line, pass --data {wanted}, or with --model a module for {type(data).__name__}"
+        require(isinstance(data, self.data_class), f"{problem}; {remedy}")

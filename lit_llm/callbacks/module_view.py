@@ -4,6 +4,7 @@ from typing import Any, Protocol, cast
 
 import lightning as L
 
+from lit_llm.batch import Batch
 from lit_llm.data.module import PostTrainingData
 from lit_llm.model.forward import Forward
 from lit_llm.module_settings import ModuleSettings
@@ -19,6 +20,9 @@ class ModuleView(Protocol):
 
     @property
     def frozen_forwards(self) -> list[Forward]: ...
+
+    @property
+    def forward_only_batches(self) -> list[Batch]: ...
 
     @property
     def data(self) -> PostTrainingData: ...

@@ -12,7 +12,7 @@ import torch
 from lightning.fabric.utilities.throughput import get_available_flops
 from transformers import PreTrainedModel
 
-from lit_llm.batch import Step
+from lit_llm.batch import Batch, Step
 from lit_llm.callbacks.module_view import view_of
 from lit_llm.errors import require
 from lit_llm.model.flops import training_flops
@@ -59,7 +59,10 @@ class Throughput(L.Callback):
         # Only now is it certain which weights this step trained: a tuning may change them at either end of it.
         if self._peak:
             module = view_of(pl_module)
-            self._flops = _own_flops(module.policy.model, self._step, backend_of(trainer.strategy))
+            backend = backend_of(trainer.strategy)
+            self._flops = _own_flops(module.policy.model, self._step.micro_batches, backend)
+            if module.forward_only_batches:
+                self._flops += _own_flops(module.policy.model, module.forward_only_batches, backend, backward=False)
             self._flops += sum(training_flops(one.model, self._step.micro_batches) for one in module.frozen_forwards)
 
     def on_train_batch_end(
@@ -80,11 +83,11 @@ def leave_untimed(trainer: L.Trainer) -> None:
             callback.restart()
 
 
-def _own_flops(model: PreTrainedModel, step: Step, backend: Backend) -> float:
+def _own_flops(model: PreTrainedModel, batches: list[Batch], backend: Backend, backward: bool = True) -> float:
     """The first rank's work. In a pipeline its model has only the first stage's layers, and its head is idle."""
     stages = backend.pipeline_stages
     sharing_the_work = backend.ranks / backend.data_ranks / stages
-    return training_flops(model, step.micro_batches, runs_head=stages == 1) / sharing_the_work
+    return training_flops(model, batches, runs_head=stages == 1, backward=backward) / sharing_the_work
 
 
 def peak_flops(device: torch.device, precision: str) -> float | None:

@@ -58,8 +58,8 @@ class ValidationOptions:
             advice = "for pairs, set monitor: reward_accuracy" if name == "preference_accuracy" else advice
             require(name in ANSWER_METRICS or "." in name, f'validation.metrics cannot have "{name}"; {advice}')
         known = [*_ALWAYS_LOGGED, *map(metric_name, self.answer_metrics)]
-        problem = f"validation.monitor is {self.monitor}, which is not logged; add it to validation.metrics"
-        require(self.monitored in known, f"{problem}, or choose from {', '.join(known)}")
+        remedy = f"choose from {', '.join(known)}, or add a metric of the answers to validation.metrics"
+        require(self.monitored in known, f"validation.monitor cannot follow {self.monitor}; {remedy}")
 
     @property
     def answer_metrics(self) -> list[str]:
@@ -78,6 +78,9 @@ class ValidationOptions:
         needs_rewards = "reward_accuracy" in (self.monitored, *(self.metrics or []))
         has_rewards = data.row_kind != "supervised"
         require(has_rewards or not needs_rewards, "validation: reward_accuracy needs preference pairs or labelled rows")
+        if self.monitored == "token_accuracy":
+            good_rows, _ = data.prepared.splits["validation"].label_counts()
+            require(good_rows, "validation.monitor is token_accuracy, which needs a validation row that is good")
         if self.answer_metrics:
             questions = AnswerMetrics(self.answer_metrics).questions(data, "validation")
             warn_of_long_references(questions, self.max_new_tokens, "validation.max_new_tokens")

@@ -71,6 +71,8 @@ def _unknown_class(message: str, found: re.Match[str]) -> str:
     if "Options'>" in message[: found.start()].rpartition("Subtypes:")[2]:
         example = f", as in --{place}.name {name}" if place.endswith(("optimizer", "schedule")) else ""
         return f"{place} is a group of settings{example}"
+    if name.upper().startswith("ORPO"):  # the nearest name, DPOModule, would train by another loss
+        return f'{place}: there is no class "{name}"; ORPO is --model DPOModule --model.loss orpo'
     return f'{place}: there is no class "{name}"{_hint(name, [one for one in lit_llm.__all__ if one != name])}'
 
 

@@ -32,6 +32,15 @@ def is_stopping(trainer: L.Trainer) -> bool:
     return trainer.should_stop and trainer.fit_loop._can_stop_early
 
 
+def forget_training_metric(trainer: L.Trainer, name: str) -> None:
+    """Lightning goes on writing a metric's last value at each step, until the epoch ends."""
+    results = trainer.fit_loop.epoch_loop._results
+    for key in [key for key, result in results.items() if result.meta.name == name]:
+        del results[key]
+    trainer.callback_metrics.pop(name, None)
+    trainer.logged_metrics.pop(name, None)
+
+
 def forks_or_spawns(strategy: Strategy) -> bool:
     """Whether the ranks are children of a process that does not train itself, as in a notebook."""
     return isinstance(strategy, DDPStrategy) and strategy._start_method != "popen"

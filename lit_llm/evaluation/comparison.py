@@ -30,6 +30,14 @@ from lit_llm.terminal import counted
 
 BASE = "base"
 
+_HEADLINES = (
+    "preference_accuracy",
+    "preference_per_token",
+    "reward_accuracy",
+    "tool_call_fields",
+    "json_fields",
+)
+_OF_SUMMED_LOG_PROBS = ("preference_accuracy", "reward_accuracy")
 _SCORED_TOKENS_A_ROW = 128  # times the batch size gives the tokens that are scored at once
 _WORDS_OF_A_SHORT_ANSWER = 5
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, Burmese, Khmer, kana, Han
@@ -44,6 +52,7 @@ class ModelResult:
         answers: None for a row that has no prompt with a whole answer.
         log_probs: [rows, 2] The sums over the chosen side's target tokens, and over the rejected side's.
         changes: From the base model's metrics.
+        untrained: The metrics that its loss does not aim at, and which its verdict leaves out.
     """
 
     name: str
@@ -52,6 +61,7 @@ class ModelResult:
     log_probs: np.ndarray
     metrics: dict[str, Measurement] = field(default_factory=dict)
     changes: dict[str, Change] = field(default_factory=dict)
+    untrained: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -70,10 +80,14 @@ class Evaluation:
 
     @cached_property
     def headline(self) -> str:
-        """The metric that says most about these rows, by which the verdict goes."""
+        """The first run's, by which the report sorts the rows into better and worse."""
+        return self.headline_of(self.models[1])
+
+    def headline_of(self, run: ModelResult) -> str:
+        """The metric that says most about the run on these rows, by which its verdict goes."""
         metrics = self.models[0].metrics
-        for name in (*self.own_names, "preference_accuracy", "reward_accuracy", "tool_call_fields", "json_fields"):
-            if name in metrics and metrics[name].applies.mean() >= 1 / 2:
+        for name in (*self.own_names, *_HEADLINES):
+            if name in metrics and name not in run.untrained and metrics[name].applies.mean() >= 1 / 2:
                 return name
         lengths = [len(_WORD.findall(text)) for text in self.references.texts if text is not None]
         if not lengths:
@@ -122,6 +136,7 @@ def evaluate_runs(
     require_same_base(entrants)
     rows = HeldOutRows(entrants, choice)
     exams = rows.exams()
+    _warn_of_one_label(exams[0])
     references = _common_references(names, exams)
     require(references.applicable or not own, "--metric needs rows with a prompt and an answer, and these are text")
     questions = [case.question for case in exams[0].cases if case.question]
@@ -132,13 +147,24 @@ def evaluate_runs(
     models = [take(BASE, base.name, partial(placement.load, base, entrants[0].run.seed), exams[0])]
     for name, model, exam in zip(names, trained, exams, strict=True):
         models.append(take(name, model.location, partial(model.load, placement), exam))
+    for result, entrant in zip(models[1:], entrants, strict=True):
+        if exams[0].has_pairs and entrant.run.compares_per_token:
+            result.untrained = _OF_SUMMED_LOG_PROBS
+    per_token = any(result.untrained for result in models)
     for result, exam in zip(models, [exams[0], *exams], strict=True):
-        result.metrics = _log_prob_metrics(result.log_probs, models[0].log_probs, exam)
+        result.metrics = _log_prob_metrics(result.log_probs, models[0].log_probs, exam, per_token)
         result.metrics |= {name: references.measure(name, result.answers) for name in references.applicable}
         result.metrics |= {name: references.measure_own(name, own[name], result.answers) for name in own}
     for result in models[1:]:
         result.changes = {name: change_between(models[0].metrics[name], one) for name, one in result.metrics.items()}
     return Evaluation(rows.description, exams[0], references, models, list(own))
+
+
+def _warn_of_one_label(exam: Exam) -> None:
+    sides = {case.example.side for case in exam.cases}
+    if exam.has_labels and len(sides) == 1:
+        label, change = ("good", "likelier") if CHOSEN in sides else ("bad", "less likely")
+        terminal.warn(f"every row is labelled {label}, so a model that makes all answers {change} will look better")
 
 
 def _common_references(names: Sequence[str], exams: list[Exam]) -> References:
@@ -193,10 +219,17 @@ def _log_probs(model: PreTrainedModel, exam: Exam, batch_tokens: int, title: str
     return torch.cat(sums).double().cpu().numpy()
 
 
-def _log_prob_metrics(log_probs: np.ndarray, of_base: np.ndarray, exam: Exam) -> dict[str, Measurement]:
-    sequences = [case.example.sequences for case in exam.cases]
-    tokens = [sum(one.loss_mask.sum() for one in row if one.side == CHOSEN) for row in sequences]
-    metrics = {"loss": Measurement(np.stack([-log_probs[:, CHOSEN], tokens], axis=1))} if any(tokens) else {}
+def _log_prob_metrics(
+    log_probs: np.ndarray, of_base: np.ndarray, exam: Exam, per_token: bool
+) -> dict[str, Measurement]:
+    """With `per_token`, pairs are also compared by their mean log-probs."""
+    tokens = np.zeros_like(log_probs)
+    for row, case in enumerate(exam.cases):
+        for sequence in case.example.sequences:
+            tokens[row, sequence.side] += sequence.loss_mask.sum()
+    metrics = {}
+    if tokens[:, CHOSEN].any():
+        metrics["loss"] = Measurement(np.stack([-log_probs[:, CHOSEN], tokens[:, CHOSEN]], axis=1))
     if exam.has_labels:
         sides = np.array([case.example.side for case in exam.cases])
         metrics |= _feedback_metrics((log_probs - of_base).sum(1), sides)
@@ -206,6 +239,9 @@ def _log_prob_metrics(log_probs: np.ndarray, of_base: np.ndarray, exam: Exam) ->
         metrics["preference_accuracy"] = Measurement.mean((margins > 0).tolist())
         # A tie counts half, so the base itself stands at chance.
         metrics["reward_accuracy"] = Measurement.mean(np.heaviside(margins - base_margins, 0.5).tolist())
+    if per_token:
+        means = log_probs / tokens
+        metrics["preference_per_token"] = Measurement.mean((means[:, CHOSEN] > means[:, REJECTED]).tolist())
     return metrics
 
 

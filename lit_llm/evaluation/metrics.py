@@ -29,7 +29,14 @@ ANSWER_METRICS = {
     "never_stops": "answers",
 }
 LOWER_IS_BETTER = ("loss", "never_stops")
-_OTHER_METRICS = ("loss", "token_accuracy", "preference_accuracy", "reward_accuracy", "log_prob_gain")
+_OTHER_METRICS = (
+    "loss",
+    "token_accuracy",
+    "preference_accuracy",
+    "preference_per_token",
+    "reward_accuracy",
+    "log_prob_gain",
+)
 
 _MOST_LABELS = 30
 _LONGEST_LABEL = 60

@@ -24,6 +24,7 @@ TITLES = {
     "chrf": ("chrF", "Overlap with the right answer in character n-grams, from 0 to 1."),
     "never_stops": ("answers that never stop", "Answers that were cut at the token limit. Lower is better."),
     "preference_accuracy": ("preference accuracy", "Pairs whose chosen answer is likelier than the rejected one."),
+    "preference_per_token": ("preference per token", "Pairs whose chosen answer has the higher mean log-prob."),
     "reward_accuracy": ("reward accuracy", "Rows that moved the way that their labels ask. The base stands at 0.5."),
     "log_prob_gain": ("log-prob gain", "How far the log-probs of good answers rose, and those of bad ones fell."),
 }
@@ -56,7 +57,7 @@ def interval(change: Change) -> str:
 
 
 def verdict_on(run: ModelResult, evaluation: Evaluation) -> Verdict:
-    metric = evaluation.headline
+    metric = evaluation.headline_of(run)
     change = run.changes[metric]
     outcome = outcome_of(metric, change)
     finding = {
@@ -76,8 +77,9 @@ def verdict_on(run: ModelResult, evaluation: Evaluation) -> Verdict:
         evidence.append(f"A verdict needs at least {FEWEST_ROWS} rows, and a hundred give a firmer one.")
     elif outcome == "unclear":
         evidence.append("That interval includes no change at all; more held-out rows would narrow it.")
+    changes = {name: one for name, one in run.changes.items() if name not in run.untrained}
     for other in ("better", "worse"):
-        titles = [title_of(name) for name, one in run.changes.items() if outcome_of(name, one) == other]
+        titles = [title_of(name) for name, one in changes.items() if outcome_of(name, one) == other]
         if titles and other != outcome:
             evidence.append(f"It is clearly {other} in: {', '.join(titles)}.")
     return Verdict(outcome, finding, " ".join(evidence))

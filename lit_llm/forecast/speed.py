@@ -33,9 +33,11 @@ class Stopwatch:
     def training(self, steps: StepBatches, update_bytes: float, extra_forwards: int = 0) -> Speed:
         """The mean over `steps`. `update_bytes` is what clipping and the optimizer move."""
         seconds = self._seconds_per_step(steps, backward=True) + update_bytes / self.gpu.bytes_per_second
+        flops = fmean(sum(self._flops(*batches) for batches in step) for step in steps)
         if extra_forwards:
             seconds += extra_forwards * self.seconds_forward(steps)
-        flops = fmean(sum(self._flops(*batches) for batches in step) for step in steps)
+            forward = fmean(sum(self._flops(*batches, backward=False) for batches in step) for step in steps)
+            flops += extra_forwards * forward
         return Speed(seconds, flops / seconds / (self.tracer.trainer_settings.ranks * self._peak_flops))
 
     def seconds_forward(self, steps: StepBatches) -> float:
@@ -67,8 +69,9 @@ class Stopwatch:
                 targets = int(((start <= batch.logit_indices) & (batch.logit_indices < end)).sum())
                 yield synthetic_batch([end - start], targets)
 
-    def _flops(self, *batches: Batch) -> float:
-        return sum(training_flops(tracer.model, batches) for tracer in (self.tracer, *self.tracer.frozen))
+    def _flops(self, *batches: Batch, backward: bool = True) -> float:
+        tracers = self.tracer, *self.tracer.frozen
+        return sum(training_flops(tracer.model, batches, backward=backward) for tracer in tracers)
 
     def _seconds(self, costs: list[Cost]) -> float:
         return sum(cost.seconds(self.gpu, self.tf32) for cost in costs)

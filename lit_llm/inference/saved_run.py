@@ -85,6 +85,11 @@ class SavedRun:
             raise UserError(f"{self.data_path} cannot be imported ({error}); is its folder on PYTHONPATH?") from error
 
     @property
+    def compares_per_token(self) -> bool:
+        """Whether its loss compares a pair's mean log-probs per token, and not their sums."""
+        return self.model_arguments.get("loss") in ("ipo", "simpo", "orpo")
+
+    @property
     def sources(self) -> list[Source]:
         """Those that it was trained on."""
         return listed(self.data_arguments.get("sources"), "sources")

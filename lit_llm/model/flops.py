@@ -20,8 +20,10 @@ from lit_llm.model.towers import SetAside
 from lit_llm.model.tree import Tree
 
 
-def training_flops(model: PreTrainedModel, batches: Iterable[Batch], runs_head: bool = True) -> float:
-    """The forward and backward passes of `batches`, with the weights that train now. It reads no tensor's values."""
+def training_flops(
+    model: PreTrainedModel, batches: Iterable[Batch], runs_head: bool = True, backward: bool = True
+) -> float:
+    """The forward pass of `batches`, and the backward pass for the weights that train now. It reads no values."""
     batches = [batch for batch in batches if not batch.is_dummy]
     tokens = sum(len(batch.input_ids) for batch in batches)
     targets = sum(len(batch.targets) for batch in batches) if runs_head else 0
@@ -34,14 +36,15 @@ def training_flops(model: PreTrainedModel, batches: Iterable[Batch], runs_head: 
     active_share = _active_share(configs[-1])
     pairs: dict[int | None, int] = {}
     total = 0.0
-    gradient_flows = any(map(_trains, projector))
+    gradient_flows = backward and any(map(_trains, projector))
 
     for path, module in _post_order(model):
         if module not in lookups and not isinstance(module, nn.Embedding | SetAside):
             rows = targets if module in head else tokens * (active_share if "experts" in path else 1)
             matmuls = 2 if gradient_flows else 1
-            total += sum(2 * rows * size * (matmuls + 1 if trains else matmuls) for size, trains in _matrices(module))
-        gradient_flows = gradient_flows or _trains(module)
+            for size, trains in _matrices(module):
+                total += 2 * rows * size * (matmuls + 1 if backward and trains else matmuls)
+        gradient_flows = gradient_flows or (backward and _trains(module))
         if _attends(module, config):
             own_config = configs[(getattr(module, "layer_idx", None) or 0) % len(configs)]
             window = _window(module, own_config)

@@ -56,9 +56,12 @@ class DistillLoss:
         shared = min(student.shape[1], teacher.shape[1])
         student_choice = student.argmax(-1)
         teacher_choice = teacher[:, :shared].argmax(-1)
-        divergence, gradient = self._divergence(student[:, :shared], teacher[:, :shared])
         log_probs = student.log_softmax(-1)
         cross_entropy = -log_probs.gather(1, targets[:, None])[:, 0]
+        # The divergence overwrites the log-probs that it takes, and the cross-entropy's gradient would need them again.
+        can_reuse = self.temperature == 1 and shared == student.shape[1] and not self.sft_weight
+        of_student = log_probs if can_reuse else self._log_probs(student[:, :shared])
+        divergence, gradient = self._divergence(of_student, self._log_probs(teacher[:, :shared]))
         values = {
             "loss": self.temperature**2 * divergence + self.sft_weight * cross_entropy,
             "divergence": divergence,
@@ -79,11 +82,13 @@ class DistillLoss:
             gradient.scatter_add_(1, targets[:, None], gradient.new_full((len(targets), 1), -self.sft_weight))
         return values, gradient
 
+    def _log_probs(self, logits: Tensor) -> Tensor:
+        """At the temperature. It overwrites `logits`."""
+        return (logits if self.temperature == 1 else logits.div_(self.temperature)).log_softmax(-1)
+
     def _divergence(self, student: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor]:
-        """Takes logits, and overwrites the teacher's. The gradient is by the student's logits over the temperature."""
+        """Takes log-probs, and overwrites them. The gradient is by the student's logits over the temperature."""
         between = BY_NAME[self.divergence]
-        student = (student if self.temperature == 1 else student / self.temperature).log_softmax(-1)
-        teacher = (teacher if self.temperature == 1 else teacher.div_(self.temperature)).log_softmax(-1)
         if self.top_k is None or self.top_k >= teacher.shape[1]:
             return between(student, teacher)
 

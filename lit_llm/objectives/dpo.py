@@ -57,7 +57,7 @@ class DPOModule(ModuleWithReference):
         self.loss = PairLoss(loss, beta, label_smoothing=label_smoothing, target_margin=target_margin)
         self.dpo_weight = dpo_weight
         self.sft_weight = sft_weight
-        self.settings.objective = self.loss.method
+        self.settings.objective = self.loss.method or self.objective
         if self.loss.uses_reference:
             self.use_reference(reference)
         else:

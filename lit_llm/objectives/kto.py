@@ -17,7 +17,7 @@ from lit_llm.data.partners import Mismatched, WithPartners
 from lit_llm.errors import require
 from lit_llm.objectives import losses
 from lit_llm.objectives.feedback_metrics import means_by_label, sums_by_label
-from lit_llm.objectives.label_balance import warn_of_imbalance, warn_of_lone_rows
+from lit_llm.objectives.label_balance import warn_of_imbalance, warn_of_lone_rows, warn_of_one_held_out_label
 from lit_llm.objectives.with_reference import ModuleWithReference
 from lit_llm.training.loss_normalization import Sums
 
@@ -61,6 +61,7 @@ class KTOModule(ModuleWithReference):
         self.undesirable_weight = undesirable_weight
         self.use_reference(reference)
         self.settings.data_checks.append(partial(warn_of_imbalance, desirable_weight, undesirable_weight))
+        self.settings.data_checks.append(warn_of_one_held_out_label)
         if loss == "kto":
             self.settings.extra_forwards = 1
             self.settings.data_checks.append(warn_of_lone_rows)
@@ -73,9 +74,10 @@ class KTOModule(ModuleWithReference):
         weights = torch.where(is_good, self.desirable_weight, self.undesirable_weight)
         of_rows = {
             "loss": weights * losses.kto(log_ratios, is_good, self._baseline, self.beta),
-            **({"kl": self._baseline.expand_as(log_ratios)} if self.loss == "kto" else {}),
             **sums_by_label(is_good, log_ratios, log_probs, self.beta),
         }
+        if self.loss == "kto":
+            of_rows["kl"] = self._baseline.expand_as(log_ratios)
         return Sums({"token_accuracy": correct & (batch.sides == CHOSEN)}, of_rows).map(Tensor.sum)
 
     def summarize(self, means: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Warns when one of KTO's two labels would outweigh the other."""
+"""KTO's warnings about its rows, such as that one label would outweigh the other."""
 
 from lit_llm import terminal
 from lit_llm.data.prepared import Prepared
@@ -24,6 +24,16 @@ def warn_of_imbalance(desirable_weight: float, undesirable_weight: float, prepar
         f"weigh {max(ratio, 1 / ratio):.3g} times as much as the others. To even that out, set "
         f"model.desirable_weight to {max(bad / good, 1):.4g} and model.undesirable_weight to {max(good / bad, 1):.4g}"
     )
+
+
+def warn_of_one_held_out_label(prepared: Prepared) -> None:
+    for name in ("validation", "test"):
+        good, bad = prepared.splits[name].label_counts()
+        if bool(good) != bool(bad):
+            terminal.warn(
+                f"every {name} row is labelled {'good' if good else 'bad'}, so its metrics cannot show whether the "
+                "model tells good answers from bad ones; hold out rows of both labels"
+            )
 
 
 def warn_of_lone_rows(prepared: Prepared) -> None:

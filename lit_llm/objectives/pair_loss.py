@@ -23,7 +23,7 @@ class PairLoss:
         self.name = named.__name__ if is_ours else f"{named.__module__}.{named.__qualname__}"
         self.uses_reference = self.function not in losses.WITHOUT_REFERENCE
         self.own_sft_weight = 1.0 if self.function is losses.orpo else 0.0
-        self.method = "ORPO" if self.function is losses.orpo else "DPO"
+        self.method = "ORPO" if self.function is losses.orpo else None  # a name, where the loss is no kind of DPO
         self._named = list(inspect.signature(self.function).parameters)[2:]
         for setting, value in settings.items():
             require(not value or setting in self._named, f"{setting} has no effect on the loss {self.name}")
@@ -42,6 +42,8 @@ class PairLoss:
 def _function(loss: str | Callable[..., Tensor]) -> Callable[..., Tensor]:
     if not isinstance(loss, str):
         return loss
+    advice = "it takes single answers, with --model KTOModule --data FeedbackData"
+    require(loss not in ("kto", "apo_zero"), f'the loss "{loss}" is not one of pairs; {advice}')
     try:
         function = losses.BY_NAME.get(loss) or (pkgutil.resolve_name(loss) if "." in loss else None)
     except (ImportError, AttributeError, ValueError) as error:

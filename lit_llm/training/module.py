@@ -22,7 +22,7 @@ from lit_llm.checkpoint import resume
 from lit_llm.checkpoint.differences import RunDescription
 from lit_llm.checkpoint.format import Checkpoint, as_module_state, weights_in
 from lit_llm.checkpoint.io import CheckpointFiles
-from lit_llm.compat.lightning import attached_trainer, forks_or_spawns
+from lit_llm.compat.lightning import attached_trainer, forget_training_metric, forks_or_spawns
 from lit_llm.data.module import PostTrainingData
 from lit_llm.errors import UserError, require
 from lit_llm.export.exporting import export_adapter, export_model
@@ -176,6 +176,7 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         self._frozen_models: list[FrozenModel] = []
         self._loop: LoopSettings | None = None  # of the latest fit
         self._has_built_optimizer = False
+        self._last_logged: set[str] = set()  # the names of the latest step's metrics
         self._checked_for: tuple[torch.device, str, int] | None = None
 
     # For objectives.
@@ -193,7 +194,7 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
 
         It is for a loss that depends on its whole step. Every rank must call it, as from `on_train_batch_start`.
         """
-        return self.runner.total(steps, values_of)
+        return self.runner.total(steps, values_of, is_part_of_step=self.trainer.training)
 
     def summarize(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
         """What to log, given the means of `measure`'s sums over a step or a split. An override may add their ratios."""
@@ -251,6 +252,10 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
     @property
     def frozen_forwards(self) -> list[Forward]:
         return [frozen.forward for frozen in self._frozen_models]
+
+    @property
+    def forward_only_batches(self) -> list[Batch]:
+        return self.runner.forward_only_batches
 
     @property
     def tuning(self) -> Tuning:
@@ -453,7 +458,11 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
     def optimizer_step(self, epoch: int, index: int, optimizer: Any, closure: Callable[[], Any] | None = None) -> None:
         assert closure is not None
         number = self.global_step + 1
-        self._log_at(number, self.runner.optimize(optimizer, closure))
+        metrics = self.runner.optimize(optimizer, closure)
+        for name in self._last_logged - metrics.keys():  # `summarize` may leave a metric out of a step
+            forget_training_metric(self.trainer, name)
+        self._last_logged = set(metrics)
+        self._log_at(number, metrics)
         self._learning_rate.set(number + 1, self.total_steps)
 
     def configure_gradient_clipping(

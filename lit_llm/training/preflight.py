@@ -152,8 +152,9 @@ def _check_frozen_inputs(frozen: FrozenSettings, prepared: Prepared) -> None:
     its_own = source.tokenizer.chat_template
     if template and its_own and its_own != (template.tokenizer.chat_template if template.is_own else template.text):
         terminal.note(
-            f"The {frozen.role} reads the rows in the run's chat template ({template.name}), and its own differs. "
-            f"To train in its own, set model.tokenizer to {source.name}, and no data.chat_template"
+            f"The {frozen.role} was made for another chat template than the run's ({template.name}), in which it will "
+            f"read the rows. To train in the {frozen.role}'s, set model.tokenizer to {source.name}, and no "
+            "data.chat_template"
         )
 
 

@@ -21,10 +21,15 @@ from lit_llm.training.setup import PlacedPolicy
 
 
 class StepRunner:
-    """A step is `begin` and then `optimize`, within which Lightning calls `next_loss` and `clip_gradients`."""
+    """A step is `begin` and then `optimize`, within which Lightning calls `next_loss` and `clip_gradients`.
+
+    Attributes:
+        forward_only_batches: The micro-batches that `total` has run for the current step.
+    """
 
     def __init__(self, placed: PlacedPolicy, measure: Callable[[Batch], Sums], summarize: Summarize) -> None:
         self.placed = placed
+        self.forward_only_batches: list[Batch] = []
         self._backend = placed.backend
         self._measure = measure
         self._summarize = summarize
@@ -59,6 +64,7 @@ class StepRunner:
 
         optimizer.step(closure=all_micro_batches)
         optimizer.zero_grad(set_to_none=not backend.keeps_gradients)
+        self.forward_only_batches = []
         if self._unchecked is not None:
             self._require_finite(*self._unchecked.tolist())
         if self._metrics["train/grad_norm"] is None:
@@ -106,12 +112,14 @@ class StepRunner:
         return evaluation_metrics(prefix, by_source, self._summarize)
 
     @torch.no_grad()
-    def total(self, steps: Iterable[Step], values_of: Callable[[Batch], Tensor]) -> Tensor:
+    def total(self, steps: Iterable[Step], values_of: Callable[[Batch], Tensor], is_part_of_step: bool) -> Tensor:
         """The sum of `values_of` over all micro-batches of all ranks, outside Lightning's steps."""
         backend = self._backend
         total = torch.zeros((), device=backend.device)
         with self.placed.patched():
             for step in steps:
+                if is_part_of_step:
+                    self.forward_only_batches += step.micro_batches
                 for batch in step.to(backend.device).micro_batches:
                     with backend.autocast():
                         values = backend.call(partial(values_of, batch))

@@ -8,8 +8,8 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.flop_counter import FlopCounterMode
 
-from lit_llm import SFTData, SFTModule, UserError
-from lit_llm.batch import Example, Step, Tokens
+from lit_llm import FeedbackData, KTOModule, SFTData, SFTModule, UserError
+from lit_llm.batch import Example, Tokens
 from lit_llm.callbacks import throughput
 from lit_llm.callbacks.throughput import Throughput, peak_flops
 from lit_llm.data.packing import Packer
@@ -44,6 +44,26 @@ def test_mfu_is_the_steps_work_over_its_time_and_the_peak(llama, rows, monkeypat
     assert curves["perf/tokens_per_second"] == [tokens[0] / 2]
 
 
+@pytest.mark.slow
+def test_mfu_counts_a_step_s_forward_pass_without_gradients_and_not_validation_s(llama, feedback, monkeypatch):
+    monkeypatch.setattr(throughput, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+    counter = FlopCounterMode(display=False)
+    counted = []
+
+    def stop(*_):
+        counter.__exit__(None, None, None)
+        counted.append(counter.get_total_flops() / 1e9)
+
+    counting = LambdaCallback(on_train_batch_start=lambda *_: counter.__enter__(), on_train_batch_end=stop)
+    wide = {"config_overrides": {"intermediate_size": 2048}, "random_init": True, "kernels": "plain"}
+    data = FeedbackData("feedback.jsonl", val_sources="feedback.jsonl", global_batch_size=2)
+    callbacks = [counting, Throughput(peak_tflops=0.001)]
+
+    curves = fit(KTOModule(llama, **wide), data, max_steps=2, val_check_interval=1, callbacks=callbacks)
+
+    assert curves["perf/mfu"] == pytest.approx(counted, rel=0.03)
+
+
 @pytest.mark.parametrize(("replicas", "stages", "share"), [(8, 1, 1), (2, 1, 1 / 4), (2, 2, 1 / 2)])
 def test_ranks_that_get_the_same_batches_share_their_work(replicas, stages, share):
     backend = SimpleNamespace(ranks=8, data_ranks=replicas, pipeline_stages=stages)
@@ -51,7 +71,7 @@ def test_ranks_that_get_the_same_batches_share_their_work(replicas, stages, shar
     model.model.norm = torch.nn.Linear(32, 32)
     batch = Packer().pack([Example((Tokens(np.arange(11), np.arange(11) > 0),))])
 
-    flops = throughput._own_flops(model, Step([batch], 1, 11, 10), backend)
+    flops = throughput._own_flops(model, [batch], backend)
 
     assert flops == share * 6 * 10 * (32 * 32 + (32 * 264 if stages == 1 else 0))
 

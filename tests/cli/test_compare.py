@@ -115,6 +115,35 @@ def test_pairs_get_the_preference_accuracy_of_plain_transformers(llama, pairs, e
 
 
 @pytest.mark.slow
+def test_an_orpo_run_is_judged_by_log_probs_per_token_and_a_dpo_run_beside_it_by_their_sums(llama, evaluate):
+    """Every answer becomes likelier, and the long rejected ones gain most in sum."""
+    pairs = [
+        {
+            "prompt": [{"role": "user", "content": f"{number}?"}],
+            "chosen": [{"role": "assistant", "content": "aaa"}],
+            "rejected": [{"role": "assistant", "content": "aab" * 10}],
+        }
+        for number in range(12)
+    ]
+    line = f"fit --model DPOModule --model.pretrained {llama} --data PreferenceData --model.optimizer.lr 0.01"
+    line += f" --data.sources {tiny.write('short.jsonl', pairs)} --data.val_sources short.jsonl"
+    for loss in ("orpo", "sigmoid"):
+        assert command(f"{line} --model.loss {loss} --trainer.default_root_dir {loss}") == 0
+
+    found, _ = evaluate("orpo sigmoid")
+
+    for folder, entry in zip((llama, "orpo/model", "sigmoid/model"), found["models"], strict=True):
+        model = AutoModelForCausalLM.from_pretrained(folder)
+        scores = [[plain.answer_score(model, row, side) for side in ("chosen", "rejected")] for row in pairs]
+        means = np.array([[(total / tokens).item() for total, tokens in sides] for sides in scores])
+        assert entry["metrics"]["preference_per_token"] == np.mean(means[:, 0] > means[:, 1])
+    assert found["models"][1]["differences"]["reward_accuracy"]["high"] < 0
+    of_orpo, of_dpo = found["verdicts"]
+    assert "preference per token went from" in of_orpo and "reward accuracy" not in of_orpo
+    assert "preference accuracy went from" in of_dpo
+
+
+@pytest.mark.slow
 def test_documents_get_a_loss_alone(llama, evaluate):
     rows = tiny.write("texts.jsonl", [{"text": f"text number {number}"} for number in range(6)])
     assert (

@@ -56,6 +56,20 @@ def test_the_forecast_counts_the_baseline_s_forward_pass(kto, check):
     with_baseline, without = (check(f"{kto} --gpu H100 --model.loss {loss}") for loss in ("kto", "apo_zero"))
 
     assert 1.1 < with_baseline["seconds_per_step"] / without["seconds_per_step"] < 1.5
+    flops = [found["mfu"] * found["seconds_per_step"] for found in (with_baseline, without)]
+    assert flops[0] / flops[1] == pytest.approx(4 / 3, rel=0.01)
+
+
+@pytest.mark.slow
+def test_held_out_rows_of_one_label_get_a_warning_and_bad_ones_have_no_token_accuracy(kto, feedback, check, capsys):
+    tiny.write("bad.jsonl", [row for row in feedback if not row["label"]])
+
+    (problem,) = check(f"{kto} --data.val_sources bad.jsonl --validation.monitor token_accuracy")["problems"]
+
+    assert "needs a validation row that is good" in problem
+    assert command(f"fit {kto} --trainer.default_root_dir run") == 0
+    assert command("evaluate run --data bad.jsonl") == 0
+    assert "every row is labelled bad, so a model that makes" in " ".join(capsys.readouterr().err.split())
 
 
 @pytest.mark.slow

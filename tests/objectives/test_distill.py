@@ -9,6 +9,7 @@ import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.plugins import MixedPrecision
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaForCausalLM
@@ -137,6 +138,17 @@ def test_other_tunings_and_precisions_start_near_the_plain_loss_and_lower_it(tun
 
     assert losses[0] == pytest.approx(plain.distill_loss(load(teacher))(load(llama), rows).item(), rel=0.02)
     assert losses[-1] < 0.97 * losses[0]
+
+
+@pytest.mark.slow
+def test_fp16_with_a_scaled_loss_stays_near_the_plain_loop(llama, teacher, rows):
+    precision = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256))
+
+    curves = fit(DistillModule(llama, teacher=teacher, **SGD), in_order(), plugins=precision)
+
+    losses, norms = plain.train(load(llama), rows, 4, loss_of=plain.distill_loss(load(teacher)))
+    assert curves["train/loss"] == pytest.approx(losses, rel=0.005)
+    assert curves["train/grad_norm"] == pytest.approx(norms, rel=0.01)
 
 
 def test_the_metrics_are_means_over_the_target_tokens(llama, teacher, rows):
@@ -340,9 +352,7 @@ def test_a_teacher_with_another_template_gets_a_note(llama, rows, capsys):
 
     trainer().validate(DistillModule(llama, teacher=teacher), datamodule=in_order(val_sources="chats.jsonl"))
 
-    assert "its own differs. To train in its own, set model.tokenizer to teacher" in " ".join(
-        capsys.readouterr().err.split()
-    )
+    assert "To train in the teacher's, set model.tokenizer to teacher" in " ".join(capsys.readouterr().err.split())
 
 
 @pytest.mark.slow

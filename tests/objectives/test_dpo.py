@@ -133,7 +133,8 @@ def test_a_loss_of_the_user_s_gets_the_values_that_it_names(loss, llama, pairs):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"loss": "kto"}, 'the loss "kto" is unknown; use sigmoid, hinge, ipo, simpo'),
+        ({"loss": "cpo"}, 'the loss "cpo" is unknown; use sigmoid, hinge, ipo, simpo'),
+        ({"loss": "kto"}, "it takes single answers, with --model KTOModule"),
         ({"loss": "hinge", "label_smoothing": 0.1}, "label_smoothing has no effect on the loss hinge"),
         ({"target_margin": 1}, "target_margin has no effect on the loss sigmoid"),
         ({"loss": "simpo", "reference": "other"}, "simpo has no reference"),

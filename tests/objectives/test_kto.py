@@ -105,15 +105,19 @@ def test_a_held_out_split_has_one_baseline_and_means_by_label(stage, prefix, tok
 def test_a_step_or_a_split_with_one_label_logs_nothing_of_the_other(llama, feedback, capsys):
     tiny.write("bad.jsonl", feedback[1:2])
     data = FeedbackData("feedback.jsonl", val_sources="bad.jsonl", global_batch_size=1, shuffle=False)
+    module = KTOModule(llama, tuning=LoRA(), optimizer={"lr": 0.01})
 
-    curves = fit(KTOModule(llama, tuning=LoRA(), optimizer={"lr": 0.01}), data, max_steps=3, val_check_interval=3)
+    curves = fit(module, data, max_steps=3, val_check_interval=3)
 
     assert all(torch.tensor(curves[tag]).isfinite().all() for tag in curves.points)
-    rejected = curves.points["train/log_prob_rejected"]
-    assert rejected == {2: rejected[2], 3: rejected[2]}
+    assert list(curves.points["train/log_prob_rejected"]) == [2]
+    assert list(curves.points["train/log_prob_chosen"]) == list(curves.points["train/token_accuracy"]) == [1, 3]
+    assert curves["train/reward_margin"] == []
+    assert module.history.state.last["train/log_prob_rejected"][0] == 2
     assert curves["val/kl"] == [0] and curves["val/reward_rejected"]
     assert curves["val/reward_chosen"] == curves["val/reward_margin"] == curves["val/token_accuracy"] == []
-    assert "the validation split has one row" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "the validation split has one row" in said and "every validation row is labelled bad" in said
 
 
 @pytest.mark.slow

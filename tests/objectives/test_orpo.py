@@ -46,6 +46,14 @@ def test_an_answer_that_the_model_is_sure_of_leaves_the_loss_and_its_gradient_fi
     assert loss[0] < loss[2] < loss[1] < loss[3]
 
 
+def test_a_subclass_keeps_the_name_of_its_objective_which_its_checkpoints_have(llama):
+    class Own(DPOModule):
+        objective = "own DPO"
+
+    assert Own(llama).settings.objective == "own DPO"
+    assert DPOModule(llama, loss="orpo").settings.objective == "ORPO"
+
+
 def test_a_reference_is_refused(llama):
     with pytest.raises(UserError, match="orpo has no reference"):
         DPOModule(llama, loss="orpo", reference="other")

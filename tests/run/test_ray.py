@@ -8,7 +8,7 @@ import torch
 
 from tests import ranks, tiny
 from tests.running import CONFIGS, board, weights
-from tests.strategies.runs import alone, line
+from tests.strategies.runs import SGD, alone, line
 
 pytestmark = pytest.mark.slow
 
@@ -59,6 +59,17 @@ def test_the_recipes_train_the_real_model_on_two_workers(recipe, more):
     losses = list(board("run")["train/loss"].values())
     assert len(losses) == 2 and sum(losses) / 2 < 2.3
     assert "2 x CPU" in said and Path("run/model/model.safetensors").exists()
+
+
+@pytest.mark.exhaustive
+def test_distillation_on_two_workers_gives_one_process_s_weights(llama, rows):
+    arguments = f"fit --model DistillModule --model.pretrained {llama} --model.teacher {tiny.saved('teacher', seed=1)}"
+    arguments += f" {SGD} --data.sources chats.jsonl --data.global_batch_size 4 --trainer.accelerator cpu"
+
+    code, said = run(f"{arguments} --ray.num_workers 2 --trainer.default_root_dir run")
+
+    assert code == 0, said
+    torch.testing.assert_close(weights("run"), weights(alone(arguments)), rtol=0, atol=2e-5)
 
 
 FAULTS = """
