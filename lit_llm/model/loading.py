@@ -360,5 +360,7 @@ def _explained(what: str, name: str) -> Iterator[None]:
         if "trust_remote_code" in str(error):
             advice = "set model.trust_remote_code, or for an export pass --trust_remote_code"
             raise UserError(f"{name} runs code of its own; if you trust it, {advice}") from error
+        if what == "tokenizer" and is_local and not any(path.glob("*token*")):
+            raise UserError(f"{name} holds no tokenizer; save the model's tokenizer there too") from error
         note = "" if is_local else " (it is no folder here, so the hub was asked)"
         raise UserError(f"cannot load the {what} {name}{note}: {first_line(error)}") from error

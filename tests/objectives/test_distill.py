@@ -419,6 +419,7 @@ def with_tokens(folder, *tokens):
         ("usual", "b", "", "its tokenizer has further tokens, such as '<b>'"),
         ("river", "usual", "", "it lacks 'river', which the data has"),
         ("usual", "short", "", "short was made for 64; lower data.max_length"),
+        ("usual", "bare", "", "bare holds no tokenizer; save the model's tokenizer there too"),
         ("usual", "./gone", "", "there is no model folder ./gone"),
         ("usual", "usual", "--trainer.devices 2 --config tensor", "which no rank has under model parallel"),
     ],
@@ -429,6 +430,7 @@ def test_what_cannot_work_is_refused_by_check_and_before_any_step(student, teach
         "b": lambda: with_tokens("b", "<b>"),
         "river": lambda: with_tokens("river", "river"),
         "usual": lambda: tiny.saved("usual"),
+        "bare": lambda: tiny.model().save_pretrained("bare"),
         "short": lambda: tiny.saved("short", "gpt2", max_position_embeddings=64),
     }
     for name in makers.keys() & {student, teacher}:
