@@ -67,7 +67,7 @@ def test_a_name_that_is_neither_a_folder_nor_on_the_hub_is_named(refusal, monkey
         ("--model.optimizer.lr fast", "model.optimizer.lr must be a number, not fast"),
         ("--data.overflow wrap", "data.overflow must be one of truncate, drop, not wrap"),
         ("--model.optimizer.lr -1", "optimizer.lr must be 0 or more, not -1.0"),
-        ("--model ORPOModule", "ORPO is --model DPOModule --model.loss orpo"),
+        ("--model ORPOModule", 'model: there is no class "ORPOModule"; ORPO is --model DPOModule --model.loss orpo'),
         ("--trainer.callbacks Foo", 'trainer.callbacks: there is no class "Foo"'),
         ("--seed_everything x", "seed_everything must be true or false, or a whole number, not x"),
         ("--model.optimizer sgd", "model.optimizer is a group of settings, as in --model.optimizer.name sgd"),

@@ -147,6 +147,6 @@ def test_an_outcome_follows_from_the_interval_and_the_rows(metric, change, outco
 )
 def test_sentences_are_judged_by_overlap_even_in_a_script_without_spaces(answer, headline):
     references = References([f"{answer} {number}" for number in range(3)])
-    base = ModelResult("base", "base", [], np.zeros((3, 2)))
+    models = [ModelResult(name, name, [], np.zeros((3, 2))) for name in ("base", "run")]
 
-    assert Evaluation("", None, references, [base], []).headline == headline
+    assert Evaluation("", None, references, models, []).headline == headline
