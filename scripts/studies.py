@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import distillation, features, predict, preferences, scaling, startup, tunings
+from benchmarks import distillation, features, predict, preferences, quality, scaling, startup, tunings
 from benchmarks.commands import Bench
 from benchmarks.workloads import read_rows
 
@@ -20,7 +20,7 @@ from lit_llm.errors import UserError
 STUDIES = {
     "rotation": tunings.short_rows,
     "bytes": tunings.device_bytes,
-    "quality": tunings.quality,
+    "quality": quality.quality,
     "estimate": tunings.memory_estimate,
     "strategies": scaling.memory_per_rank,
     "balance": scaling.balance,
@@ -42,14 +42,15 @@ def main() -> None:
     parser.add_argument("studies", nargs="+", choices=STUDIES, metavar="study")
     parser.add_argument("--data", help="a file or hub data set of SFT rows")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--plots", type=Path, default=Path(), help="the folder for a study's plot")
+    parser.add_argument("--results", type=Path, help="a folder that keeps quality's runs, so that it can be resumed")
     args = parser.parse_args()
     if not args.data and not ON_SAMPLES.issuperset(args.studies):
         parser.error("these studies need --data")
     rows = read_rows(args.data, pairs=False) if args.data else []
     for name in args.studies:
         with tempfile.TemporaryDirectory(prefix="lit-llm-study-") as folder:
-            print(f"\n{STUDIES[name](Bench(args.model, rows, Path(folder), args.plots))}", flush=True)
+            bench = Bench(args.model, args.data, rows, Path(folder), args.results or Path(folder))
+            print(f"\n{STUDIES[name](bench)}", flush=True)
 
 
 if __name__ == "__main__":

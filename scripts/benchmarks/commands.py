@@ -31,10 +31,13 @@ class Run:
 
 @dataclass(frozen=True)
 class Bench:
+    """`rows` are those of the source `data`. `results` is a folder that keeps the curves of long runs."""
+
     model: str
+    data: str
     rows: list[Row]
     folder: Path
-    plots: Path
+    results: Path
 
     def file(self, name: str, rows: list) -> str:
         return write_rows(rows, self.folder / name)
@@ -47,6 +50,15 @@ class Bench:
         self._call(f"fit --model.pretrained {self.model} {arguments} {_BARE} --trainer.default_root_dir {folder}")
         events = EventAccumulator(str(folder / "tensorboard"), size_guidance={"scalars": 0}).Reload()
         return Run({tag: {one.step: one.value for one in events.Scalars(tag)} for tag in events.Tags()["scalars"]})
+
+    def fit_once(self, name: str, arguments: str) -> Run:
+        """As `fit`, unless `results` has a run of this name already."""
+        path = self.results / f"{name}.json"
+        if not path.exists():
+            self.results.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(self.fit(arguments).curves))
+        stored = json.loads(path.read_text())
+        return Run({tag: {int(step): value for step, value in curve.items()} for tag, curve in stored.items()})
 
     def estimate_gb(self, arguments: str) -> float:
         return json.loads(self._call(f"check --model.pretrained {self.model} {arguments} {_BARE} --json"))["memory_gb"]

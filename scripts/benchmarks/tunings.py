@@ -1,7 +1,5 @@
 """Full, LoRA and Rotation side by side."""
 
-from pathlib import Path
-
 import lightning as L
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -13,7 +11,6 @@ from lit_llm.model.quantized_tensor import QuantizedTensor
 
 _ROTATION = "--model.tuning Rotation --model.tuning.max_active_params 30M --model.tuning.every_n_steps"
 _TUNINGS = {"Full": "", "LoRA": "--model.tuning LoRA", "Rotation": f"{_ROTATION} 1"}
-_RATES = {"Full": (5e-5, 2e-4), "LoRA": (5e-4, 2e-3), "Rotation": (2e-4, 6e-4)}
 
 
 def _estimated(bench: Bench, arguments: str, run: Run) -> list[str]:
@@ -52,41 +49,6 @@ def memory_estimate(bench: Bench) -> str:
     runs = estimated_runs(bench)
     rows = [[name, *_estimated(bench, arguments, bench.fit(arguments))] for name, arguments in runs.items()]
     return section("estimate: three steps of 8 rows, or a cycle of rotation", ["run", "peak GB", "estimate"], rows, [])
-
-
-def quality(bench: Bench) -> str:
-    """Validation loss, time and memory of each tuning at two rates, on 128 rows; with a plot."""
-    files = bench.file("train", bench.rows[:128]), bench.file("validation", bench.rows[128:160])
-    data = "--data.sources {} --data.val_sources {} --data.global_batch_size 8 --data.max_length 160".format(*files)
-    data += " --validation.every_n_steps 8 --model.schedule.name constant"
-    runs: dict[tuple[str, float], Run] = {}
-    rows = []
-    for name, tuning in _TUNINGS.items():
-        for rate in _RATES[name]:
-            arguments = f"{data} {tuning} --model.optimizer.lr {rate}"
-            runs[name, rate] = run = bench.fit(f"{arguments} --validation.at_start {not runs}")
-            rows.append([name, f"{rate:g}", f"{run.tokens_per_second:,.0f}", *_estimated(bench, arguments, run)])
-    start = next(iter(runs.values())).curves["val/loss"][0]
-    curves = {key: {0: start} | run.curves["val/loss"] for key, run in runs.items()}
-    best = min(curve[16] for (name, _), curve in curves.items() if name == "Full")
-    for row, curve in zip(rows, curves.values(), strict=True):
-        row[2:2] = f"{curve[16]:.4f}", f"{(start - curve[16]) / (start - best):.0%}"
-    _plot(curves, bench.plots / "tunings.svg")
-    columns = ["tuning", "rate", "val/loss", "of Full's gain", "tokens/s", "peak GB", "estimate"]
-    return section("quality: 16 steps of 8 rows", columns, rows, [f"Before training, val/loss is {start:.4f}."])
-
-
-def _plot(curves: dict[tuple[str, float], dict[int, float]], path: Path) -> None:
-    from matplotlib import rcParams
-    from matplotlib.figure import Figure
-
-    rcParams["svg.fonttype"] = "none"
-    axes = Figure(figsize=(6.4, 3.6), layout="constrained").add_subplot(xlabel="step", ylabel="val/loss")
-    for (name, rate), curve in curves.items():
-        style = {"color": f"C{list(_TUNINGS).index(name)}", "linestyle": "--" if rate == _RATES[name][0] else "-"}
-        axes.plot(list(curve), list(curve.values()), marker="o", label=f"{name}, {rate:g}", **style)
-    axes.legend(ncols=2)
-    axes.figure.savefig(path, metadata={"Date": None})
 
 
 class _Count(L.Callback):
