@@ -125,6 +125,13 @@ class ModuleSettings:
     def _on_meta_device(self) -> tuple[ParameterCounts, ActiveSet]:
         return count_parameters(self.source.meta_model(), self.tuning, run_seed())
 
+    def replace_tuning(self, tuning: Tuning) -> None:
+        if self.optimizer.lr is None:
+            self.lr = round(self.lr * tuning.lr_factor / self.given_tuning.lr_factor, 12)
+        self.given_tuning = tuning
+        for cached in ("tuning", "_on_meta_device"):
+            vars(self).pop(cached, None)
+
     def require_data_class(self, data: object) -> None:
         wanted = self.data_class.__name__
         problem = f"{self.module_name} needs {wanted} as its data, not {type(data).__name__}"

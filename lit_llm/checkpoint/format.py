@@ -131,6 +131,10 @@ class Checkpoint:
         return {"gradient_clip_val": told["gradient_clip_val"] or 0.0, "precision": told["precision"]} if told else {}
 
     @property
+    def active_set_state(self) -> dict[str, Any]:
+        return self.stored[KEY].get("active_set", {})
+
+    @property
     def best_validation(self) -> BestValidation:
         return BestValidation(**self.stored.get("callbacks", {}).get(SAVER_KEY, {}))
 
@@ -200,6 +204,7 @@ class Checkpoint:
 
     def restore(self, policy: Policy) -> None:
         """Get `policy` ready to take the weights."""
+        policy.active.load_state(self.active_set_state)
         policy.active.turn_to(max(self.step - 1, 0))  # the optimizer's state is that of the last step's active set
         self.policy.restore(policy, self.weights)
 
@@ -212,6 +217,7 @@ class Checkpoint:
             "format_version": FORMAT_VERSION,
             "module": settings.module_name,
             "policy": vars(SavedPolicy.of(policy)),
+            "active_set": policy.active.state(),
             "settings": {
                 "optimizer": asdict(settings.optimizer) | {"lr": settings.lr},
                 "schedule": asdict(settings.schedule),

@@ -28,6 +28,7 @@ class Resumption:
         changes: Each setting that differs, with its old value and its new.
         earlier_changes: Those of earlier resumes, which the checkpoint's weights have been through.
         restarts_validation: Whether the monitored metric now measures something else, so its old values are void.
+        kept_plan: How the turns of a rotation differ from those that a fresh start would choose.
     """
 
     step: int
@@ -35,6 +36,7 @@ class Resumption:
     changes: list[str]
     earlier_changes: list[str]
     restarts_validation: bool
+    kept_plan: str | None
 
     @property
     def dated_changes(self) -> list[str]:
@@ -46,6 +48,8 @@ class Resumption:
         if self.step < self.total_steps:
             for change in self.dated_changes:
                 terminal.warn(f"changed on resuming: {change}")
+            if self.kept_plan:
+                terminal.note(self.kept_plan)
             if self.restarts_validation:
                 terminal.note("Validation now measures something else: the best checkpoint and patience start afresh")
         elif self.changes or self.step > self.total_steps:
@@ -65,7 +69,23 @@ def decide(checkpoint: Checkpoint, now: RunDescription) -> Resumption:
         changes=differences.of_course(checkpoint, now) + of_validation,
         earlier_changes=checkpoint.history.changes,
         restarts_validation=bool(of_validation) and bool(now.data.validation_rows),
+        kept_plan=_kept_plan(checkpoint, now),
     )
+
+
+def _kept_plan(checkpoint: Checkpoint, now: RunDescription) -> str | None:
+    if not checkpoint.active_set_state:
+        return None
+    active_set = now.policy.active if now.policy else now.settings.active_set
+    return active_set.note_on_resuming(checkpoint.active_set_state, now.total_steps)
+
+
+def keep_released_defaults(checkpoint: Checkpoint, settings: ModuleSettings) -> None:
+    """Where the tuning is left to a default that has changed since the checkpoint's run began, keep the old one."""
+    tuning = settings.given_tuning.resuming(checkpoint.policy.tuning)
+    if tuning is not settings.given_tuning:
+        settings.replace_tuning(tuning)
+        terminal.note(f"The checkpoint's run began with the {type(tuning).__name__} defaults of 0.1.0, and keeps them")
 
 
 def has_other_layout(checkpoint: Checkpoint, settings: ModuleSettings, policy: Policy) -> bool:

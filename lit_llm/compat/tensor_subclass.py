@@ -15,7 +15,7 @@ def make_wrapper(subclass: type[Subclass], like: Tensor, device: torch.device) -
     return Tensor._make_wrapper_subclass(subclass, like.shape, like.stride(), dtype=like.dtype, device=device)
 
 
-def map_instances(subclass: type[Subclass], function: Callable[[Subclass], Tensor], arguments: Any) -> Any:
+def map_instances(subclass: type, function: Callable[[Any], Tensor], arguments: Any) -> Any:
     """An operator's nested `arguments`, with `function` applied to each `subclass`. torch's pytree is private."""
     return tree_map_only(subclass, function, arguments)
 

@@ -71,7 +71,10 @@ class Stopwatch:
 
     def _flops(self, *batches: Batch, backward: bool = True) -> float:
         tracers = self.tracer, *self.tracer.frozen
-        return sum(training_flops(tracer.model, batches, backward=backward) for tracer in tracers)
+        return sum(
+            training_flops(one.model, batches, backward=backward, sliced=one.active_set.sliced_shares())
+            for one in tracers
+        )
 
     def _seconds(self, costs: list[Cost]) -> float:
         return sum(cost.seconds(self.gpu, self.tf32) for cost in costs)

@@ -19,7 +19,7 @@ from lit_llm.forecast.synthetic import synthetic_batch
 from lit_llm.model.attention import Unsupported
 from lit_llm.model.forward import Forward
 from lit_llm.model.kernels.fusing import Fusing, Kernels
-from lit_llm.model.layers import checkpoint_layers, excerpt, weights_outside
+from lit_llm.model.layers import checkpoint_layers, excerpt
 from lit_llm.model.loading import ModelSource
 from lit_llm.model.logits import ChunkLoss, summed_over_chunks
 from lit_llm.model.scoring import CHUNK_LOGITS, LogitMap
@@ -28,6 +28,7 @@ from lit_llm.model.towers import put_back, set_aside
 from lit_llm.model.working_weights import working_weights
 from lit_llm.trainer_settings import DTYPES, TrainerSettings
 from lit_llm.tuning import Rotation, Tuning
+from lit_llm.tuning.active import ActiveSet
 from lit_llm.tuning.base import tuned
 from lit_llm.tuning.frozen import FrozenSettings
 from lit_llm.tuning.quantized import ParameterSlots
@@ -103,8 +104,12 @@ class Tracer:
         """Whether all the models do."""
         return all(tracer.forward.supports_trees for tracer in (self, *self.frozen))
 
-    @cached_property
+    @property
     def model(self) -> PreTrainedModel:
+        return self.active_set.model  # type: ignore[return-value]
+
+    @cached_property
+    def active_set(self) -> ActiveSet:
         """With the weights that train at the first step. A rotation's embeddings and head train too: the worst case."""
         meta_model = self.source.meta_model(self._dtype(trains=not self.tuning.freezes_base))
         with torch.random.fork_rng([]):
@@ -118,11 +123,11 @@ class Tracer:
         set_aside(model, towers)
         tuning = replace(self.tuning, masters_folder=None) if isinstance(self.tuning, Rotation) else self.tuning
         active = tuning.active_set(model, seed=0)
-        for weight in set(weights_outside(model)) & set(active.trainable.values()):
-            weight.requires_grad_(True)
+        active.activate_worst_case()
         active.place(_CPU, settle=lambda weight, device: None)
         checkpoint_layers(model, self.checkpointing, self.source.name, context_fn=self._checkpoint_contexts)
-        return model.train()
+        model.train()
+        return active
 
     @cached_property
     def forward(self) -> Forward:
@@ -186,7 +191,8 @@ class Tracer:
         backward: bool = True,
     ) -> Trace:
         forward = self._on_fake_tensors(model, forward)
-        for weight in model.parameters():
+        outside_model = self.active_set.outside_model or nn.Module()
+        for weight in (*model.parameters(), *outside_model.parameters()):
             weight.grad = torch.empty_like(weight) if weight.requires_grad and not is_first else None
         meter = Meter(self._fake_mode, model.config.get_text_config().hidden_size, self.tensor_ranks)
         at_head = []
@@ -200,6 +206,7 @@ class Tracer:
             stack.enter_context(self._autocast_rules())
             if self._has_working_weights:
                 stack.enter_context(working_weights(model, with_frozen_linears=not self.checkpointing))
+            stack.enter_context(self.active_set.training_step())
             casts = len(meter.costs)
             working = meter.live
             head = model.get_output_embeddings()

@@ -5,7 +5,7 @@ trains, and once more if any earlier weight trains. Recomputation by gradient ch
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,9 +21,18 @@ from lit_llm.model.tree import Tree
 
 
 def training_flops(
-    model: PreTrainedModel, batches: Iterable[Batch], runs_head: bool = True, backward: bool = True
+    model: PreTrainedModel,
+    batches: Iterable[Batch],
+    runs_head: bool = True,
+    backward: bool = True,
+    sliced: Mapping[nn.Module, float] | None = None,
 ) -> float:
-    """The forward pass of `batches`, and the backward pass for the weights that train now. It reads no values."""
+    """The forward pass of `batches`, and the backward pass for the weights that train now. It reads no values.
+
+    Args:
+        sliced: For a frozen embedding or head, the share of its rows that train as slices.
+    """
+    sliced = sliced if sliced and backward else {}
     batches = [batch for batch in batches if not batch.is_dummy]
     tokens = sum(len(batch.input_ids) for batch in batches)
     targets = sum(len(batch.targets) for batch in batches) if runs_head else 0
@@ -41,10 +50,10 @@ def training_flops(
     for path, module in _post_order(model):
         if module not in lookups and not isinstance(module, nn.Embedding | SetAside):
             rows = targets if module in head else tokens * (active_share if "experts" in path else 1)
-            matmuls = 2 if gradient_flows else 1
+            matmuls = (2 if gradient_flows else 1) + sliced.get(module, 0)
             for size, trains in _matrices(module):
                 total += 2 * rows * size * (matmuls + 1 if backward and trains else matmuls)
-        gradient_flows = gradient_flows or (backward and _trains(module))
+        gradient_flows = gradient_flows or (backward and _trains(module)) or module in sliced
         if _attends(module, config):
             own_config = configs[(getattr(module, "layer_idx", None) or 0) % len(configs)]
             window = _window(module, own_config)

@@ -49,19 +49,17 @@ def summed_over_chunks(loss: ChunkLoss, targets: Tensor, policy: LazyLogits, *fr
 
 def _with_plain_head(policy: LazyLogits, chunks: list[slice], of_chunk: Callable) -> dict[str, Tensor]:
     """Forms the gradients while a chunk's logits are in memory, so that the backward pass only scales them."""
-    inputs = policy.hidden, policy.head.weight, policy.head.bias
-    needed = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in inputs]
+    head = ChunkedHead(policy.hidden, policy.head.weight, policy.head.bias, with_gradients=torch.is_grad_enabled())
     parts = []
     with torch.no_grad():
-        head = ChunkedHead(*inputs, needed)
         for chunk in chunks:
-            sums, gradient = of_chunk(head.output(chunk), chunk, any(needed))
+            sums, gradient = of_chunk(head.output(chunk), chunk, head.has_gradients)
             if gradient is not None:
                 head.add_gradients(chunk, gradient)
             del gradient  # freed before the next chunk is computed
             parts.append(sums)
     total = _total(parts)
-    return total | {"loss": _KnownGradients.apply(total["loss"], head.gradients, *inputs)}
+    return total | {"loss": _KnownGradients.apply(total["loss"], head.gradients, *head.inputs)}
 
 
 def _with_adapted_head(policy: LazyLogits, chunk: slice, of_chunk: Callable) -> dict[str, Tensor]:

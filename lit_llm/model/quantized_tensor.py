@@ -55,6 +55,13 @@ class QuantizedStorage:
         else:
             self.values, self.scales = bnb.quantize_4bit(rows, quant_type="nf4", compress_statistics=True)
 
+    def quantize_rows(self, rows: slice, weight: Tensor) -> None:
+        """Replace some rows of an 8-bit matrix, in which each row has its own scale."""
+        part = QuantizedStorage(8, weight.shape, self.device)
+        part.quantize(weight)
+        self.values[rows] = part.values
+        self.scales[rows] = part.scales
+
     def dequantize(self) -> Tensor:
         from bitsandbytes import functional as bnb
 

@@ -1,6 +1,5 @@
 """Log-probs of the target tokens, a chunk at a time, so that memory never grows with tokens times vocabulary."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from lit_llm.model.kernels.accumulating import add_matmul
 from lit_llm.model.kernels.cpu_matmul import matmul
 from lit_llm.model.kernels.fusing import Fusing, log_prob_kernel
+from lit_llm.model.sliced_weight import SlicedWeight, whole_and_slices
 
 # Logits in a chunk. A GPU needs larger matmuls to be kept busy.
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
@@ -49,16 +49,24 @@ class ChunkedHead:
     """A linear head on `hidden` [targets, width], applied a chunk at a time and outside autograd.
 
     Attributes:
-        gradients: By `hidden`, `weight` and `bias`, in fp32, summed so far. None for one that is not needed.
+        inputs: `hidden`, `bias` and `weight`, and then the slices of a sliced weight.
+        gradients: By each of the `inputs`, in fp32, summed so far. None for one that is not needed.
     """
 
+    @torch.no_grad()
     def __init__(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, needs_gradient: Sequence[bool] = (False,) * 3
+        self, hidden: Tensor, weight: Tensor | SlicedWeight, bias: Tensor | None, with_gradients: bool = False
     ) -> None:
+        weight, slices = whole_and_slices(weight)
+        self.inputs = hidden, bias, weight, *(part for _, part in slices)
+        self._rows = slice(None), *(rows for rows, _ in slices)
         self.gradients = [
-            torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and needed else None
-            for tensor, needed in zip((hidden, weight, bias), needs_gradient, strict=True)
+            torch.zeros_like(one, dtype=torch.float32)
+            if with_gradients and one is not None and one.requires_grad
+            else None
+            for one in self.inputs
         ]
+        self.has_gradients = any(gradient is not None for gradient in self.gradients)
         if torch.is_autocast_enabled(hidden.device.type):
             weight = weight.to(torch.get_autocast_dtype(hidden.device.type))
         self._hidden = hidden
@@ -70,13 +78,14 @@ class ChunkedHead:
         return matmul(self._hidden[chunk].to(self._weight.dtype), self._weight.T, self._bias)
 
     def add_gradients(self, chunk: slice, d_output: Tensor) -> None:
-        d_hidden, d_weight, d_bias = self.gradients
+        d_hidden, d_bias, *d_weights = self.gradients
         dtype = self._weight.dtype
         d_output = d_output.to(dtype)
         if d_hidden is not None:
             d_hidden[chunk] = matmul(d_output, self._weight)
-        if d_weight is not None:
-            add_matmul(d_weight, d_output.T, self._hidden[chunk].to(dtype))
+        for rows, d_weight in zip(self._rows, d_weights, strict=True):
+            if d_weight is not None:
+                add_matmul(d_weight, d_output[:, rows].T, self._hidden[chunk].to(dtype))
         if d_bias is not None:
             d_bias += d_output.sum(0, dtype=torch.float32)
 
@@ -98,10 +107,11 @@ def from_hidden(
 ) -> Scores:
     """Score `targets` [targets] by `hidden` [targets, width]. With `summed`, give only the log-probs' sum."""
     grad_enabled = torch.is_grad_enabled()
-    head_trains = grad_enabled and any(weight.requires_grad for weight in head.parameters())
+    is_sliced = isinstance(getattr(head, "weight", None), SlicedWeight)
+    head_trains = grad_enabled and (is_sliced or any(weight.requires_grad for weight in head.parameters()))
     if type(head) is nn.Linear and (summed or not head_trains):
-        settings = logit_map, summed, grad_enabled, fusing
-        return Scores(*_ChunkedLogProbs.apply(hidden, head.weight, head.bias, targets, *settings))
+        chunked = ChunkedHead(hidden, head.weight, head.bias, with_gradients=grad_enabled)
+        return Scores(*_ChunkedLogProbs.apply(chunked, targets, logit_map, summed, fusing, *chunked.inputs))
 
     # For an adapted head, or a head that trains on unequally weighted tokens, the backward pass recomputes each chunk.
     # The head's hooks are bypassed, since they may communicate and ranks have different numbers of chunks.
@@ -121,23 +131,19 @@ class _ChunkedLogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
+        head: ChunkedHead,
         targets: Tensor,
         logit_map: LogitMap,
         summed: bool,
-        grad_enabled: bool,
         fusing: Fusing | None,
+        *inputs: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        needs_gradient = [needed and grad_enabled for needed in ctx.needs_input_grad[:3]]
-        head = ChunkedHead(hidden, weight, bias, needs_gradient)
         log_probs = torch.empty_like(targets, dtype=torch.float32)
         correct = torch.empty_like(targets, dtype=torch.bool)
-        size = chunk_size(hidden.device, logit_map.vocabulary, logit_map.chunk_logits)
+        size = chunk_size(targets.device, logit_map.vocabulary, logit_map.chunk_logits)
         for start in range(0, len(targets), size):
             chunk = slice(start, start + size)
-            scores, d_output = _scored(head.output(chunk), targets[chunk], logit_map, any(needs_gradient), fusing)
+            scores, d_output = _scored(head.output(chunk), targets[chunk], logit_map, head.has_gradients, fusing)
             log_probs[chunk], correct[chunk] = scores
             if d_output is not None:
                 head.add_gradients(chunk, d_output)
@@ -152,7 +158,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
         factor = upstream[0][:, None] if upstream[0].ndim else upstream[0]
         gradients = [None if gradient is None else gradient.mul_(factor) for gradient in ctx.gradients]
         del ctx.gradients
-        return *gradients, None, None, None, None, None
+        return None, None, None, None, None, *gradients
 
 
 def _scored(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lit_llm import terminal
+from lit_llm.checkpoint.format import Checkpoint
 from lit_llm.errors import UserError, require
 from lit_llm.forecast.gpus import gpu_named
 from lit_llm.forecast.memory import SHARE_TO_FILL, gigabytes, rough_line
@@ -21,7 +22,7 @@ from lit_llm.training import preflight
 _UNITS = {"": 1e9, "G": 1e9, "GB": 1e9, "GIB": 2**30, "M": 1e6, "MB": 1e6, "MIB": 2**20, "TB": 1e12, "KB": 1e3}
 # The keys of `--json`, each null where it is not known.
 _FIGURES = (
-    *("rows", "steps", "steps_per_epoch", "path", "micro_batch_tokens", "largest_micro_batch"),
+    *("rows", "steps", "steps_per_epoch", "cycles", "path", "micro_batch_tokens", "largest_micro_batch"),
     *("memory_gb", "memory_parts_gb", "disk_gb", "fits_with", "mfu", "seconds_per_step", "hours", "note"),
 )
 _PART_LABELS = {"working_weights": "working weights", "scoring": "logits and temporaries"}
@@ -70,7 +71,7 @@ class Findings:
             check_callbacks(dry_run)
         if "Rows" in self.lines:
             with noted():
-                self._steps(dry_run)
+                self._steps(dry_run, path)
             with noted():
                 self._start(dry_run, path)
         if can_launch and {"Model", "Steps"} <= self.lines.keys() and dry_run.steps:
@@ -95,7 +96,7 @@ class Findings:
             preflight.check_data(config.model, data.prepared)
         config.require_validation_rows()
 
-    def _steps(self, dry_run: DryRun) -> None:
+    def _steps(self, dry_run: DryRun, path: Path | None) -> None:
         settings = dry_run.config.model
         steps = dry_run.steps
         self.lines["Tokens"] = report.tokens_line(dry_run.config.data.prepared, dry_run.plan)
@@ -104,7 +105,13 @@ class Findings:
             "steps": steps if math.isfinite(steps) else None,
             "steps_per_epoch": dry_run.plan.steps_per_epoch,
         }
-        preflight.check_schedule(settings.schedule, settings.active_set, steps)
+        active_set = settings.active_set
+        active_set.plan(steps)
+        if path is not None:
+            active_set.load_state(Checkpoint.read(path).active_set_state)
+        self.lines |= report.turns_line(active_set, steps)
+        self.figures["cycles"] = active_set.cycles(steps)
+        preflight.check_schedule(settings.schedule, active_set, steps)
 
     def _start(self, dry_run: DryRun, path: Path | None) -> None:
         resumption = dry_run.check_start(path, self._objective_settings)

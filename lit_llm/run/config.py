@@ -10,7 +10,7 @@ from lit_llm.callbacks.checkpoints import CheckpointOptions
 from lit_llm.callbacks.profiler import ProfileOptions
 from lit_llm.callbacks.validation import ValidationOptions
 from lit_llm.checkpoint.format import Checkpoint
-from lit_llm.checkpoint.resume import chosen, resume_from
+from lit_llm.checkpoint.resume import chosen, keep_released_defaults, resume_from
 from lit_llm.data.module import PostTrainingData
 from lit_llm.errors import require
 from lit_llm.export.options import ExportOptions
@@ -53,6 +53,7 @@ class RunConfig:
         if path is not None:
             checkpoint = Checkpoint.read(path)
             self.data.keep_date(checkpoint.data_state)
+            keep_released_defaults(checkpoint, self.model)
             step = checkpoint.step
         self.data.prepare(self.model.source.tokenizer, self.model.max_positions)
         self.data.require_rows(stage)

@@ -22,6 +22,7 @@ from lit_llm.strategies.names import backend_of
 from lit_llm.terminal import abridged, counted
 from lit_llm.trainer_settings import TrainerSettings
 from lit_llm.training.memory import memory_estimate
+from lit_llm.tuning.active import ActiveSet
 from lit_llm.tuning.parameter_counts import ParameterCounts
 
 _EXAMPLES_TO_SAMPLE = 1000  # the saving by sharing is measured on the first steps that hold this many
@@ -46,6 +47,7 @@ class Report(L.Callback):
             Rows=rows_line(module.data.prepared),
             Tokens=tokens_line(module.data.prepared, module.data.plan) + _sharing(module),
             Steps=steps_line(module.settings, module.data.plan, module.total_steps, module.follows_schedule),
+            **turns_line(module.policy.active, module.total_steps),
             Device=_device(trainer, module),
             Folder=f"{self.folder.path}{resumed}",
         )
@@ -190,6 +192,11 @@ def steps_line(settings: ModuleSettings, plan: Plan, total: float, follows_sched
     if not follows_schedule:
         rate = "the module's own optimizer"
     return f"{length if math.isfinite(total) else f'each of {size}, until stopped'}; {rate}"
+
+
+def turns_line(active_set: ActiveSet, total: float) -> dict[str, str]:
+    summary = active_set.summary(total)
+    return {"Turns": summary} if summary else {}
 
 
 def _device(trainer: L.Trainer, module: ModuleView) -> str:

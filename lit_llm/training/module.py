@@ -372,6 +372,8 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         if self.is_fitting:
             self.policy.chat = trained_chat(prepared) or self.policy.chat
             self.train()
+            if self.global_step == 0:
+                self.policy.active.plan(self.total_steps)
         self.policy.set_towers_aside()
         backend.materialize(self.policy)
         backend.rewrap()
@@ -388,6 +390,7 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         self._policy = policy
         self.settings.source = policy.source
         self.model = policy.model
+        self.outside_model = policy.active.outside_model  # where DDP finds it
         checkpoint_layers(self.model, self.settings.gradient_checkpointing, policy.source.name)
 
     def configure_optimizers(self) -> Optimizer:
@@ -436,6 +439,7 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         preflight.warn_of_rounding(self.backend.precision)
         if not self.follows_schedule:
             preflight.check_own_optimizer(self.trainer.optimizers, self.policy, self.backend)
+        self.policy.active.prepare_optimizer(self.trainer.optimizers[0])
         self._learning_rate = LearningRate(
             self.trainer.optimizers[0],
             self.settings,
@@ -526,6 +530,9 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         if attached_trainer(self):
             self.data.keep_date(saved.data_state)
             self.data.attach(self.trainer.state.fn or "validate", self.tokenizer, self.settings.max_positions)
+            resume.keep_released_defaults(saved, self.settings)
+            if self.policy.tuning.resuming(saved.policy.tuning) is not self.policy.tuning:
+                self._build_again(self.source.as_in_0_1)
             if resume.has_other_layout(saved, self.settings, self.policy):
                 self._build_again(saved.policy.as_in_0_1)
         if self.is_fitting:

@@ -82,6 +82,7 @@ def source_to_rebuild(policy: Policy, as_in_0_1: bool) -> ModelSource:
         terminal.note("The checkpoint is from lit-llm 0.1.0, so the run keeps the weights and LoRA targets that it had")
     if isinstance(policy.model, PeftModel) and not isinstance(policy.source.pretrained, str):
         policy.model.unload()  # a model that was passed in built cannot be loaded again
+    policy.active.undo()
     put_back(policy.model)
     for name in policy.towers:
         policy.model.get_submodule(name).requires_grad_()

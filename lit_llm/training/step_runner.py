@@ -55,14 +55,16 @@ class StepRunner:
     def optimize(self, optimizer: Optimizer, forward_backward: Callable[[], Any]) -> dict[str, Any]:
         """Run all micro-batches, update the weights, and give the step's metrics."""
         backend = self._backend
+        active = self.placed.policy.active
 
         def all_micro_batches() -> Any:
             # Dropout's masks depend on the step's number alone, so resuming needs no random state.
             seeding = seeded(run_seed(), "step", self._number, backend.data_rank, device=backend.device)
-            with self.placed.patched(), seeding:
+            with self.placed.patched(), active.training_step(), seeding:
                 return backend.run_micro_batches(forward_backward, len(self._waiting))
 
         optimizer.step(closure=all_micro_batches)
+        active.after_step()
         optimizer.zero_grad(set_to_none=not backend.keeps_gradients)
         self.forward_only_batches = []
         if self._unchecked is not None:

@@ -69,6 +69,10 @@ class Tuning:
         """The tuning whose `apply` chooses the weights that it chose in 0.1.0, for a checkpoint of that release."""
         return self
 
+    def resuming(self, saved: dict[str, Any]) -> Self:
+        """The tuning with which to open a checkpoint whose own is described by `saved`, if a default has changed."""
+        return self
+
     def summary(self, model: PreTrainedModel) -> str | None:
         """For the plan before training: the parts that `apply` has chosen, where that is not plain from its name."""
         return None

@@ -3,10 +3,12 @@
 import math
 import re
 import tempfile
-from dataclasses import dataclass
+from collections import defaultdict
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -20,10 +22,13 @@ from lit_llm.terminal import abridged, counted, warn
 from lit_llm.tuning.active import ActiveSet
 from lit_llm.tuning.base import Tuning
 from lit_llm.tuning.quantized import ParameterSlots, quantizable, quantized_parameter
-from lit_llm.tuning.rotation_groups import Group, groups_of
+from lit_llm.tuning.rotation_groups import Group, groups_of, with_slices
 from lit_llm.tuning.rotation_schedule import RotationSchedule
+from lit_llm.tuning.rotation_slices import ActiveSlices, TableSlice, replace_tables
 
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9}
+_RELEASED_TURN = 50  # the default of every_n_steps in 0.1.0
+_LONGEST_TURN = 50
 
 
 @dataclass
@@ -32,7 +37,8 @@ class Rotation(Tuning):
 
     Attributes:
         max_active_params: The budget, as in 400M or 1.5B. By default a tenth of the model, or its largest group.
-        every_n_steps: Optimizer steps between exchanges.
+        every_n_steps: Optimizer steps between exchanges. By default this follows from the run's length. Setting it
+            also makes neighbouring layers active together, and keeps the embeddings and the head whole.
         churn: The share of the active set that leaves at an exchange, from 0 to 1.
         quantize_inactive: Keep inactive matrices as int8 on the device, and their master weights on the CPU.
         masters_folder: Map those master weights from files in this folder, instead of holding them in CPU memory.
@@ -41,7 +47,7 @@ class Rotation(Tuning):
     """
 
     max_active_params: int | float | str | None = None
-    every_n_steps: int = 50
+    every_n_steps: int | None = None
     churn: float = 1.0
     quantize_inactive: bool = False
     masters_folder: str | None = None
@@ -54,7 +60,8 @@ class Rotation(Tuning):
 
     def __post_init__(self) -> None:
         self.max_active_params = None if self.max_active_params is None else _parse_count(self.max_active_params)
-        require(self.every_n_steps >= 1, f"Rotation's every_n_steps must be at least 1, not {self.every_n_steps}")
+        has_steps = self.every_n_steps is None or self.every_n_steps >= 1
+        require(has_steps, f"Rotation's every_n_steps must be at least 1, not {self.every_n_steps}")
         require(0 <= self.churn <= 1, f"Rotation's churn is a share from 0 to 1, not {self.churn}")
         require(self.quantize_inactive or not self.masters_folder, "Rotation's masters_folder needs quantize_inactive")
         if self.quantize_inactive:
@@ -69,41 +76,65 @@ class Rotation(Tuning):
             warn(f"the embeddings of {counted(len(new_tokens), 'new token')} stay untrained; set train_non_linear")
         return model
 
+    def resuming(self, saved: dict[str, Any]) -> Self:
+        was_released_default = saved.get("init_args", {}).get("every_n_steps") == _RELEASED_TURN
+        if self.every_n_steps is None and was_released_default:
+            return replace(self, every_n_steps=_RELEASED_TURN)
+        return self
+
     def active_set(self, model: PreTrainedModel, seed: int) -> "RotatingSet":
         return RotatingSet(model, self, seed)
 
-    def budget(self, groups: list[Group]) -> int:
+    def groups(self, model: PreTrainedModel) -> list[Group]:
+        groups = groups_of(model, self.train_non_linear)
         require(groups, "Rotation finds no weights to train in this model")
+        holds_all = int(self.max_active_params or 0) >= sum(group.size for group in groups)
+        return groups if self.every_n_steps or holds_all else with_slices(groups, model)
+
+    def budget(self, groups: list[Group]) -> int:
         largest = max(groups, key=lambda group: group.size)
         budget = int(self.max_active_params or max(sum(group.size for group in groups) // 10, largest.size))
         in_millions = f" ({math.ceil(largest.size / 1e5) / 10}M)" if largest.size > 1e6 else ""
+        could_be_sliced = self.every_n_steps and largest.name in ("embeddings", "head")
+        remedy = ". Without every_n_steps, that group is cut into slices" if could_be_sliced else ""
         require(
             budget >= largest.size,
             f"max_active_params is {budget:,}, below the largest group ({largest.name}); "
-            f"the least budget that works is {largest.size}{in_millions}",
+            f"the least budget that works is {largest.size}{in_millions}{remedy}",
         )
         return budget
 
 
 class RotatingSet(ActiveSet):
-    """Exchanges the active groups. The optimizer holds every weight, and skips those that have no gradient."""
+    """Exchanges the active groups. The optimizer holds every weight, and skips those that have no gradient.
+
+    Attributes:
+        turn: The steps between two exchanges.
+    """
 
     def __init__(self, model: PreTrainedModel, settings: Rotation, seed: int) -> None:
         self.settings = settings
-        self.groups = groups_of(model, settings.train_non_linear)
+        self.groups = settings.groups(model)
         sizes = [group.size for group in self.groups]
-        self.schedule = RotationSchedule(sizes, settings.budget(self.groups), settings.churn, seed)
+        spread = settings.every_n_steps is None
+        self.schedule = RotationSchedule(sizes, settings.budget(self.groups), settings.churn, seed, spread)
+        self.turn = settings.every_n_steps or _LONGEST_TURN
         self._masters = list(model.parameters())
         self._slots = ParameterSlots(model)
         self._quantizable = set(quantizable(model) if settings.quantize_inactive else [])
+        self._parts = _parts_of(self.groups)
+        self._tables = {part.table for part in self._parts}
+        self._slices = ActiveSlices()
+        self.outside_model = self._slices if self._parts else None
         self._device: torch.device | None = None
         self._period = 0
-        rotating = {weight for group in self.groups for weight in group.weights}
+        rotating = _whole_weights(self.groups) | self._tables
         for weight in self._masters:
             weight.requires_grad_(weight in rotating)
         super().__init__(model)  # records all the rotating weights as trainable
-        for weight in rotating - self._active_weights():
+        for weight in rotating - _whole_weights(self._active_groups()):
             weight.requires_grad_(False)
+        self._slices.hold(_parts_of(self._active_groups()))
 
     def place(self, device: torch.device, settle: Settle) -> None:
         self._device = device
@@ -111,25 +142,62 @@ class RotatingSet(ActiveSet):
         for weight in self._masters:
             self._place_weight(weight)
         move_buffers(self.model, device)
+        self._read_slices()
+
+    def undo(self) -> None:
+        for weight in self.trainable.values():
+            weight.requires_grad_(True)
+        for weight in self._masters:
+            self._slots.swap(weight, weight)
+
+    def plan(self, total_steps: float) -> None:
+        self.turn = self._turn_for(total_steps)
+
+    def state(self) -> dict[str, Any]:
+        return {"turn": self.turn}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.turn = state.get("turn", self.turn)
+
+    def note_on_resuming(self, state: dict[str, Any], total_steps: float) -> str | None:
+        fresh = self._turn_for(total_steps)
+        if state.get("turn", fresh) == fresh or not self._rotates:
+            return None
+        stored = counted(state["turn"], "step")
+        return f"Rotation keeps the turns of {stored} that this run began with; a fresh start would choose {fresh:,}"
+
+    def prepare_optimizer(self, optimizer: Optimizer) -> None:
+        replace_tables(optimizer, self._parts)
 
     def turn_to(self, step: int, optimizer: Optimizer | None = None) -> bool:
         if self.settings.empty_cache and self._device and self._device.type != "cpu":
             torch.accelerator.empty_cache()
-        period = step // self.settings.every_n_steps
-        if period == self._period:
-            return False
-        before = self._active_weights()
-        self._period = period
-        now = self._active_weights()
-        for weight in before - now:
-            # A weight that returns later starts afresh, with the bias correction of a first step.
-            if optimizer is not None:
-                optimizer.state.pop(weight, None)
-            weight.grad = None
-        for weight in (*(before - now), *(now - before)):  # the leaving weights first, to free their memory
-            weight.requires_grad = weight in now
-            self._place_weight(weight)
-        return before != now
+        has_changed = self._exchange(step // self.turn, optimizer)
+        self._read_slices()  # a checkpoint may have been loaded into their tables
+        return has_changed
+
+    def training_step(self) -> AbstractContextManager:
+        return self._slices.taking_gradients()
+
+    def after_step(self) -> None:
+        for part in self._slices.parts:
+            part.write()
+
+    def activate_worst_case(self) -> None:
+        super().activate_worst_case()
+        parts = self._slices.parts
+        without_slice = self._tables - {part.table for part in parts}
+        one_of_each = {part.table: part for part in self._parts if part.table in without_slice}
+        self._slices.hold([*parts, *one_of_each.values()])
+        for table in self._tables:
+            table.requires_grad_(False)
+
+    def sliced_shares(self) -> dict[nn.Module, float]:
+        shares: dict[nn.Module, float] = defaultdict(float)
+        for part in self._slices.parts:
+            for owner in part.owners:
+                shares[owner] += len(part.weight) / len(part.table)
+        return dict(shares)
 
     def most_active(self) -> int:
         return min(self.settings.budget(self.groups), sum(group.size for group in self.groups))
@@ -148,27 +216,78 @@ class RotatingSet(ActiveSet):
     def description(self) -> str:
         return "\n".join(f"{group.name}: {abridged(group.size)}" for group in self._active_groups())
 
+    def cycles(self, total_steps: float) -> float | None:
+        cycles = total_steps / (self.schedule.periods_per_cycle * self.turn)
+        return cycles if self._rotates and math.isfinite(cycles) else None
+
+    def summary(self, total_steps: float) -> str | None:
+        if not self._rotates:
+            return None
+        turns = counted(int(self.schedule.periods_per_cycle), "turn")
+        line = f"a cycle through all weights is {turns} of {counted(self.turn, 'step')}"
+        cycles = self.cycles(total_steps)
+        return line if cycles is None else f"{line}; the run has {cycles:,.2f} cycles"
+
     def caution(self, total_steps: float) -> str | None:
         periods = self.schedule.periods_per_cycle
-        every = self.settings.every_n_steps
         if math.isinf(periods):
             covered = self.schedule.coverage(0)
             return f"churn is 0, so no cycle is ever completed: only {covered:.0%} of the weights train"
-        if total_steps > (periods - 1) * every:
+        if total_steps > (periods - 1) * self.turn:
             return None
         steps = int(total_steps)
-        covered = self.schedule.coverage(max(steps - 1, 0) // every)
-        remedy = f"every_n_steps of {int(steps // periods)}" if steps >= periods else "max_active_params larger"
+        covered = self.schedule.coverage(max(steps - 1, 0) // self.turn)
+        remedy = "train longer"
+        if steps < periods:
+            remedy += " or have Rotation's max_active_params larger"
+        elif self.settings.every_n_steps:
+            remedy += f" or have Rotation's every_n_steps of {int(steps // periods)}"
         return (
-            f"a cycle of rotation takes {periods * every:,} steps, and in this run's {counted(steps, 'step')} "
-            f"only {covered:.0%} of the weights train. For a whole cycle, train longer or have Rotation's {remedy}"
+            f"a cycle of rotation takes {periods * self.turn:,} steps, and in this run's {counted(steps, 'step')} "
+            f"only {covered:.0%} of the weights train. For a whole cycle, {remedy}"
         )
+
+    @property
+    def _rotates(self) -> bool:
+        return 1 < self.schedule.periods_per_cycle < math.inf
+
+    def _turn_for(self, total_steps: float) -> int:
+        """The longest turn, up to a limit, with which the run holds a whole number of cycles."""
+        if self.settings.every_n_steps or math.isinf(total_steps) or not self._rotates:
+            return self.settings.every_n_steps or _LONGEST_TURN
+        steps_of_a_group = total_steps / self.schedule.periods_per_cycle
+        cycles = max(math.ceil(steps_of_a_group / _LONGEST_TURN), 1)
+        return max(int(steps_of_a_group / cycles), 1)
+
+    def _exchange(self, period: int, optimizer: Optimizer | None) -> bool:
+        if period == self._period:
+            return False
+        before = self._active_groups()
+        self._period = period
+        now = self._active_groups()
+        leaving = [group for group in before if group not in now]
+        entering = [group for group in now if group not in before]
+        for weight in (weight for group in leaving for weight in group.weights):
+            # A weight that returns later starts afresh, with the bias correction of a first step.
+            if optimizer is not None:
+                optimizer.state.pop(weight, None)
+            weight.grad = None
+        for part in _parts_of(leaving):
+            part.release()
+        self._slices.hold(_parts_of(now))
+        for groups, trains in ((leaving, False), (entering, True)):  # the leaving weights first, to free their memory
+            for weight in _whole_weights(groups):
+                weight.requires_grad = trains
+                self._place_weight(weight)
+        return bool(leaving or entering)
 
     def _active_groups(self) -> list[Group]:
         return [self.groups[index] for index in sorted(self.schedule.active(self._period))]
 
-    def _active_weights(self) -> set[nn.Parameter]:
-        return {weight for group in self._active_groups() for weight in group.weights}
+    def _read_slices(self) -> None:
+        if self._device is not None:
+            for part in self._slices.parts:
+                part.read(self._device)
 
     def _place_weight(self, weight: nn.Parameter) -> None:
         """Put `weight` on the device, or a quantised copy if it is inactive. Rounded values never reach the master."""
@@ -180,8 +299,18 @@ class RotatingSet(ActiveSet):
             self._slots.swap(weight, weight)
             return
         self._slots.swap(weight, quantized_parameter(weight, 8, self._device, keep_master=True))
+        if weight in self._tables:
+            master = weight.data  # its slices are written to it, so it cannot stay in the narrower dtype of its file
         folder = self.settings.masters_folder
         weight.data = master.cpu() if folder is None else _mapped(weight.data, Path(folder).expanduser())
+
+
+def _parts_of(groups: list[Group]) -> list[TableSlice]:
+    return [group.part for group in groups if group.part]
+
+
+def _whole_weights(groups: list[Group]) -> set[nn.Parameter]:
+    return {weight for group in groups if not group.part for weight in group.weights}
 
 
 def _mapped(tensor: Tensor, folder: Path) -> Tensor:

@@ -1,18 +1,22 @@
 """Divides a model's weights into the groups that rotation trains in turn."""
 
+import math
 from dataclasses import dataclass
+from itertools import pairwise
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from lit_llm.model.layers import layers_of
 from lit_llm.model.projector import NAME as PROJECTOR
+from lit_llm.tuning.rotation_slices import TableSlice
 
 
-@dataclass
+@dataclass(eq=False)
 class Group:
     name: str
     weights: list[nn.Parameter]
+    part: TableSlice | None = None  # if the group is a slice of a table
 
     @property
     def size(self) -> int:
@@ -45,6 +49,42 @@ def groups_of(model: PreTrainedModel, non_linear: bool) -> list[Group]:
     if non_linear and len(stack) > 2 and all(weight.ndim < 2 for weight in stack[-1].weights):
         stack[-2].weights += stack.pop().weights  # of a tied head, only the final norm is left
     return [group for group in stack if group.weights]
+
+
+def with_slices(groups: list[Group], model: PreTrainedModel) -> list[Group]:
+    """`groups`, with the embeddings and the head cut into slices that are no larger than the largest other group."""
+    owners = _owners_of_tables(model)
+    others = [Group(group.name, [one for one in group.weights if one not in owners]) for group in groups]
+    most = max((group.size for group in others), default=0)
+    divided = []
+    for group, rest in zip(groups, others, strict=True):
+        if group.size <= most:
+            divided.append(group)
+            continue
+        tables = [weight for weight in group.weights if weight in owners]
+        divided += [one for table in tables for one in _slices(group.name, table, owners[table], most)]
+        divided += [rest] if rest.weights else []
+    return divided
+
+
+def _owners_of_tables(model: PreTrainedModel) -> dict[nn.Parameter, list[nn.Module]]:
+    """For the weight of each embedding and of the head, the modules that have it."""
+    head = model.get_output_embeddings()
+    owners: dict[nn.Parameter, list[nn.Module]] = {}
+    for module in model.modules():
+        if isinstance(module, nn.Embedding) or (module is head and isinstance(head, nn.Linear)):
+            owners.setdefault(module.weight, []).append(module)  # type: ignore[arg-type]
+    return owners
+
+
+def _slices(name: str, table: nn.Parameter, owners: list[nn.Module], most: int) -> list[Group]:
+    rows, width = table.shape
+    count = math.ceil(rows / max(most // width, 1))
+    if count == 1:
+        return [Group(name, [table])]
+    bounds = [rows * number // count for number in range(count + 1)]
+    parts = [TableSlice(table, owners, slice(start, stop)) for start, stop in pairwise(bounds)]
+    return [Group(f"{name}[{part.rows.start}:{part.rows.stop}]", [part.weight], part) for part in parts]
 
 
 def _of_layer(layer: nn.Module, prefix: str, non_linear: bool) -> list[Group]:

@@ -7,21 +7,26 @@ import numpy as np
 
 from lit_llm.seeds import derive
 
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+
 
 class RotationSchedule:
     """A window that slides round a ring of the groups, so that each group is visited once a cycle.
 
-    The ring has the groups in order of depth, with a seeded start and direction. So neighbouring groups are active
-    together, and on average the backward pass stops halfway down the model.
+    The ring has a seeded start and direction. Its groups are in order of depth, so that neighbours are active together;
+    or with `spread` in an order that spreads every window evenly over the depth.
     """
 
-    def __init__(self, sizes: Sequence[int], budget: int, churn: float, seed: int) -> None:
+    def __init__(self, sizes: Sequence[int], budget: int, churn: float, seed: int, spread: bool = False) -> None:
         self._sizes = sizes
         self._budget = budget
         self._churn = churn
         start = derive(seed, "rotation", "start") % len(sizes)
         direction = 1 if derive(seed, "rotation", "direction") % 2 else -1
-        self._ring = np.roll(np.arange(len(sizes)), start)[::direction].tolist()
+        depths = np.arange(len(sizes))
+        # The multiples of the golden ratio that fall in any arc of a circle are nearly evenly spaced.
+        order = np.argsort(depths * _GOLDEN_RATIO % 1) if spread else depths
+        self._ring = np.roll(order, start)[::direction].tolist()
         self._windows = [self._filled(0, 0)]  # by period; positions on the ring keep growing from cycle to cycle
         self._moves = churn > 0 and len(self._windows[0]) < len(sizes)
 

@@ -177,7 +177,8 @@ def _cpu_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int
 
 def _cpu_linear(self: Any, x: Tensor) -> Tensor:
     rows = x.flatten(0, -2) if x.ndim > 2 else x
-    if rows.ndim != 2 or self.weight.ndim != 2 or not cpu_matmul.suits_onednn(rows, self.weight.T):
+    is_matrix = isinstance(self.weight, Tensor) and self.weight.ndim == 2
+    if rows.ndim != 2 or not is_matrix or not cpu_matmul.suits_onednn(rows, self.weight.T):
         return nn.Linear.forward(self, x)
     output = cpu_matmul.Linear.apply(rows, self.weight, self.bias)
     return output.unflatten(0, x.shape[:-1]) if x.ndim > 2 else output
