@@ -43,7 +43,7 @@ def test_the_schedule_keeps_the_budget_and_visits_every_group_once_a_cycle(seed)
     sizes = [draw.randint(1, 30) for _ in range(draw.randint(2, 20))]
     budget = draw.randint(max(sizes), sum(sizes) - 1)
     churn = draw.choice([0.01, 0.3, 0.5, 1.0])
-    schedule = RotationSchedule(sizes, budget, churn, seed)
+    schedule = RotationSchedule(sizes, budget, churn, seed, spread=seed % 2)
     active = [schedule.active(period) for period in range(3 * len(sizes))]
 
     assert all(0 < sum(sizes[group] for group in groups) <= budget for groups in active)
@@ -204,7 +204,7 @@ def test_a_run_that_is_too_short_for_a_cycle_is_warned_of(llama, rows, capsys):
 
 def test_a_budget_below_the_largest_group_names_the_least_that_works(llama, rows):
     with pytest.raises(UserError, match=r"below the largest group \(embeddings\); the least budget that works is 8448"):
-        fit(SFTModule(llama, tuning=Rotation(8447)), in_order())
+        fit(SFTModule(llama, tuning=Rotation(8447, every_n_steps=1)), in_order())
 
 
 @pytest.mark.parametrize(
