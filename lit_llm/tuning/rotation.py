@@ -5,8 +5,9 @@ import re
 import tempfile
 from collections import defaultdict
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -23,12 +24,13 @@ from lit_llm.tuning.active import ActiveSet
 from lit_llm.tuning.base import Tuning
 from lit_llm.tuning.quantized import ParameterSlots, quantizable, quantized_parameter
 from lit_llm.tuning.rotation_groups import Group, groups_of, with_slices
-from lit_llm.tuning.rotation_schedule import RotationSchedule
+from lit_llm.tuning.rotation_schedule import Pace, RotationSchedule, pace_for
 from lit_llm.tuning.rotation_slices import ActiveSlices, TableSlice, replace_tables
 
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9}
 _RELEASED_TURN = 50  # the default of every_n_steps in 0.1.0
-_LONGEST_TURN = 50
+_RELEASED_LR_FACTOR = 5.0
+_LR_FACTOR = 15.0
 
 
 @dataclass
@@ -36,10 +38,12 @@ class Rotation(Tuning):
     """Train every weight in turn, with gradients and optimizer state for the active set only.
 
     Attributes:
-        max_active_params: The budget, as in 400M or 1.5B. By default a tenth of the model, or its largest group.
-        every_n_steps: Optimizer steps between exchanges. By default this follows from the run's length. Setting it
-            also makes neighbouring layers active together, and keeps the embeddings and the head whole.
-        churn: The share of the active set that leaves at an exchange, from 0 to 1.
+        max_active_params: The budget, as in 400M or 1.5B. By default an eighth of the model, or its largest group.
+        every_n_steps: Optimizer steps between exchanges. By default this follows from the run's length. If it is set,
+            neighbouring layers are active together, the embeddings and the head stay whole, the default budget is a
+            tenth, and the default learning rate is a third as high.
+        churn: The share of the active set that leaves at an exchange, from 0 to 1. By default a quarter, or more in a
+            run too short for a cycle; with `every_n_steps`, 1.
         quantize_inactive: Keep inactive matrices as int8 on the device, and their master weights on the CPU.
         masters_folder: Map those master weights from files in this folder, instead of holding them in CPU memory.
         train_non_linear: Rotate the embeddings, the head and the norms too.
@@ -48,13 +52,12 @@ class Rotation(Tuning):
 
     max_active_params: int | float | str | None = None
     every_n_steps: int | None = None
-    churn: float = 1.0
+    churn: float | None = None
     quantize_inactive: bool = False
     masters_folder: str | None = None
     train_non_linear: bool = True
     empty_cache: bool = False
 
-    lr_factor: ClassVar[float] = 5.0
     changes_active_set: ClassVar[bool] = True
     of_the_machine: ClassVar[tuple[str, ...]] = ("masters_folder", "empty_cache")
 
@@ -62,10 +65,16 @@ class Rotation(Tuning):
         self.max_active_params = None if self.max_active_params is None else _parse_count(self.max_active_params)
         has_steps = self.every_n_steps is None or self.every_n_steps >= 1
         require(has_steps, f"Rotation's every_n_steps must be at least 1, not {self.every_n_steps}")
-        require(0 <= self.churn <= 1, f"Rotation's churn is a share from 0 to 1, not {self.churn}")
+        if self.every_n_steps and self.churn is None:
+            self.churn = 1.0
+        require(0 <= (self.churn or 0) <= 1, f"Rotation's churn is a share from 0 to 1, not {self.churn}")
         require(self.quantize_inactive or not self.masters_folder, "Rotation's masters_folder needs quantize_inactive")
         if self.quantize_inactive:
             require_package("bitsandbytes", "quantize_inactive")
+
+    @property
+    def lr_factor(self) -> float:  # type: ignore[override]
+        return _RELEASED_LR_FACTOR if self.every_n_steps else _LR_FACTOR
 
     @property
     def quantizes(self) -> bool:
@@ -93,7 +102,8 @@ class Rotation(Tuning):
 
     def budget(self, groups: list[Group]) -> int:
         largest = max(groups, key=lambda group: group.size)
-        budget = int(self.max_active_params or max(sum(group.size for group in groups) // 10, largest.size))
+        share = sum(group.size for group in groups) // (10 if self.every_n_steps else 8)
+        budget = int(self.max_active_params or max(share, largest.size))
         in_millions = f" ({math.ceil(largest.size / 1e5) / 10}M)" if largest.size > 1e6 else ""
         could_be_sliced = self.every_n_steps and largest.name in ("embeddings", "head")
         remedy = ". Without every_n_steps, that group is cut into slices" if could_be_sliced else ""
@@ -106,19 +116,17 @@ class Rotation(Tuning):
 
 
 class RotatingSet(ActiveSet):
-    """Exchanges the active groups. The optimizer holds every weight, and skips those that have no gradient.
-
-    Attributes:
-        turn: The steps between two exchanges.
-    """
+    """Exchanges the active groups. The optimizer holds every weight, and skips those that have no gradient."""
 
     def __init__(self, model: PreTrainedModel, settings: Rotation, seed: int) -> None:
         self.settings = settings
         self.groups = settings.groups(model)
         sizes = [group.size for group in self.groups]
         spread = settings.every_n_steps is None
-        self.schedule = RotationSchedule(sizes, settings.budget(self.groups), settings.churn, seed, spread)
-        self.turn = settings.every_n_steps or _LONGEST_TURN
+        self._schedule_for = partial(RotationSchedule, sizes, settings.budget(self.groups), seed=seed, spread=spread)
+        self.plan(math.inf)
+        self._period = 0
+        self._active = self._groups_at(0)
         self._masters = list(model.parameters())
         self._slots = ParameterSlots(model)
         self._quantizable = set(quantizable(model) if settings.quantize_inactive else [])
@@ -127,14 +135,13 @@ class RotatingSet(ActiveSet):
         self._slices = ActiveSlices()
         self.outside_model = self._slices if self._parts else None
         self._device: torch.device | None = None
-        self._period = 0
         rotating = _whole_weights(self.groups) | self._tables
         for weight in self._masters:
             weight.requires_grad_(weight in rotating)
         super().__init__(model)  # records all the rotating weights as trainable
-        for weight in rotating - _whole_weights(self._active_groups()):
+        for weight in rotating - _whole_weights(self._active):
             weight.requires_grad_(False)
-        self._slices.hold(_parts_of(self._active_groups()))
+        self._slices.hold(_parts_of(self._active))
 
     def place(self, device: torch.device, settle: Settle) -> None:
         self._device = device
@@ -151,20 +158,21 @@ class RotatingSet(ActiveSet):
             self._slots.swap(weight, weight)
 
     def plan(self, total_steps: float) -> None:
-        self.turn = self._turn_for(total_steps)
+        self._take(self._pace_for(total_steps))
 
     def state(self) -> dict[str, Any]:
-        return {"turn": self.turn}
+        return asdict(self.pace)
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self.turn = state.get("turn", self.turn)
+        if state:  # a checkpoint of 0.1.0 has none, and its settings say it all
+            self._take(Pace(**state))
 
     def note_on_resuming(self, state: dict[str, Any], total_steps: float) -> str | None:
-        fresh = self._turn_for(total_steps)
-        if state.get("turn", fresh) == fresh or not self._rotates:
+        stored = Pace(**state)
+        fresh = self._pace_for(total_steps)
+        if stored == fresh:
             return None
-        stored = counted(state["turn"], "step")
-        return f"Rotation keeps the turns of {stored} that this run began with; a fresh start would choose {fresh:,}"
+        return f"Rotation keeps the turns that this run began with: {stored}. A fresh start would choose {fresh}"
 
     def prepare_optimizer(self, optimizer: Optimizer) -> None:
         replace_tables(optimizer, self._parts)
@@ -172,7 +180,7 @@ class RotatingSet(ActiveSet):
     def turn_to(self, step: int, optimizer: Optimizer | None = None) -> bool:
         if self.settings.empty_cache and self._device and self._device.type != "cpu":
             torch.accelerator.empty_cache()
-        has_changed = self._exchange(step // self.turn, optimizer)
+        has_changed = self._exchange(step // self.pace.turn, optimizer)
         self._read_slices()  # a checkpoint may have been loaded into their tables
         return has_changed
 
@@ -208,63 +216,67 @@ class RotatingSet(ActiveSet):
 
     def metrics(self) -> dict[str, float]:
         return {
-            "rotation/active_params": float(sum(group.size for group in self._active_groups())),
-            "rotation/active_groups": float(len(self._active_groups())),
+            "rotation/active_params": float(sum(group.size for group in self._active)),
+            "rotation/active_groups": float(len(self._active)),
             "rotation/coverage": self.schedule.coverage(self._period),
         }
 
     def description(self) -> str:
-        return "\n".join(f"{group.name}: {abridged(group.size)}" for group in self._active_groups())
+        return "\n".join(f"{group.name}: {abridged(group.size)}" for group in self._active)
 
     def cycles(self, total_steps: float) -> float | None:
-        cycles = total_steps / (self.schedule.periods_per_cycle * self.turn)
+        cycles = total_steps / (self.schedule.periods_per_cycle * self.pace.turn)
         return cycles if self._rotates and math.isfinite(cycles) else None
 
     def summary(self, total_steps: float) -> str | None:
         if not self._rotates:
             return None
-        turns = counted(int(self.schedule.periods_per_cycle), "turn")
-        line = f"a cycle through all weights is {turns} of {counted(self.turn, 'step')}"
+        steps = int(self.schedule.periods_per_cycle) * self.pace.turn
+        line = f"{self.pace}; a cycle through all weights takes {steps:,} steps"
         cycles = self.cycles(total_steps)
-        return line if cycles is None else f"{line}; the run has {cycles:,.2f} cycles"
+        return line if cycles is None else f"{line}, so the run has {cycles:,.2f} cycles"
 
     def caution(self, total_steps: float) -> str | None:
         periods = self.schedule.periods_per_cycle
         if math.isinf(periods):
             covered = self.schedule.coverage(0)
             return f"churn is 0, so no cycle is ever completed: only {covered:.0%} of the weights train"
-        if total_steps > (periods - 1) * self.turn:
+        if total_steps > (periods - 1) * self.pace.turn:
             return None
         steps = int(total_steps)
-        covered = self.schedule.coverage(max(steps - 1, 0) // self.turn)
-        remedy = "train longer"
+        covered = self.schedule.coverage(max(steps - 1, 0) // self.pace.turn)
+        remedy = f"every_n_steps of {int(steps // periods)}"
         if steps < periods:
-            remedy += " or have Rotation's max_active_params larger"
-        elif self.settings.every_n_steps:
-            remedy += f" or have Rotation's every_n_steps of {int(steps // periods)}"
+            remedy = "max_active_params larger" if self.pace.churn == 1 else "churn or max_active_params larger"
+        elif not self.settings.every_n_steps:  # the run was shortened on resuming
+            remedy = "turns chosen again, in a fresh start"
         return (
-            f"a cycle of rotation takes {periods * self.turn:,} steps, and in this run's {counted(steps, 'step')} "
-            f"only {covered:.0%} of the weights train. For a whole cycle, {remedy}"
+            f"a cycle of rotation takes {periods * self.pace.turn:,} steps, and in this run's {counted(steps, 'step')} "
+            f"only {covered:.0%} of the weights train. For a whole cycle, train longer or have Rotation's {remedy}"
         )
 
     @property
     def _rotates(self) -> bool:
         return 1 < self.schedule.periods_per_cycle < math.inf
 
-    def _turn_for(self, total_steps: float) -> int:
-        """The longest turn, up to a limit, with which the run holds a whole number of cycles."""
-        if self.settings.every_n_steps or math.isinf(total_steps) or not self._rotates:
-            return self.settings.every_n_steps or _LONGEST_TURN
-        steps_of_a_group = total_steps / self.schedule.periods_per_cycle
-        cycles = max(math.ceil(steps_of_a_group / _LONGEST_TURN), 1)
-        return max(int(steps_of_a_group / cycles), 1)
+    def _pace_for(self, total_steps: float) -> Pace:
+        settings = self.settings
+        if settings.every_n_steps:
+            assert settings.churn is not None
+            return Pace(settings.every_n_steps, settings.churn)
+        return pace_for(total_steps, self._schedule_for, settings.churn)
+
+    def _take(self, pace: Pace) -> None:
+        self.pace = pace
+        self.schedule = self._schedule_for(pace.churn)
 
     def _exchange(self, period: int, optimizer: Optimizer | None) -> bool:
-        if period == self._period:
-            return False
-        before = self._active_groups()
+        before = self._active
+        now = self._groups_at(period)
         self._period = period
-        now = self._active_groups()
+        if now == before:
+            return False
+        self._active = now
         leaving = [group for group in before if group not in now]
         entering = [group for group in now if group not in before]
         for weight in (weight for group in leaving for weight in group.weights):
@@ -279,10 +291,10 @@ class RotatingSet(ActiveSet):
             for weight in _whole_weights(groups):
                 weight.requires_grad = trains
                 self._place_weight(weight)
-        return bool(leaving or entering)
+        return True
 
-    def _active_groups(self) -> list[Group]:
-        return [self.groups[index] for index in sorted(self.schedule.active(self._period))]
+    def _groups_at(self, period: int) -> list[Group]:
+        return [self.groups[index] for index in sorted(self.schedule.active(period))]
 
     def _read_slices(self) -> None:
         if self._device is not None:

@@ -1,13 +1,20 @@
-"""Which groups are active in each period of a rotation. A period is the steps between two exchanges."""
+"""Which groups are active in each period of a rotation. A period, or turn, is the steps between exchanges."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from lit_llm.seeds import derive
+from lit_llm.terminal import counted
 
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+# With a quarter, each step meets groups that have just entered and groups that are about to leave. Adam weighs a
+# group's first steps far more than its last, and this evens that out over the data.
+_CHURNS = (0.25, 0.5, 1.0)
+_CYCLES = 4  # so that each group trains at high and at low rates of the schedule
+_LONGEST_STAY = 50  # steps; by then Adam's moments have long settled
 
 
 class RotationSchedule:
@@ -68,3 +75,26 @@ class RotationSchedule:
 
     def _size(self, positions: range) -> int:
         return sum(self._sizes[self._ring[position % len(self._ring)]] for position in positions)
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Every `turn` steps, the share `churn` of the active set is exchanged."""
+
+    turn: int
+    churn: float
+
+    def __str__(self) -> str:
+        return f"{counted(self.turn, 'step')} a turn, with churn {self.churn:g}"
+
+
+def pace_for(total_steps: float, schedule_for: Callable[[float], RotationSchedule], churn: float | None) -> Pace:
+    """The pace that gives a run several cycles, or a short run at least one. A `churn` that is given is kept."""
+    if churn is None:
+        completing = (one for one in _CHURNS if schedule_for(one).periods_per_cycle <= total_steps)
+        churn = next(completing, _CHURNS[-1])
+    periods = schedule_for(churn).periods_per_cycle
+    longest = max(int(_LONGEST_STAY * churn), 1)
+    if not 1 < periods < math.inf:  # nothing is ever exchanged
+        return Pace(longest, churn)
+    return Pace(max(int(min(total_steps / (_CYCLES * periods), longest)), 1), churn)
