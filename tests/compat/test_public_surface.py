@@ -11,12 +11,19 @@ from lit_llm.tracking.trackers import Trackers
 from tests.public_surface import arguments_of, breaks, describe_command, describe_name, listed_by
 
 RELEASED = json.loads((Path(__file__).parents[1] / "fixtures/public-0.1.0.json").read_text(encoding="utf-8"))
+# These now follow from the run's length. test_rotation.py holds configs that set them, and old checkpoints, to 0.1.0.
+CHOSEN_BY_THE_RUN = {
+    "lit_llm.Rotation": [
+        "every_n_steps defaulted to 50 and defaults to None",
+        "churn defaulted to 1.0 and defaults to None",
+    ]
+}
 
 
 def test_the_released_names_keep_their_arguments():
     changes = {path: list(breaks(released, describe_name(path))) for path, released in RELEASED["names"].items()}
 
-    assert {path: found for path, found in changes.items() if found} == {}
+    assert {path: found for path, found in changes.items() if found} == CHOSEN_BY_THE_RUN
 
 
 def test_the_package_exports_the_released_names():

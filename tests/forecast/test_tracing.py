@@ -10,6 +10,7 @@ from lit_llm.forecast import meter
 from lit_llm.forecast.activations import Activations
 from lit_llm.forecast.synthetic import synthetic_batch
 from lit_llm.forecast.tracing import Tracer
+from lit_llm.model.flops import training_flops
 from lit_llm.model.kernels import cpu_matmul
 from lit_llm.model.layers import checkpoint_layers
 from lit_llm.model.self_check import choose_forward
@@ -82,6 +83,22 @@ def test_a_quantised_weight_is_charged_for_being_unpacked(tuning):
 
     assert any("dequant" in cost.operator for cost in trace.costs)
     assert not Path("masters").exists()
+
+
+@pytest.mark.slow
+def test_a_sliced_table_never_has_a_whole_gradient_and_its_matmuls_are_counted():
+    model = tiny.model(vocab_size=20_000, **WIDER)
+    table = model.get_input_embeddings().weight
+    batch = synthetic_batch([8])
+    sliced = tracer(model, Rotation(), device="cpu", precision="32-true")
+    whole = tracer(model, Rotation(every_n_steps=1), device="cpu", precision="32-true")
+
+    assert sliced.trace(batch, is_first=True).peak < table.nbytes / 2 < whole.trace(batch, is_first=True).peak / 2
+    (share,) = set(sliced.active_set.sliced_shares().values())
+    counted = training_flops(sliced.model, [batch], sliced=sliced.active_set.sliced_shares())
+    assert 0 < share <= 1 / 6
+    own_logits = 2 * table.numel()  # the model's forward pass ends with those of one token
+    assert counted + own_logits == pytest.approx(sum(cost.flops for cost in sliced.trace(batch).costs), rel=0.002)
 
 
 def test_the_plain_path_s_rows_add_up_as_in_a_trace_of_them_all():

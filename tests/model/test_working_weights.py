@@ -125,7 +125,7 @@ def test_a_step_casts_each_fp32_weight_once(tuning, llama, rows):
 
     calls = calls_of_one_step(module)
 
-    masters = [weight.data_ptr() for weight in module.parameters() if weight.dtype == torch.float32]
+    masters = [weight.data_ptr() for weight in module.model.parameters() if weight.dtype == torch.float32]
     cast = [args[0].data_ptr() for operator, args in calls if operator in (aten._to_copy.default, aten.to.dtype)]
     assert sorted(one for one in cast if one in masters) == sorted(masters)
 

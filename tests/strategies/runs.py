@@ -16,6 +16,7 @@ TUNINGS = {
     "full": "",
     "lora": "--model.tuning LoRA",
     "rotation": "--model.tuning Rotation --model.tuning.max_active_params 13000 --model.tuning.every_n_steps 1",
+    "slices": "--model.tuning Rotation --model.tuning.max_active_params 8000",
 }
 
 

@@ -49,6 +49,8 @@ def test_two_ranks_give_one_process_s_run_and_speak_once(strategy, objective, tu
         ("dpo", "full", ""),
         rarely("sft", "rotation", ""),
         ("dpo", "rotation", "--model.tuning.quantize_inactive true"),
+        ("sft", "slices", ""),
+        rarely("dpo", "slices", "--model.tuning.quantize_inactive true"),
         rarely("sft", "lora", "--model.tuning.quantize int4"),
     ],
 )

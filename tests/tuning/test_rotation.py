@@ -2,6 +2,8 @@ import copy
 import gc
 import math
 import random
+import re
+from functools import partial
 
 import lightning as L
 import pytest
@@ -11,9 +13,9 @@ from transformers import AutoModelForCausalLM
 
 from lit_llm import DPOModule, PreferenceData, Rotation, RotationModule, SFTData, SFTModule, UserError
 from lit_llm.model.quantized_tensor import QuantizedTensor
-from lit_llm.tuning.rotation_schedule import RotationSchedule
+from lit_llm.tuning.rotation_schedule import RotationSchedule, pace_for
 from tests import plain, tiny
-from tests.running import SGD, assert_same_run, fit
+from tests.running import SGD, assert_same_run, board, command, fit
 
 BUDGET = 9000  # of the tiny Llama's 24,000 weights, its tied embeddings have 8,448
 CONSTANT = {"schedule": {"name": "constant"}}
@@ -60,9 +62,101 @@ def test_the_seed_decides_the_order_and_churn_how_much_stays():
         assert len(schedule.active(3) & schedule.active(4)) == staying
 
 
+def test_a_spread_window_has_groups_from_each_third_of_the_depth():
+    schedule = RotationSchedule([1] * 60, 8, 0.25, seed=0, spread=True)
+
+    assert all({group // 20 for group in schedule.active(period)} == {0, 1, 2} for period in range(60))
+
+
+def test_the_default_pace_trains_every_group_in_any_run_that_can():
+    draw = random.Random(0)
+    for seed in range(100):
+        sizes = [draw.randint(1, 30) for _ in range(draw.randint(2, 40))]
+        schedule_for = partial(RotationSchedule, sizes, draw.randint(max(sizes), sum(sizes)), seed=seed, spread=True)
+        steps = schedule_for(1.0).periods_per_cycle + draw.choice([0, 1, 5, 40, 3000])
+
+        pace = pace_for(steps, schedule_for, churn=None)
+
+        schedule = schedule_for(pace.churn)
+        assert len(set().union(*map(schedule.active, range(math.ceil(steps / pace.turn))))) == len(sizes)
+        assert pace.turn <= 50 * pace.churn
+
+
+def test_a_config_that_sets_every_n_steps_keeps_the_released_defaults():
+    model = tiny.model(num_hidden_layers=40)
+    total = model.num_parameters()
+
+    released = RotationModule(model, tokenizer=tiny.tokenizer(), tuning=Rotation(every_n_steps=7))
+    present = RotationModule(model, tokenizer=tiny.tokenizer())
+
+    assert (released.lr, released.tuning.churn, released.settings.counts.active) == (1e-4, 1, total // 10)
+    assert (present.lr, present.settings.counts.active) == (3e-4, total // 8)
+    assert "embeddings" in [group.name for group in released.settings.active_set.groups]
+
+
+@pytest.mark.slow
+def test_a_run_that_is_extended_keeps_its_turns_and_says_so(check, llama, rows, capsys):
+    line = f"""--model RotationModule --model.pretrained {llama} --model.tuning.max_active_params {BUDGET}
+        --data.sources chats.jsonl --data.global_batch_size 1 --trainer.accelerator cpu --export.model false
+        --trainer.default_root_dir run --ckpt_path last"""
+    assert command(f"fit {line} --trainer.max_steps 40") == 0
+    first = board("run")["rotation/active_params"]
+    said = " ".join(capsys.readouterr().out.split())
+    turn, cycle = map(int, re.search(r"Turns (\d+) steps a turn.*? takes (\d+) steps", said).groups())
+    assert board("run")["rotation/coverage"][cycle - turn] < board("run")["rotation/coverage"][cycle] == 1
+    assert all(first[step] == first[step - 1] for step in range(2, 41) if (step - 1) % turn)
+
+    assert check(f"{line} --trainer.max_steps 80")["cycles"] == pytest.approx(80 / cycle)
+    assert command(f"fit {line} --trainer.max_steps 41") == 0
+    assert "A fresh start" not in "".join(capsys.readouterr())
+    assert command(f"fit {line} --trainer.max_steps 80") == 0
+
+    said = " ".join("".join(capsys.readouterr()).split())
+    assert re.search(f"began with: {turn} steps a turn, with churn 0.25. A fresh start would choose [^{turn}]", said)
+    whole_run = fit(RotationModule(llama, tuning=Rotation(BUDGET)), in_order(1), max_epochs=4)
+    assert list(first.values()) == whole_run["rotation/active_params"]
+    later = board("run")["rotation/active_params"]
+    exchanges = [step for step in range(42, 81) if later[step] != later[step - 1]]
+    assert math.gcd(*(step - 1 for step in exchanges)) == turn
+
+
+@pytest.mark.parametrize("way", ["command", "stock", "built"])
+@pytest.mark.slow
+def test_a_run_that_began_with_the_released_default_goes_on_with_it(way, llama, rows):
+    """0.1.0 stored `every_n_steps: 50` for a config that left it out."""
+
+    def module(tuning):
+        pretrained = AutoModelForCausalLM.from_pretrained(llama) if way == "built" else llama
+        return RotationModule(pretrained, tokenizer=str(llama), tuning=tuning)
+
+    saver = ModelCheckpoint("saved", "{step}", save_top_k=-1, auto_insert_metric_name=False, every_n_train_steps=48)
+    length = {"max_steps": 53, "max_epochs": -1}
+    released = fit(
+        module(Rotation(every_n_steps=50)), in_order(1), callbacks=[saver], enable_checkpointing=True, **length
+    )
+    stored = torch.load("saved/48.ckpt")
+    del stored["lit_llm"]["active_set"], stored["lit_llm"]["policy"]["origin"]["as_in_0_1"]
+    torch.save(stored, "released.ckpt")
+
+    if way == "command":
+        line = f"""fit --model RotationModule --model.pretrained {llama} --data.sources chats.jsonl --data.shuffle false
+            --data.global_batch_size 1 --trainer.max_steps 53 --trainer.accelerator cpu
+            --trainer.default_root_dir run"""
+        assert command(f"{line} --ckpt_path released.ckpt") == 0
+        resumed = {tag: list(points.values()) for tag, points in board("run").items()}
+        assert command(f"{line} --ckpt_path last --trainer.max_steps 54") == 0
+    else:
+        resumed = fit(module(Rotation()), in_order(1), ckpt_path="released.ckpt", **length)
+
+    for tag in ("train/loss", "train/lr", "train/grad_norm", "rotation/active_params"):
+        assert resumed[tag] == pytest.approx(released[tag][48:], rel=1e-6)
+
+
 @pytest.mark.parametrize("quantize", [False, True])
 def test_with_a_budget_that_holds_everything_the_run_is_a_full_one(quantize, llama, rows):
-    module = RotationModule(llama, tuning=Rotation("1M", every_n_steps=1, quantize_inactive=quantize), **SGD)
+    module = RotationModule(
+        llama, tuning=Rotation("1M", every_n_steps=1 if quantize else None, quantize_inactive=quantize), **SGD
+    )
     expected = AutoModelForCausalLM.from_pretrained(llama)
 
     assert_same_run(fit(module, in_order()), module.model, plain.train(expected, rows, 4), expected)
@@ -198,6 +292,8 @@ def test_resuming_at_or_between_exchanges_is_exact(optimizer, quantize, llama, p
 def test_a_run_that_is_too_short_for_a_cycle_is_warned_of(llama, rows, capsys):
     fit(SFTModule(llama, tuning=Rotation(BUDGET, 2)), in_order())
     assert "in this run's 3 steps only" in capsys.readouterr().err
+    fit(SFTModule(llama, tuning=Rotation(BUDGET)), in_order(5))
+    assert "in this run's 2 steps only" in capsys.readouterr().err
     fit(SFTModule(llama, tuning=Rotation(BUDGET, 1)), in_order(2))
     assert "cycle" not in capsys.readouterr().err
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
 from transformers import AutoModelForCausalLM
 
-from lit_llm import DPOModule, PreferenceData, Rotation, SFTData, SFTModule, UserError
+from lit_llm import DistillModule, DPOModule, PreferenceData, Rotation, SFTData, SFTModule, UserError
 from lit_llm.model.sliced_weight import SlicedWeight
 from tests import plain, tiny
 from tests.running import fit, matrix, rarely
@@ -118,10 +118,18 @@ def test_any_use_of_a_sliced_weight_gives_the_slices_their_part_of_the_gradient(
         torch.testing.assert_close(part.grad, whole.grad[rows])
 
 
-def test_a_dpo_step_moves_the_active_rows_as_full_training_does(llama, pairs):
+@pytest.mark.parametrize("objective", ["dpo", "distillation"])
+@pytest.mark.slow
+def test_a_step_of_another_objective_moves_the_active_rows_as_full_training_does(objective, llama, rows, pairs):
     def change(tuning):
-        module = DPOModule(llama, tuning=tuning, optimizer={"name": "sgd", "lr": 1.0})
-        fit(module, PreferenceData("pairs.jsonl"), gradient_clip_val=None)
+        settings = {"tuning": tuning, "optimizer": {"name": "sgd", "lr": 1.0}}
+        if objective == "dpo":
+            module = DPOModule(llama, **settings)
+            data = PreferenceData("pairs.jsonl")
+        else:
+            module = DistillModule(llama, teacher=tiny.saved("teacher", num_hidden_layers=1), **settings)
+            data = SFTData("chats.jsonl")
+        fit(module, data, gradient_clip_val=None)
         return module.model.lm_head.weight.detach() - AutoModelForCausalLM.from_pretrained(llama).lm_head.weight
 
     sliced = change(Rotation(13_000))
@@ -148,7 +156,7 @@ def test_a_dpo_step_moves_the_active_rows_as_full_training_does(llama, pairs):
     ],
 )
 @pytest.mark.slow
-def test_a_checkpoint_in_or_between_turns_has_the_validated_weights_and_resumes_exactly(
+def test_a_checkpoint_has_the_validated_weights_and_resumes_exactly(
     device, precision, optimizer, quantized, llama, rows
 ):
     def run(**settings):
@@ -174,6 +182,28 @@ def test_a_checkpoint_in_or_between_turns_has_the_validated_weights_and_resumes_
         saved = SFTModule.load_from_checkpoint(f"saved/{step}.ckpt").whole_policy().model
         error = 1e-5 if (precision, quantized) == ("32-true", None) else 0.02
         assert plain.sft_loss(saved, rows).item() == pytest.approx(curves["val/loss"][step - 1], abs=error)
+
+
+@pytest.mark.parametrize("quantize", [False, True])
+@pytest.mark.slow
+def test_resuming_within_a_turn_is_exact_although_the_run_is_now_shorter(quantize, llama, rows):
+    def run(**settings):
+        tuning = Rotation(BUDGET, churn=1, quantize_inactive=quantize)
+        module = SFTModule(llama, tuning=tuning, optimizer=ADAM, schedule=CONSTANT)
+        return fit(module, in_order(), max_epochs=-1, **settings)["train/loss"], module
+
+    class Stop(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 5:
+                trainer.save_checkpoint("5.ckpt")
+            trainer.should_stop = trainer.global_step == 9
+
+    losses, unbroken = run(max_steps=70, callbacks=[Stop()])
+    rest, resumed = run(max_steps=9, ckpt_path="5.ckpt")
+
+    assert 5 % unbroken.policy.active.pace.turn
+    assert rest == losses[5:]
+    torch.testing.assert_close(weights_of(resumed), weights_of(unbroken), rtol=0, atol=0)
 
 
 def test_a_quantised_table_follows_its_slices_and_rounding_never_reaches_its_master(rows):
