@@ -106,7 +106,7 @@ class Tracer:
 
     @property
     def model(self) -> PreTrainedModel:
-        return self.active_set.model  # type: ignore[return-value]
+        return self.active_set.model
 
     @cached_property
     def active_set(self) -> ActiveSet:

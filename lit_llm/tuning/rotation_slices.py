@@ -60,7 +60,7 @@ class ActiveSlices(nn.Module):
         self.parts = parts
         self.weights = nn.ParameterList(part.weight for part in parts)
 
-    def state_dict(self, *, destination: Any = None, **_: Any) -> Any:  # type: ignore[override]
+    def state_dict(self, *, destination: Any = None, **_: Any) -> Any:
         return {} if destination is None else destination
 
     def by_owner(self) -> dict[nn.Module, Slices]:

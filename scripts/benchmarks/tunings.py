@@ -9,8 +9,8 @@ from benchmarks.tables import section
 from lit_llm import Rotation, RotationModule, SFTData
 from lit_llm.model.quantized_tensor import QuantizedTensor
 
-_ROTATION = "--model.tuning Rotation --model.tuning.max_active_params 30M --model.tuning.every_n_steps"
-_TUNINGS = {"Full": "", "LoRA": "--model.tuning LoRA", "Rotation": f"{_ROTATION} 1"}
+_ROTATION = "--model.tuning Rotation --model.tuning.max_active_params 30M"
+_TUNINGS = {"Full": "", "LoRA": "--model.tuning LoRA", "Rotation": f"{_ROTATION} --model.tuning.every_n_steps 1"}
 
 
 def _estimated(bench: Bench, arguments: str, run: Run) -> list[str]:
@@ -22,7 +22,7 @@ def short_rows(bench: Bench) -> str:
     """Memory and speed of each tuning on short rows, over a cycle of rotation, and what `check` estimated."""
     data = f"--data.sources {bench.short_rows(40)} --data.global_batch_size 8 --data.shuffle false"
     rows = []
-    for name, tuning in _TUNINGS.items():
+    for name, tuning in (_TUNINGS | {"Rotation, default turns": _ROTATION}).items():
         run = bench.fit(f"{data} {tuning}")
         rows.append([name, f"{run.tokens_per_second:,.0f}", *_estimated(bench, f"{data} {tuning}", run)])
     return section("rotation: 40 short rows in steps of 8", ["tuning", "tokens/s", "peak GB", "estimate"], rows, [])
@@ -60,29 +60,35 @@ class _Count(L.Callback):
         self._gradients = sum(one.grad.nbytes for one in module.parameters() if one.grad is not None)
 
     def on_train_batch_end(self, trainer: L.Trainer, module: L.LightningModule, *_: object) -> None:
+        # An active slice of the embeddings has memory of its own only if they are quantised.
+        owner = module if module.tuning.quantizes else module.model
         parts = [
             (one.quantized.values, one.quantized.scales) if isinstance(one, QuantizedTensor) else (one,)
-            for one in module.parameters()
+            for one in owner.parameters()
         ]
         parts += [tuple(filter(torch.is_tensor, state.values())) for state in trainer.optimizers[0].state.values()]
         self.most = max(self.most, self._gradients + sum(one.nbytes for part in parts for one in part))
 
 
 def device_bytes(bench: Bench) -> str:
-    """Bytes a parameter on the device, for a model of Pythia-12B's proportions at a twentieth of its width."""
+    """Bytes a parameter on the device, for --model and for Pythia-12B's proportions at a twentieth of its width."""
     sizes = {"num_hidden_layers": 36, "hidden_size": 256, "num_attention_heads": 2, "intermediate_size": 1024}
     config = AutoConfig.for_model("gpt_neox", vocab_size=2560, **sizes)
     tokenizer = AutoTokenizer.from_pretrained(bench.model).train_new_from_iterator(map(str, bench.rows[:200]), 2560)
     rows = []
     for quantize, optimizer in ((False, "adamw"), (True, "adamw"), (True, "adamw_8bit")):
-        model, count = AutoModelForCausalLM.from_config(config), _Count()
-        total = model.num_parameters()
-        tuning = Rotation(total // 10, every_n_steps=1, quantize_inactive=quantize)
-        module = RotationModule(model, tokenizer=tokenizer, tuning=tuning, optimizer={"name": optimizer})
-        quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-        trainer = L.Trainer(accelerator="cpu", max_steps=12, callbacks=[count], **quiet)
-        trainer.fit(module, datamodule=SFTData(bench.short_rows(12), global_batch_size=1))
-        rows.append(["int8" if quantize else "fp32", optimizer, f"{count.most / total:.2f}"])
-    return section(
-        "bytes: a tenth active, the most over a cycle", ["inactive", "optimizer", "bytes a parameter"], rows, []
-    )
+        settings = {"tuning": Rotation(quantize_inactive=quantize), "optimizer": {"name": optimizer}}
+        module = RotationModule(AutoModelForCausalLM.from_config(config), tokenizer=tokenizer, **settings)
+        rows.append(["as Pythia-12B", "int8" if quantize else "fp32", optimizer, _bytes_a_parameter(bench, module)])
+    module = RotationModule(bench.model, tuning=Rotation(quantize_inactive=True))
+    rows.append([bench.model, "int8", "adamw", _bytes_a_parameter(bench, module)])
+    columns = ["model", "inactive", "optimizer", "bytes a parameter"]
+    return section("bytes: the default budget, the most over a cycle", columns, rows, [])
+
+
+def _bytes_a_parameter(bench: Bench, module: RotationModule) -> str:
+    count = _Count()
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    trainer = L.Trainer(accelerator="cpu", max_steps=12, callbacks=[count], **quiet)
+    trainer.fit(module, datamodule=SFTData(bench.short_rows(12), global_batch_size=1))
+    return f"{count.most / module.policy.counts.total:.2f}"
