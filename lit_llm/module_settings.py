@@ -26,7 +26,7 @@ class ModuleSettings:
     """What the other parts get in place of the module. `PostTrainingModule` explains the fields that are its arguments.
 
     Attributes:
-        lr: The peak learning rate, with the objective's default filled in.
+        default_lr: The objective's learning rate, with all weights training.
         frozen_models: The second models that stay loaded during training.
         logit_loss: The loss, if it takes the logits of the policy and the frozen models, and not only log-probs.
         has_reference: Whether each example is scored once more, before training, by a reference model.
@@ -39,7 +39,7 @@ class ModuleSettings:
     given_tuning: Tuning
     optimizer: OptimizerOptions
     schedule: ScheduleOptions
-    lr: float
+    default_lr: float
     gradient_checkpointing: bool | int
     attention: Attention
     kernels: Literal["auto", "liger", "plain"]
@@ -62,7 +62,8 @@ class ModuleSettings:
         if (self.source.projector or {}).get("alone"):
             require(type(self.given_tuning) is Full, "projector.alone trains nothing else, so it takes no tuning")
         self.optimizer.check()
-        require(self.schedule.min_lr <= self.lr, f"schedule.min_lr is above the peak rate of {self.lr:g}")
+        if self.schedule.min_lr:
+            require(self.schedule.min_lr <= self.lr, f"schedule.min_lr is above the peak rate of {self.lr:g}")
         require(self.gradient_checkpointing >= 0, "gradient_checkpointing is true, false, or N for every Nth layer")
         require(self.attention in get_args(Attention), f"attention is one of {', '.join(get_args(Attention))}")
         require(self.kernels in ("auto", "liger", "plain"), "kernels is one of auto, liger, plain")
@@ -74,6 +75,13 @@ class ModuleSettings:
         with suppress(UserError):  # a model that cannot be found is reported where it is checked
             return self.given_tuning.for_source(self.source)
         return self.given_tuning
+
+    @cached_property
+    def lr(self) -> float:
+        """The peak learning rate, with the default filled in."""
+        if self.optimizer.lr is not None:
+            return self.optimizer.lr
+        return self._default_lr_with(self.given_tuning)
 
     @property
     def max_positions(self) -> int | None:
@@ -126,11 +134,17 @@ class ModuleSettings:
         return count_parameters(self.source.meta_model(), self.tuning, run_seed())
 
     def replace_tuning(self, tuning: Tuning) -> None:
-        if self.optimizer.lr is None:
-            self.lr = round(self.lr * tuning.lr_factor / self.given_tuning.lr_factor, 12)
+        if self.optimizer.lr is None and self.lr == self._default_lr_with(self.given_tuning):
+            self.lr = self._default_lr_with(tuning)
         self.given_tuning = tuning
         for cached in ("tuning", "_on_meta_device"):
             vars(self).pop(cached, None)
+
+    def _default_lr_with(self, tuning: Tuning) -> float:
+        factor = tuning.lr_factor
+        with suppress(UserError):  # as in `tuning`
+            factor = tuning.lr_factor_for(self.source)
+        return round(self.default_lr * factor, 12)
 
     def require_data_class(self, data: object) -> None:
         wanted = self.data_class.__name__

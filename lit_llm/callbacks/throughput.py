@@ -15,9 +15,9 @@ from lit_llm.batch import Batch, Step
 from lit_llm.callbacks.module_view import view_of
 from lit_llm.errors import require
 from lit_llm.model.flops import training_flops
-from lit_llm.policy import Policy
 from lit_llm.strategies.backend import Backend
 from lit_llm.strategies.names import backend_of
+from lit_llm.tuning.active import ActiveSet
 
 # Lightning takes these for other GPUs (an L40S for an L4, an A4000 for an A40), or lists a rate that is not the
 # dense one of their tensor cores. No figure is better than a wrong one.
@@ -60,9 +60,9 @@ class Throughput(L.Callback):
         if self._peak:
             module = view_of(pl_module)
             backend = backend_of(trainer.strategy)
-            self._flops = _own_flops(module.policy, self._step.micro_batches, backend)
+            self._flops = _own_flops(module.policy.active, self._step.micro_batches, backend)
             if module.forward_only_batches:
-                self._flops += _own_flops(module.policy, module.forward_only_batches, backend, backward=False)
+                self._flops += _own_flops(module.policy.active, module.forward_only_batches, backend, backward=False)
             self._flops += sum(training_flops(one.model, self._step.micro_batches) for one in module.frozen_forwards)
 
     def on_train_batch_end(
@@ -83,12 +83,12 @@ def leave_untimed(trainer: L.Trainer) -> None:
             callback.restart()
 
 
-def _own_flops(policy: Policy, batches: list[Batch], backend: Backend, backward: bool = True) -> float:
+def _own_flops(active: ActiveSet, batches: list[Batch], backend: Backend, backward: bool = True) -> float:
     """The first rank's work. In a pipeline its model has only the first stage's layers, and its head is idle."""
     stages = backend.pipeline_stages
     sharing_the_work = backend.ranks / backend.data_ranks / stages
-    sliced = policy.active.sliced_shares()
-    flops = training_flops(policy.model, batches, runs_head=stages == 1, backward=backward, sliced=sliced)
+    sliced = active.sliced_shares()
+    flops = training_flops(active.model, batches, runs_head=stages == 1, backward=backward, sliced=sliced)
     return flops / sharing_the_work
 
 

@@ -158,7 +158,7 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
             given_tuning=tuning,
             optimizer=optimizer,
             schedule=as_options(ScheduleOptions, schedule, "schedule"),
-            lr=round(self.default_lr * tuning.lr_factor, 12) if optimizer.lr is None else optimizer.lr,
+            default_lr=self.default_lr,
             gradient_checkpointing=gradient_checkpointing,
             attention=attention,
             kernels=kernels,

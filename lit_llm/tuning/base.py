@@ -69,6 +69,10 @@ class Tuning:
         """The tuning whose `apply` chooses the weights that it chose in 0.1.0, for a checkpoint of that release."""
         return self
 
+    def lr_factor_for(self, source: ModelSource) -> float:
+        """`lr_factor`, for a tuning in which that depends on the model."""
+        return self.lr_factor
+
     def resuming(self, saved: dict[str, Any]) -> Self:
         """The tuning with which to open a checkpoint whose own is described by `saved`, if a default has changed."""
         return self

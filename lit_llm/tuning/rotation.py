@@ -19,9 +19,10 @@ from transformers import PreTrainedModel
 from lit_llm.errors import require
 from lit_llm.extras import require_package
 from lit_llm.model.layers import Settle, move_buffers
+from lit_llm.model.loading import ModelSource
 from lit_llm.terminal import abridged, counted, warn
 from lit_llm.tuning.active import ActiveSet
-from lit_llm.tuning.base import Tuning
+from lit_llm.tuning.base import Tuning, tuned
 from lit_llm.tuning.quantized import ParameterSlots, quantizable, quantized_parameter
 from lit_llm.tuning.rotation_groups import Group, groups_of, with_slices
 from lit_llm.tuning.rotation_schedule import Pace, RotationSchedule, pace_for
@@ -29,8 +30,9 @@ from lit_llm.tuning.rotation_slices import ActiveSlices, TableSlice, replace_tab
 
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9}
 _RELEASED_TURN = 50  # the default of every_n_steps in 0.1.0
-_RELEASED_LR_FACTOR = 5.0
-_LR_FACTOR = 15.0
+# A narrow model takes a higher learning rate. The limit was measured at a width of 576.
+_WIDE = 1920
+_MOST_FOR_NARROW = 10 / 3
 
 
 @dataclass
@@ -41,7 +43,7 @@ class Rotation(Tuning):
         max_active_params: The budget, as in 400M or 1.5B. By default an eighth of the model, or its largest group.
         every_n_steps: Optimizer steps between exchanges. By default this follows from the run's length. If it is set,
             neighbouring layers are active together, the embeddings and the head stay whole, the default budget is a
-            tenth, and the default learning rate is a third as high.
+            tenth, and the default learning rate is five times Full's.
         churn: The share of the active set that leaves at an exchange, from 0 to 1. By default a quarter, or more in a
             run too short for a cycle; with `every_n_steps`, 1.
         quantize_inactive: Keep inactive matrices as int8 on the device, and their master weights on the CPU.
@@ -58,6 +60,7 @@ class Rotation(Tuning):
     train_non_linear: bool = True
     empty_cache: bool = False
 
+    lr_factor: ClassVar[float] = 5.0  # with every_n_steps
     changes_active_set: ClassVar[bool] = True
     of_the_machine: ClassVar[tuple[str, ...]] = ("masters_folder", "empty_cache")
 
@@ -73,10 +76,6 @@ class Rotation(Tuning):
             require_package("bitsandbytes", "quantize_inactive")
 
     @property
-    def lr_factor(self) -> float:  # type: ignore[override]
-        return _RELEASED_LR_FACTOR if self.every_n_steps else _LR_FACTOR
-
-    @property
     def quantizes(self) -> bool:
         return self.quantize_inactive
 
@@ -84,6 +83,16 @@ class Rotation(Tuning):
         if new_tokens and not self.train_non_linear:
             warn(f"the embeddings of {counted(len(new_tokens), 'new token')} stay untrained; set train_non_linear")
         return model
+
+    def lr_factor_for(self, source: ModelSource) -> float:
+        """A weight that trains for an eighth of the steps needs eight times the rate to get as far."""
+        if self.every_n_steps or self.lr_factor != Rotation.lr_factor:  # a subclass may have its own
+            return self.lr_factor
+        model, _ = tuned(source.meta_model(), self, [])
+        groups = self.groups(model)
+        share = min(self.budget(groups) / sum(group.size for group in groups), 1)
+        width = model.get_input_embeddings().weight.shape[1]
+        return round(min(max(_WIDE / width, 1), _MOST_FOR_NARROW) / share)
 
     def resuming(self, saved: dict[str, Any]) -> Self:
         was_released_default = saved.get("init_args", {}).get("every_n_steps") == _RELEASED_TURN

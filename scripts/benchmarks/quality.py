@@ -42,7 +42,7 @@ def instructions(path: str) -> Task:
     distinct = {json.dumps(row): row for row in rows}.values()
     short = [row for row in distinct if sum(len(str(cell)) for cell in row.values()) < 420]
     splits = {"train": short[:288], "test": short[288:352], "validation": short[352:416]}
-    rates = {"Full": (5e-5, 1.5e-4), "LoRA": (5e-4, 1.5e-3), "Rotation": (3e-4, 6e-4), "Rotation, 30M": (3e-4,)}
+    rates = {"Full": (5e-5, 1.5e-4), "LoRA": (5e-4, 1.5e-3), "Rotation": (3e-4, 5.4e-4), "Rotation, 30M": (3e-4,)}
     return Task("instructions", splits, 3, rates)
 
 

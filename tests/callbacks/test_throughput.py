@@ -13,6 +13,7 @@ from lit_llm.batch import Example, Tokens
 from lit_llm.callbacks import throughput
 from lit_llm.callbacks.throughput import Throughput, peak_flops
 from lit_llm.data.packing import Packer
+from lit_llm.tuning.active import ActiveSet
 from tests import tiny
 from tests.running import fit
 
@@ -71,7 +72,7 @@ def test_ranks_that_get_the_same_batches_share_their_work(replicas, stages, shar
     model.model.norm = torch.nn.Linear(32, 32)
     batch = Packer().pack([Example((Tokens(np.arange(11), np.arange(11) > 0),))])
 
-    flops = throughput._own_flops(model, [batch], backend)
+    flops = throughput._own_flops(ActiveSet(model), [batch], backend)
 
     assert flops == share * 6 * 10 * (32 * 32 + (32 * 264 if stages == 1 else 0))
 

@@ -90,8 +90,19 @@ def test_a_config_that_sets_every_n_steps_keeps_the_released_defaults():
     present = RotationModule(model, tokenizer=tiny.tokenizer())
 
     assert (released.lr, released.tuning.churn, released.settings.counts.active) == (1e-4, 1, total // 10)
-    assert (present.lr, present.settings.counts.active) == (3e-4, total // 8)
+    assert present.settings.counts.active == total // 8
     assert "embeddings" in [group.name for group in released.settings.active_set.groups]
+
+
+@pytest.mark.parametrize(
+    ("width", "share", "rate"), [(4096, 0.1, 2e-4), (4096, 2, 2e-5), (960, 0.25, 1.6e-4), (64, 1 / 3, 2e-4)]
+)
+def test_the_default_rate_rises_as_the_active_share_and_the_width_fall(width, share, rate):
+    with torch.device("meta"):
+        model = tiny.model(hidden_size=width, num_hidden_layers=12)
+    tuning = Rotation(int(share * model.num_parameters()))
+
+    assert RotationModule(model, tokenizer=tiny.tokenizer(), tuning=tuning).lr == rate
 
 
 @pytest.mark.slow
