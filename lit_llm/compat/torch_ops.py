@@ -7,6 +7,7 @@ from torch import Tensor
 
 # torch documents these three classes, and exports them from no public module.
 from torch._ops import OpOverload as OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -31,6 +32,10 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def is_async_collective(tensor: Tensor) -> bool:
     """Whether `tensor` is the result of a collective that may still be running. Its class is not public."""
     return isinstance(tensor, AsyncCollectiveTensor)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
 
 
 def fills_grad_attributes() -> bool:
