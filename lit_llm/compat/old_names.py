@@ -106,7 +106,7 @@ OLD_NAMES = {
     "tuning.packed.Codes": "model.quantized_tensor.QuantizedStorage",
     "tuning.packed.Packed": "model.quantized_tensor.QuantizedTensor",
     "tuning.packed.Slots": "tuning.quantized.ParameterSlots",
-    "tuning.rotation.Rotor": "tuning.rotation.RotatingSet",
+    "tuning.rotation.Rotor": "tuning.rotating_set.RotatingSet",
     "tuning.turns": "tuning.rotation_schedule",
     "tuning.turns.Turns": "tuning.rotation_schedule.RotationSchedule",
 }
