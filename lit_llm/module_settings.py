@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from lit_llm.data.module import PostTrainingData
 from lit_llm.data.prepared import Prepared
@@ -133,12 +133,17 @@ class ModuleSettings:
     def _on_meta_device(self) -> tuple[ParameterCounts, ActiveSet]:
         return count_parameters(self.source.meta_model(), self.tuning, run_seed())
 
-    def replace_tuning(self, tuning: Tuning) -> None:
+    def resume_tuning(self, saved: dict[str, Any]) -> bool:
+        """Take the defaults that the `saved` tuning of a checkpoint began with. Returns whether they are other ones."""
+        tuning = self.given_tuning.resuming(saved)
+        if tuning is self.given_tuning:
+            return False
         if self.optimizer.lr is None and self.lr == self._default_lr_with(self.given_tuning):
             self.lr = self._default_lr_with(tuning)
         self.given_tuning = tuning
         for cached in ("tuning", "_on_meta_device"):
             vars(self).pop(cached, None)
+        return True
 
     def _default_lr_with(self, tuning: Tuning) -> float:
         factor = tuning.lr_factor

@@ -82,10 +82,9 @@ def _kept_plan(checkpoint: Checkpoint, now: RunDescription) -> str | None:
 
 def keep_released_defaults(checkpoint: Checkpoint, settings: ModuleSettings) -> None:
     """Where the tuning is left to a default that has changed since the checkpoint's run began, keep the old one."""
-    tuning = settings.given_tuning.resuming(checkpoint.policy.tuning)
-    if tuning is not settings.given_tuning:
-        settings.replace_tuning(tuning)
-        terminal.note(f"The checkpoint's run began with the {type(tuning).__name__} defaults of 0.1.0, and keeps them")
+    if settings.resume_tuning(checkpoint.policy.tuning):
+        name = type(settings.given_tuning).__name__
+        terminal.note(f"The checkpoint's run began with the {name} defaults of 0.1.0, and keeps them")
 
 
 def has_other_layout(checkpoint: Checkpoint, settings: ModuleSettings, policy: Policy) -> bool:

@@ -125,7 +125,9 @@ class Tracer:
         active = tuning.active_set(model, seed=0)
         active.activate_worst_case()
         active.place(_CPU, settle=lambda weight, device: None)
-        checkpoint_layers(model, self.checkpointing, self.source.name, context_fn=self._checkpoint_contexts)
+        # No method of the tracer, which every copy of the model would then copy too.
+        contexts = partial(_checkpoint_contexts, self.trainer_settings.device)
+        checkpoint_layers(model, self.checkpointing, self.source.name, context_fn=contexts)
         model.train()
         return active
 
@@ -203,7 +205,7 @@ class Tracer:
             stack.enter_context(torch.random.fork_rng([]))
             stack.enter_context(torch.set_grad_enabled(backward))
             stack.enter_context(meter)
-            stack.enter_context(self._autocast_rules())
+            stack.enter_context(_autocast_rules(self.trainer_settings.device))
             if self._has_working_weights:
                 stack.enter_context(working_weights(model, with_frozen_linears=not self.checkpointing))
             stack.enter_context(self.active_set.training_step())
@@ -217,13 +219,6 @@ class Tracer:
                 loss.backward()
         activations = max(at_head) - working
         return Trace(meter.costs[casts:], meter.costs[:casts], working, activations, peak=meter.peak - working)
-
-    def _autocast_rules(self) -> AbstractContextManager:
-        return CudaAutocast() if self.trainer_settings.device == "cuda" else nullcontext()
-
-    def _checkpoint_contexts(self) -> tuple[AbstractContextManager, AbstractContextManager]:
-        """For the forward pass and for the recomputation. The backward pass suspends the autocast rules."""
-        return nullcontext(), self._autocast_rules()
 
     def _on_fake_tensors(self, model: PreTrainedModel, forward: Forward) -> Forward:
         """The same calls as `forward` makes on the run's device."""
@@ -251,6 +246,15 @@ class Tracer:
             return self.computing_dtype
         dtypes = DTYPES[self.trainer_settings.precision]
         return getattr(torch, dtypes.weights if trains else dtypes.frozen)
+
+
+def _autocast_rules(device: str) -> AbstractContextManager:
+    return CudaAutocast() if device == "cuda" else nullcontext()
+
+
+def _checkpoint_contexts(device: str) -> tuple[AbstractContextManager, AbstractContextManager]:
+    """For the forward pass and for the recomputation. The backward pass suspends the autocast rules."""
+    return nullcontext(), _autocast_rules(device)
 
 
 @contextmanager

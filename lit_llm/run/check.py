@@ -7,6 +7,7 @@ from typing import Any
 
 from lit_llm import terminal
 from lit_llm.checkpoint.format import Checkpoint
+from lit_llm.checkpoint.resume import keep_released_defaults
 from lit_llm.errors import UserError, require
 from lit_llm.forecast.gpus import gpu_named
 from lit_llm.forecast.memory import SHARE_TO_FILL, gigabytes, rough_line
@@ -54,6 +55,8 @@ class Findings:
             if folder:
                 folder.require_unclaimed()
             path = config.checkpoint_to_resume(ckpt_path, folder)
+            if path is not None:
+                keep_released_defaults(Checkpoint.read(path), config.model)
         with noted():
             self.lines["Model"] = report.model_line(config.model, config.model.counts)
             model = config.model.active_set.model

@@ -47,6 +47,7 @@ from lit_llm.tracking.options import TrackingOptions
 from lit_llm.tracking.tensorboard import Board
 from lit_llm.tracking.trackers import Trackers
 from lit_llm.training.module import PostTrainingModule
+from lit_llm.tuning import Rotation
 
 Group = Mapping[str, Any] | None
 
@@ -204,6 +205,10 @@ class Run:
             "model.init_args.optimizer.lr": config.model.lr,
             "data.init_args.template_date": config.data.date.isoformat(),
         }
+        tuning = config.model.given_tuning
+        spells_tuning = self._given["model"].get("init_args", {}).get("tuning")  # a subclass may make its own
+        if spells_tuning and isinstance(tuning, Rotation):  # its turn may come from a checkpoint of 0.1.0
+            filled_in["model.init_args.tuning.init_args.every_n_steps"] = tuning.every_n_steps
         return config_yaml.resolved(self._given, filled_in)
 
     @cached_property

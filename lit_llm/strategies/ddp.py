@@ -1,6 +1,7 @@
 """Data parallelism with the whole model on every rank."""
 
 import gc
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 
@@ -75,8 +76,10 @@ class DDPBackend(DataParallelBackend):
         if isinstance(self.strategy.model, DistributedDataParallel):
             # DDP fixes its buckets when it is made, so another active set needs another DDP.
             unhook(self.strategy.model)
+            old_wrapper = weakref.ref(self.strategy.model)
             self.strategy.model = module
-            gc.collect()
+            if old_wrapper() is not None:  # its buckets must go first, but a collection can take longer than a step
+                gc.collect()
             self.strategy.configure_ddp()
 
     def _ask_for_bucket_views(self, module: L.LightningModule) -> None:

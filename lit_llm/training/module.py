@@ -579,6 +579,7 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         """As ever, except that `state` may lack the frozen weights, as our checkpoints do."""
         if checkpoint := Checkpoint.from_child(state):
             if self._policy is None:
+                self.settings.resume_tuning(checkpoint.policy.tuning)
                 build = Build(**checkpoint.policy.build)
                 source = replace(self.source, as_in_0_1=checkpoint.policy.as_in_0_1)
                 self._adopt(Policy(source, self.tuning, build, with_digest=self.settings.needs_digest))

@@ -167,15 +167,19 @@ class RotatingSet(ActiveSet):
             return None
         steps = int(total_steps)
         covered = self.schedule.coverage(max(steps - 1, 0) // self.pace.turn)
-        remedy = f"every_n_steps of {int(steps // periods)}"
-        if steps < periods:
-            remedy = "max_active_params larger" if self.pace.churn == 1 else "churn or max_active_params larger"
-        elif not self.settings.every_n_steps:  # the run was shortened on resuming
-            remedy = "turns chosen again, in a fresh start"
         return (
             f"a cycle of rotation takes {periods * self.pace.turn:,} steps, and in this run's {counted(steps, 'step')} "
-            f"only {covered:.0%} of the weights train. For a whole cycle, train longer or have Rotation's {remedy}"
+            f"only {covered:.0%} of the weights train. For a whole cycle, train longer or {self._remedy(steps)}"
         )
+
+    def _remedy(self, steps: int) -> str:
+        """What would fit a cycle into a run of `steps`."""
+        fitting_turn = int(steps // self.schedule.periods_per_cycle)
+        if fitting_turn and self.settings.every_n_steps:
+            return f"lower Rotation's every_n_steps to {fitting_turn}"
+        if fitting_turn:  # the run was shortened on resuming
+            return "start anew, which chooses shorter turns"
+        return "raise Rotation's " + ("max_active_params" if self.pace.churn == 1 else "churn or max_active_params")
 
     @property
     def _rotates(self) -> bool:
@@ -184,8 +188,7 @@ class RotatingSet(ActiveSet):
     def _pace_for(self, total_steps: float) -> Pace:
         settings = self.settings
         if settings.every_n_steps:
-            assert settings.churn is not None
-            return Pace(settings.every_n_steps, settings.churn)
+            return Pace(settings.every_n_steps, 1.0 if settings.churn is None else settings.churn)
         return pace_for(total_steps, self._schedule_for, settings.churn)
 
     def _take(self, pace: Pace) -> None:
@@ -209,10 +212,12 @@ class RotatingSet(ActiveSet):
         for part in _parts_of(leaving):
             part.release()
         self._slices.hold(_parts_of(now))
-        for groups, trains in ((leaving, False), (entering, True)):  # the leaving weights first, to free their memory
-            for weight in _whole_weights(groups):
-                weight.requires_grad = trains
-                self._place_weight(weight)
+        for weight in _whole_weights(leaving):  # first, to free their memory
+            weight.requires_grad_(False)
+            self._place_weight(weight)
+        for weight in _whole_weights(entering):
+            weight.requires_grad_(True)
+            self._place_weight(weight)
         return True
 
     def _groups_at(self, period: int) -> list[Group]:

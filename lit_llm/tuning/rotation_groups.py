@@ -68,13 +68,21 @@ def with_slices(groups: list[Group], model: PreTrainedModel) -> list[Group]:
 
 
 def _owners_of_tables(model: PreTrainedModel) -> dict[nn.Parameter, list[nn.Module]]:
-    """For the weight of each embedding and of the head, the modules that have it."""
+    """For the weight of each embedding and of the head, the modules that have it.
+
+    A table that any other module has too is left out, since that module's gradient would not reach the slices.
+    """
     head = model.get_output_embeddings()
     owners: dict[nn.Parameter, list[nn.Module]] = {}
+    held_otherwise: set[nn.Parameter] = set()
     for module in model.modules():
-        if isinstance(module, nn.Embedding) or (module is head and isinstance(head, nn.Linear)):
-            owners.setdefault(module.weight, []).append(module)  # type: ignore[arg-type]
-    return owners
+        has_table = isinstance(module, nn.Embedding) or (module is head and isinstance(head, nn.Linear))
+        for name, weight in module.named_parameters(recurse=False):
+            if has_table and name == "weight":
+                owners.setdefault(weight, []).append(module)
+            else:
+                held_otherwise.add(weight)
+    return {table: modules for table, modules in owners.items() if table not in held_otherwise}
 
 
 def _slices(name: str, table: nn.Parameter, owners: list[nn.Module], most: int) -> list[Group]:

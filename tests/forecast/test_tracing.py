@@ -101,6 +101,11 @@ def test_a_sliced_table_never_has_a_whole_gradient_and_its_matmuls_are_counted()
     assert counted + own_logits == pytest.approx(sum(cost.flops for cost in sliced.trace(batch).costs), rel=0.002)
 
 
+@pytest.mark.filterwarnings("error:Accessing the data pointer of FakeTensor")
+def test_an_excerpt_of_a_checkpointed_model_copies_no_slice():
+    assert tracer(tiny.model(), Rotation(), checkpointing=1).forward.supports_trees
+
+
 def test_the_plain_path_s_rows_add_up_as_in_a_trace_of_them_all():
     traced = tracer(tiny.model("bloom", **WIDER))
 

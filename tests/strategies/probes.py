@@ -1,5 +1,8 @@
 """What the ranks of some tests run. Each asserts on every rank."""
 
+import gc
+import weakref
+
 import lightning as L
 import torch
 from safetensors.torch import load_file
@@ -58,6 +61,27 @@ def reduces_once(folder, rotating):
     module = SFTModule(folder, tuning=Rotation(9000, 1) if rotating else None)
     data = SFTData("chats.jsonl", global_batch_size=5, micro_batch_tokens=1)
     trainer(devices=2, strategy="ddp", max_epochs=2, callbacks=[Count()]).fit(module, datamodule=data)
+
+
+def exchanges_without_collecting(folder):
+    """Each old DDP is freed with its buckets, although the garbage collector never runs."""
+    wrappers = weakref.WeakSet()
+    collections = []
+
+    class Look(L.Callback):
+        def on_train_start(self, *_):
+            gc.disable()
+            gc.callbacks.append(lambda phase, _: collections.append(phase))
+
+        def on_train_batch_end(self, trainer, *_):
+            wrappers.add(trainer.strategy.model)
+            assert len(wrappers) == 1
+            assert not collections
+
+    module = SFTModule(folder, tuning=Rotation(8000))
+    data = SFTData("chats.jsonl", global_batch_size=2)
+    trainer(devices=2, strategy="ddp", precision="bf16-mixed", callbacks=[Look()]).fit(module, datamodule=data)
+    assert module.policy.active.metrics()["rotation/coverage"] == 1
 
 
 def holds_one_gradient(folder, precision, strategy):

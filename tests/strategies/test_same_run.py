@@ -181,6 +181,10 @@ def test_ddp_reduces_once_a_step_and_only_what_trains(rotating, llama):
     on_ranks(2, partial(probes.reduces_once, llama, rotating))
 
 
+def test_an_exchange_under_ddp_needs_no_garbage_collection(llama):
+    on_ranks(2, partial(probes.exchanges_without_collecting, llama))
+
+
 @pytest.mark.parametrize("precision", ["bf16-mixed", rarely("32-true")])
 def test_lightnings_own_ddp_holds_one_copy_of_the_gradients(precision, llama):
     on_ranks(2, partial(probes.holds_one_gradient, llama, precision, "ddp"))

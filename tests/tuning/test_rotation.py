@@ -4,6 +4,7 @@ import math
 import random
 import re
 from functools import partial
+from pathlib import Path
 
 import lightning as L
 import pytest
@@ -131,9 +132,9 @@ def test_a_run_that_is_extended_keeps_its_turns_and_says_so(check, llama, rows, 
     assert math.gcd(*(step - 1 for step in exchanges)) == turn
 
 
-@pytest.mark.parametrize("way", ["command", "stock", "built"])
+@pytest.mark.parametrize("way", ["command", "stock", "built", "forked"])
 @pytest.mark.slow
-def test_a_run_that_began_with_the_released_default_goes_on_with_it(way, llama, rows):
+def test_a_run_that_began_with_the_released_default_goes_on_with_it(way, llama, rows, capsys):
     """0.1.0 stored `every_n_steps: 50` for a config that left it out."""
 
     def module(tuning):
@@ -142,20 +143,28 @@ def test_a_run_that_began_with_the_released_default_goes_on_with_it(way, llama, 
 
     saver = ModelCheckpoint("saved", "{step}", save_top_k=-1, auto_insert_metric_name=False, every_n_train_steps=48)
     length = {"max_steps": 53, "max_epochs": -1}
-    released = fit(
-        module(Rotation(every_n_steps=50)), in_order(1), callbacks=[saver], enable_checkpointing=True, **length
-    )
+    unbroken = module(Rotation(every_n_steps=50))
+    released = fit(unbroken, in_order(1), callbacks=[saver], enable_checkpointing=True, **length)
     stored = torch.load("saved/48.ckpt")
     del stored["lit_llm"]["active_set"], stored["lit_llm"]["policy"]["origin"]["as_in_0_1"]
     torch.save(stored, "released.ckpt")
 
+    if way == "forked":
+        parent = module(Rotation())
+        fit(parent, in_order(1), ckpt_path="released.ckpt", devices=2, strategy="ddp_fork", **length)
+        torch.testing.assert_close(parent.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=1e-6)
+        return
     if way == "command":
-        line = f"""fit --model RotationModule --model.pretrained {llama} --data.sources chats.jsonl --data.shuffle false
+        line = f"""--model RotationModule --model.pretrained {llama} --data.sources chats.jsonl --data.shuffle false
             --data.global_batch_size 1 --trainer.max_steps 53 --trainer.accelerator cpu
             --trainer.default_root_dir run"""
-        assert command(f"{line} --ckpt_path released.ckpt") == 0
+        capsys.readouterr()
+        assert command(f"check {line} --ckpt_path released.ckpt") == 0
+        assert "up to 8,448 at a time" in " ".join(capsys.readouterr().out.split())  # the embeddings, whole
+        assert command(f"fit {line} --ckpt_path released.ckpt") == 0
+        assert "every_n_steps: 50" in Path("run/config.yaml").read_text()
         resumed = {tag: list(points.values()) for tag, points in board("run").items()}
-        assert command(f"{line} --ckpt_path last --trainer.max_steps 54") == 0
+        assert command(f"fit {line} --ckpt_path last --trainer.max_steps 54") == 0
     else:
         resumed = fit(module(Rotation()), in_order(1), ckpt_path="released.ckpt", **length)
 
@@ -307,6 +316,31 @@ def test_a_run_that_is_too_short_for_a_cycle_is_warned_of(llama, rows, capsys):
     assert "in this run's 2 steps only" in capsys.readouterr().err
     fit(SFTModule(llama, tuning=Rotation(BUDGET, 1)), in_order(2))
     assert "cycle" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps", "remedy"),
+    [
+        ({"every_n_steps": 50}, 30, "lower Rotation's every_n_steps to 3"),
+        ({"churn": 1}, 5, "raise Rotation's max_active_params"),
+        ({"churn": 0.25}, 5, "raise Rotation's churn or max_active_params"),
+        ({}, 30, "start anew, which chooses shorter turns"),
+    ],
+)
+def test_the_warning_names_a_remedy(settings, steps, remedy):
+    """Ten groups, of which one is active at a time."""
+    tuning = Rotation(4608, train_non_linear=False, **settings)
+    active = tuning.active_set(tiny.model(num_hidden_layers=5), seed=0)
+    active.plan(1000)
+
+    assert active.caution(steps).endswith(f"train longer or {remedy}")
+
+
+def test_every_n_steps_may_be_assigned_later_as_in_the_first_release():
+    tuning = Rotation(BUDGET)
+    tuning.every_n_steps = 7
+
+    assert tuning.active_set(tiny.model(), seed=0).summary(100).startswith("7 steps a turn, with churn 1;")
 
 
 def test_a_budget_below_the_largest_group_names_the_least_that_works(llama, rows):

@@ -236,6 +236,15 @@ def test_an_optimizer_of_ones_own_trains_the_slices(owner, llama, rows):
     torch.testing.assert_close(weights_of(module), expected.state_dict(), rtol=0, atol=2e-5)
 
 
+def test_a_table_that_another_kind_of_module_shares_stays_whole():
+    model = tiny.model()
+    assert "embeddings[0:132]" in [group.name for group in Rotation().groups(model)]
+
+    model.model.norm.table = model.get_input_embeddings().weight
+
+    assert "embeddings" in [group.name for group in Rotation().groups(model)]
+
+
 def test_the_least_budget_that_a_refusal_names_works_and_one_less_does_not(llama, rows):
     mlp = AutoModelForCausalLM.from_pretrained(llama).model.layers[-1].mlp
     least = sum(weight.numel() for weight in mlp.parameters()) + 2 * mlp.hidden_size  # with its norm, and the last
