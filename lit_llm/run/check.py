@@ -178,6 +178,9 @@ class Findings:
             in_all += ", with the reference pass"
         self.lines["Time"] = f"{speed.seconds_per_step:.3g} s a step at {speed.mfu:.0%} MFU{in_all}"
         left_out = "communication, " if dry_run.trainer_settings.ranks > 1 else ""
+        tuning = dry_run.config.model.tuning
+        if tuning.changes_active_set and tuning.quantizes:
+            left_out += "the master weights' copies at each exchange, "
         self.lines["Note"] = (
             f"This is a forecast from a trace, not a measurement. It leaves out the CPU's time, {left_out}"
             "validation and checkpoints."

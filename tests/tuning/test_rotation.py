@@ -336,6 +336,14 @@ def test_the_warning_names_a_remedy(settings, steps, remedy):
     assert active.caution(steps).endswith(f"train longer or {remedy}")
 
 
+@pytest.mark.slow
+def test_a_forecast_says_that_it_leaves_out_the_exchanges_of_quantised_weights(check, llama, rows):
+    line = f"--model RotationModule --model.pretrained {llama} --data.sources chats.jsonl --gpu h100"
+
+    assert "exchange" in check(f"{line} --model.tuning.quantize_inactive true")["note"]
+    assert "exchange" not in check(line)["note"]
+
+
 def test_every_n_steps_may_be_assigned_later_as_in_the_first_release():
     tuning = Rotation(BUDGET)
     tuning.every_n_steps = 7
