@@ -86,7 +86,7 @@ def test_a_tie_goes_to_the_lower_loss_and_another_metric_on_resuming_is_named(li
     [
         ("--validation.metrics [exact]", 'cannot have "exact"; choose from exact_match'),
         ("--validation.metrics [json_valid]", "json_valid needs answers in JSON"),
-        ("--validation.monitor chrf", "add it to validation.metrics"),
+        ("--validation.monitor chrf", "add a metric of the answers to validation.metrics"),
         ("--validation.monitor reward_accuracy", "needs preference pairs"),
         ("--validation.metrics [chrf] --data.holdout 0", "there are no validation rows"),
         ("--validation.metrics [chrf] --data.score all", "cannot go with data.score"),
