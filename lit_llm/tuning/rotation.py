@@ -28,7 +28,8 @@ class Rotation(Tuning):
     """Train every weight in turn, with gradients and optimizer state for the active set only.
 
     Attributes:
-        max_active_params: The budget, as in 400M or 1.5B. By default an eighth of the model, or its largest group.
+        max_active_params: The budget, as in 400M or 1.5B. By default a quarter of the model, or an eighth with
+            `quantize_inactive`, and at least its largest group.
         every_n_steps: Optimizer steps between exchanges. By default this follows from the run's length. If it is set,
             neighbouring layers are active together, the embeddings and the head stay whole, the default budget is a
             tenth, and the default learning rate is five times Full's.
@@ -67,6 +68,13 @@ class Rotation(Tuning):
     def quantizes(self) -> bool:
         return self.quantize_inactive
 
+    @property
+    def _parts_of_model(self) -> int:
+        """The default budget is one of so many. With int8, an eighth keeps the device under 3 bytes a parameter."""
+        if self.every_n_steps:
+            return 10
+        return 8 if self.quantize_inactive else 4
+
     def apply(self, model: PreTrainedModel, new_tokens: list[int]) -> PreTrainedModel:
         if new_tokens and not self.train_non_linear:
             warn(f"the embeddings of {counted(len(new_tokens), 'new token')} stay untrained; set train_non_linear")
@@ -99,7 +107,7 @@ class Rotation(Tuning):
 
     def budget(self, groups: list[Group]) -> int:
         largest = max(groups, key=lambda group: group.size)
-        share = sum(group.size for group in groups) // (10 if self.every_n_steps else 8)
+        share = sum(group.size for group in groups) // self._parts_of_model
         budget = int(self.max_active_params or max(share, largest.size))
         in_millions = f" ({math.ceil(largest.size / 1e5) / 10}M)" if largest.size > 1e6 else ""
         could_be_sliced = self.every_n_steps and largest.name in ("embeddings", "head")

@@ -21,7 +21,7 @@ TUNINGS = {
     "LoRA": "--model.tuning LoRA",
     "Rotation": "--model.tuning Rotation",
     "Rotation, 30M": "--model.tuning Rotation --model.tuning.max_active_params 30M",
-    "Rotation, int8": "--model.tuning Rotation --model.tuning.quantize_inactive true",
+    "Rotation, 16.8M": "--model.tuning Rotation --model.tuning.max_active_params 16814376",  # an eighth of SmolLM2-135M
 }
 _COLUMNS = ["tuning", "rate", "test loss by seed", "of Full's gain", "peak GB", "of Full's"]
 
@@ -42,12 +42,23 @@ def instructions(path: str) -> Task:
     distinct = {json.dumps(row): row for row in rows}.values()
     short = [row for row in distinct if sum(len(str(cell)) for cell in row.values()) < 420]
     splits = {"train": short[:288], "test": short[288:352], "validation": short[352:416]}
-    rates = {"Full": (5e-5, 1.5e-4), "LoRA": (5e-4, 1.5e-3), "Rotation": (3e-4, 5.4e-4), "Rotation, 30M": (3e-4,)}
+    rates = {
+        "Full": (5e-5, 1.5e-4),
+        "LoRA": (5e-4, 1.5e-3),
+        "Rotation": (2.6e-4, 5.2e-4),
+        "Rotation, 30M": (3e-4,),
+        "Rotation, 16.8M": (3e-4, 5.4e-4),
+    }
     return Task("instructions", splits, 3, rates)
 
 
 def facts() -> Task:
-    rates = {"Full": (2e-4, 4e-4, 8e-4), "LoRA": (1e-3, 2e-3, 4e-3), "Rotation": (7.5e-4, 1.5e-3, 3e-3)}
+    rates = {
+        "Full": (2e-4, 4e-4, 8e-4),
+        "LoRA": (1e-3, 2e-3, 4e-3),
+        "Rotation": (5e-4, 1e-3, 2e-3),
+        "Rotation, 16.8M": (7.5e-4, 1.5e-3, 3e-3),
+    }
     return Task("facts", fact_rows(), 16, rates, GUESSING_LOSS)
 
 
@@ -64,7 +75,7 @@ def trained(bench: Bench, task: Task, tuning: str, rate: float, seed: int) -> Ru
 
 
 def quality(bench: Bench) -> str:
-    """What each tuning learns of instructions and of new facts. It takes an hour on one core."""
+    """What each tuning learns of instructions and of new facts. It takes 90 minutes on one core."""
     return "\n\n".join(_compared(bench, task) for task in (instructions(bench.data), facts()))
 
 

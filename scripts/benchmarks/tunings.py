@@ -77,13 +77,14 @@ def device_bytes(bench: Bench) -> str:
     tokenizer = AutoTokenizer.from_pretrained(bench.model).train_new_from_iterator(map(str, bench.rows[:200]), 2560)
     rows = []
     for quantize, optimizer in ((False, "adamw"), (True, "adamw"), (True, "adamw_8bit")):
-        settings = {"tuning": Rotation(quantize_inactive=quantize), "optimizer": {"name": optimizer}}
-        module = RotationModule(AutoModelForCausalLM.from_config(config), tokenizer=tokenizer, **settings)
+        model = AutoModelForCausalLM.from_config(config)
+        tuning = Rotation(model.num_parameters() // 8, quantize_inactive=quantize)
+        module = RotationModule(model, tokenizer=tokenizer, tuning=tuning, optimizer={"name": optimizer})
         rows.append(["as Pythia-12B", "int8" if quantize else "fp32", optimizer, _bytes_a_parameter(bench, module)])
     module = RotationModule(bench.model, tuning=Rotation(quantize_inactive=True))
     rows.append([bench.model, "int8", "adamw", _bytes_a_parameter(bench, module)])
     columns = ["model", "inactive", "optimizer", "bytes a parameter"]
-    return section("bytes: the default budget, the most over a cycle", columns, rows, [])
+    return section("bytes: an eighth active, the most over a cycle", columns, rows, [])
 
 
 def _bytes_a_parameter(bench: Bench, module: RotationModule) -> str:

@@ -96,7 +96,7 @@ def test_a_sliced_table_never_has_a_whole_gradient_and_its_matmuls_are_counted()
     assert sliced.trace(batch, is_first=True).peak < table.nbytes / 2 < whole.trace(batch, is_first=True).peak / 2
     (share,) = set(sliced.active_set.sliced_shares().values())
     counted = training_flops(sliced.model, [batch], sliced=sliced.active_set.sliced_shares())
-    assert 0 < share <= 1 / 6
+    assert 0 < share * table.numel() <= model.num_parameters() / 4
     own_logits = 2 * table.numel()  # the model's forward pass ends with those of one token
     assert counted + own_logits == pytest.approx(sum(cost.flops for cost in sliced.trace(batch).costs), rel=0.002)
 

@@ -91,7 +91,8 @@ def test_a_config_that_sets_every_n_steps_keeps_the_released_defaults():
     present = RotationModule(model, tokenizer=tiny.tokenizer())
 
     assert (released.lr, released.tuning.churn, released.settings.counts.active) == (1e-4, 1, total // 10)
-    assert present.settings.counts.active == total // 8
+    assert present.settings.counts.active == total // 4
+    assert Rotation(quantize_inactive=True).active_set(model, seed=0).most_active() == total // 8
     assert "embeddings" in [group.name for group in released.settings.active_set.groups]
 
 
