@@ -177,6 +177,7 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         self._loop: LoopSettings | None = None  # of the latest fit
         self._has_built_optimizer = False
         self._last_logged: set[str] = set()  # the names of the latest step's metrics
+        self._is_set_up = False
         self._checked_for: tuple[torch.device, str, int] | None = None
 
     # For objectives.
@@ -346,8 +347,11 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         # What is made in inference mode, such as a gathered weight, could never be trained afterwards.
         self.trainer.validate_loop.inference_mode = False
         self.trainer.test_loop.inference_mode = False
+        self._is_set_up = True
 
     def configure_model(self) -> None:
+        if not self._is_set_up:  # a callback such as WeightAveraging calls this from its own, earlier `setup`
+            PostTrainingModule.setup(self, self.trainer.state.fn or "fit")
         with torch.device("cpu"):  # Lightning would have the models built on the device, whole
             placed = self._place_policy()
             for frozen in self._frozen_models:
@@ -403,6 +407,7 @@ class PostTrainingModule(L.LightningModule, RecordsArguments, ABC):
         return self.settings.optimizer.build([(decaying, True), (not_decaying, False)], self.lr, fused=fused)
 
     def teardown(self, stage: str) -> None:
+        self._is_set_up = False
         for frozen in self._frozen_models:
             frozen.unload()
         if self._policy and not self.backend.shards:
