@@ -87,6 +87,8 @@ class Rotation(Tuning):
         model, _ = tuned(source.meta_model(), self, [])
         groups = self.groups(model)
         share = min(self.budget(groups) / sum(group.size for group in groups), 1)
+        if share == 1 or self.churn == 0:  # the same weights train at every step, as under Full
+            return 1
         width = model.get_input_embeddings().weight.shape[1]
         return round(min(max(_WIDE / width, 1), _MOST_FOR_NARROW) / share)
 

@@ -107,6 +107,11 @@ def test_the_default_rate_rises_as_the_active_share_and_the_width_fall(width, sh
     assert RotationModule(model, tokenizer=tiny.tokenizer(), tuning=tuning).lr == rate
 
 
+@pytest.mark.parametrize("tuning", [Rotation("1B"), Rotation(churn=0)], ids=["all active", "no churn"])
+def test_weights_that_train_at_every_step_get_full_s_rate(tuning, llama):
+    assert RotationModule(llama, tuning=tuning).lr == 2e-5
+
+
 @pytest.mark.slow
 def test_a_run_that_is_extended_keeps_its_turns_and_says_so(check, llama, rows, capsys):
     line = f"""--model RotationModule --model.pretrained {llama} --model.tuning.max_active_params {BUDGET}
