@@ -122,6 +122,7 @@ def test_the_python_examples_run(page, checkout):
         assert ".fit(" not in example or names["module"].history.state.step == 2
 
 
+@pytest.mark.slow
 @pages_with(lambda page: blocks(page, "yaml"))
 def test_the_settings_that_a_page_shows_are_understood(page, checkout):
     for example in map(yaml.safe_load, blocks(page, "yaml")):

@@ -55,6 +55,7 @@ def assert_ended_as_the_unbroken_run(name):
     torch.testing.assert_close(weights_in(f"stopped/{name}/model"), expected, rtol=0, atol=FP32_TOLERANCE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", IN_FP32)
 def test_a_stopped_run_resumes_on_one_process_to_the_unbroken_run(name):
     one_process = "--trainer.strategy auto --trainer.devices 1" if name in SHARDED else ""

@@ -95,6 +95,7 @@ def test_a_fast_dev_run_leaves_nothing_for_the_real_run_to_resume(line):
     assert_unbroken(line)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "second", "named"),
     [

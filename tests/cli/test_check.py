@@ -56,6 +56,7 @@ def test_all_problems_come_at_once_also_from_fit(check, capsys):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "problem"),
     [

@@ -38,6 +38,7 @@ def peak_of_real_allocations(function):
     return int(torch.tensor(changes).cumsum(0).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "tuning", "checkpointing"),
     [("llama", Full(), 0), ("llama", Full(), 1), ("llama", LoRA(), 0), ("gpt_neox", Full(), 0), ("bloom", Full(), 0)],
@@ -62,6 +63,7 @@ def test_a_trace_has_the_peak_and_the_matmuls_of_the_real_pass(family, tuning, c
     assert matmuls == real.get_total_flops()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_family_is_traced_on_the_path_that_the_self_check_finds(family):
     activations = Activations(tracer(tiny.model(family)))

@@ -43,6 +43,7 @@ def saved_bytes(model, kernel, examples):
     return sum(storage.nbytes() for storage in storages.values()), len(batch.input_ids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [("llama", {}), ("mistral", {"sliding_window": 1000}), ("gemma2", {}), ("gpt_oss", {})],

@@ -133,6 +133,7 @@ def test_the_adapter_can_be_merged_into_the_unquantised_base(start, merge_into, 
     assert "on the unquantised one" in Path("again/README.md").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

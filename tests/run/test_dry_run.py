@@ -50,6 +50,7 @@ def test_a_forecast_needs_no_weights_and_says_what_it_is(capsys):
     assert "model has no weights" in printed.err
 
 
+@pytest.mark.slow
 def test_the_forecast_s_figures_agree_with_each_other_and_with_the_rates(check):
     model = shape_only("model", "llama", vocab_size=264, **SMALL)
     arguments = f"{model} {long_rows(32, 900)} --data.global_batch_size 16 --trainer.max_epochs 3"
@@ -206,6 +207,7 @@ def exhaust_a_gpu():
     raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB.\n" * 30)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fail", [exhaust_the_cpu, exhaust_a_gpu])
 def test_running_out_of_memory_names_the_settings_and_leaves_the_checkpoint_whole(fail, llama, monkeypatch, capsys):
     arguments = f"fit --model.pretrained {llama} --data.sources chats.jsonl --data.global_batch_size 2"

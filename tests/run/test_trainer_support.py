@@ -37,6 +37,7 @@ def test_an_argument_of_a_newer_lightning_is_refused_once_it_is_set():
         check_arguments(DEFAULTS | {"novelty": 1}, DEFAULTS | {"novelty": 0})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [

@@ -116,6 +116,7 @@ def test_an_adapter_for_the_text_model_alone_goes_on_in_the_shipped_class(rows):
     assert losses == pytest.approx([plain.sft_loss(first, rows).item()], abs=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["adapters [first]", "tuning LoRA --model.tuning.init_from first"])
 @pytest.mark.parametrize(
     ("damage", "reason"),
