@@ -79,7 +79,7 @@ def dense_mask(segments, window):
 
 
 def by_formula(query, key, value, mask, scaling=None, softcap=None, s_aux=None):
-    """[1, heads, tokens, width] to [1, tokens, heads, width]."""
+    """From [1, heads, tokens, width], the output [1, tokens, heads, width] and the LSE [1, tokens, heads, 1]."""
     key, value = (part.repeat_interleave(HEADS // part.shape[1], dim=1) for part in (key, value))
     scores = query @ key.mT * (scaling or query.shape[-1] ** -0.5)
     if softcap is not None:
@@ -88,7 +88,7 @@ def by_formula(query, key, value, mask, scaling=None, softcap=None, s_aux=None):
     total = weights.sum(-1, keepdim=True)
     if s_aux is not None:
         total = total + s_aux.exp()[:, None, None]
-    return (weights / total @ value).transpose(1, 2)
+    return (weights / total @ value).transpose(1, 2), total.log().transpose(1, 2)
 
 
 def local(window):
@@ -96,8 +96,11 @@ def local(window):
     return AttentionMaskInterface()[TREE_ATTENTION](config=PreTrainedConfig(), local_size=window)
 
 
-def assert_is_plain_attention(segments, parts, kernel="sdpa", window=None, s_aux=None, **options):
-    """The output and each gradient, against the formula in fp64."""
+def assert_is_plain_attention(segments, parts, kernel="sdpa", window=None, s_aux=None, reads_output=False, **options):
+    """The output and each gradient, against the formula in fp64.
+
+    A flash kernel's backward pass reads the rounded output. With `reads_output`, so does the formula's.
+    """
     dtype = parts[0].dtype
     device = parts[0].device
     leaves = [*parts] if s_aux is None else [*parts, s_aux.to(device, copy=True).requires_grad_()]
@@ -106,20 +109,23 @@ def assert_is_plain_attention(segments, parts, kernel="sdpa", window=None, s_aux
     def sinks(tensors):
         return None if s_aux is None else tensors[3]
 
-    expected = by_formula(*exact[:3], dense_mask(segments, window).to(device), s_aux=sinks(exact), **options)
+    expected, lse = by_formula(*exact[:3], dense_mask(segments, window).to(device), s_aux=sinks(exact), **options)
     tree = Tree(segments, device, kernel)
     output, _ = tree_attention(None, *parts, local(window), s_aux=sinks(leaves), prefix_tree=tree, **options)
 
     assert output.dtype == dtype
     upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output)
     found = [output, *torch.autograd.grad(output, leaves, upstream)]
-    wanted = [expected, *torch.autograd.grad(expected, exact, upstream.double())]
+    loss = (upstream * expected).sum()
+    if reads_output:
+        loss = loss - (upstream * (output - expected).detach() * lse).sum()
+    wanted = [expected, *torch.autograd.grad(loss, exact)]
     for one, other in zip(found, wanted, strict=True):
         if dtype == torch.float32:
             torch.testing.assert_close(one, other.float())
         else:  # a few roundings of the largest number, where one wrong pair in the mask would be hundreds in fp16
             rounding = torch.finfo(dtype).eps * max(other.abs().max().item(), 1)
-            torch.testing.assert_close(one.double(), other, rtol=0, atol=4 * rounding)
+            torch.testing.assert_close(one.double(), other, rtol=0, atol=(2 if reads_output else 4) * rounding)
 
 
 def shrink_blocks(monkeypatch, queries):
@@ -157,7 +163,7 @@ def test_the_flash_calls_give_plain_attention_on_random_trees(dtype, seeds):
         options = OPTIONS[draw.choice(["plain", "scaled", "sinks"])]
 
         with flash.fake_kernels() as calls:
-            assert_is_plain_attention(segments, parts, "varlen", window, **options)
+            assert_is_plain_attention(segments, parts, "varlen", window, reads_output=True, **options)
 
         assert calls
 
@@ -307,7 +313,7 @@ def test_keys_with_a_huge_common_part_get_exact_gradients_in_fp32():
     segments = fan(stem=6, branches=3, length=5)
     query, key, value = inputs(segments)
     key = (key * 64).round() / 64  # so that fp32 holds the sum exactly
-    expected = by_formula(query, key, value, dense_mask(segments, None))
+    expected, _ = by_formula(query, key, value, dense_mask(segments, None))
 
     output, _ = tree_attention(None, query, key + 2**14, value, prefix_tree=Tree(segments, CPU))
 
