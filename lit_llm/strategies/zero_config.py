@@ -78,6 +78,8 @@ def completed(given: dict[str, Any], run: RunFacts, name: str) -> dict[str, Any]
 
     if config.pop("compile", None) is not None:
         terminal.note(f"The compile section of {name} has no effect: ZeRO runs uncompiled, with lit-llm's kernels")
+    if zero.pop("round_robin_gradients", False) is True and zero["stage"] < 3:
+        terminal.note(f"round_robin_gradients in {name} is switched off: with it, DeepSpeed mixes up saved weights")
     zero |= {f"stage3_{key}": zero.pop(key) for key in _STAGE_3_SIZES if key in zero}
 
     # transformers' sizes for `auto`, and ours where nothing is written: DeepSpeed's own take gigabytes for any model.

@@ -17,6 +17,7 @@ UNPREFIXED |= {"prefetch_bucket_size": "auto", "gather_16bit_weights_on_model_sa
 FILES = {
     "unprefixed": {"zero_optimization": UNPREFIXED},
     "offloaded": {"zero_optimization": UNPREFIXED | {"offload_optimizer": OFFLOADED, "offload_param": OFFLOADED}},
+    "round robin": {"zero_optimization": {"stage": 2, "round_robin_gradients": True}},
     "floats": {"zero_optimization": {"stage": 3, "sub_group_size": 1e9, "stage3_max_live_parameters": 1e9}},
     "stage 0": {"zero_optimization": {"stage": 0, "reduce_bucket_size": 5e4, "round_robin_gradients": True}},
     "compiled": {
@@ -33,7 +34,7 @@ def strategy(config):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["unprefixed", *map(rarely, list(FILES)[1:])])
+@pytest.mark.parametrize("name", [name if name in ("unprefixed", "round robin") else rarely(name) for name in FILES])
 def test_it_gives_one_process_s_run_also_through_a_resume(name, llama, rows):
     arguments = f"{line(llama)} {strategy(FILES[name])} --trainer.default_root_dir run --ckpt_path last"
 
