@@ -144,7 +144,7 @@ def _merge_and_spill(adapted: PeftModel) -> PreTrainedModel:
         for part in layer.modules():
             if isinstance(part, LoraLayer):
                 part.merge()
-        for weight in layer.get_base_layer().parameters():
+        for weight in layer.parameters():  # the adapters too, which on stacked experts are large
             weight.data = spill(weight.data)
         others -= set(layer.parameters())
     for weight in others:  # peft may yet write the rows of new tokens into these
