@@ -10,6 +10,7 @@ _HARMLESS = (
     r".*isinstance\(treespec, LeafSpec\)",  # Lightning's use of a torch class that is deprecated
     r"The number of training batches .* is smaller than the logging interval",  # the last step is always logged
     r"Be aware that when using `ckpt_path`, callbacks used",  # validate and test need none of fit's
+    r"FSDP2-wrapped module \(FSDP\w+For\w+\) returned a view",  # the whole model's logits, which nothing changes
 )
 
 # By logger. transformers imports torchao wherever it is installed, and saving a model imports DeepSpeed.
