@@ -14,6 +14,9 @@ pytestmark = pytest.mark.usefixtures("rows", "pairs")
 FAMILIES = ["Qwen3.5 MoE", "Gemma 4 E2B, E4B", "Nemotron-H", "gpt-oss"]
 RUNS = {"sft-full": ("sft", "full"), "dpo-lora": ("dpo", "lora")}
 CHECKPOINTING = "--model.gradient_checkpointing true"
+# Rotation quantises trained weights, and a weight's last bit can decide its int8 value.
+# A sum of two rows' gradients has the same bits in either order.
+TWO_TERMS = "--data.global_batch_size 2 --data.micro_batch_tokens 1"
 
 
 def assert_as_alone(arguments, strategy):
@@ -48,7 +51,7 @@ def test_so_do_models_with_weights_that_text_gives_no_gradient(family, strategy)
 @pytest.mark.parametrize(
     "tuning",
     [
-        "--model.tuning Rotation --model.tuning.every_n_steps 1 --model.tuning.quantize_inactive true",
+        f"--model.tuning Rotation --model.tuning.every_n_steps 1 --model.tuning.quantize_inactive true {TWO_TERMS}",
         "--model.tuning LoRA --model.tuning.quantize int4",
     ],
     ids=["rotation", "qlora"],
